@@ -1,0 +1,39 @@
+"""Counting kernel launches."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class LaunchCount:
+    count: int = 0
+
+
+# Process-wide, not per thread: on CUDA, backward runs on one of autograd's threads.
+_open_counts: list[LaunchCount] = []
+_lock = threading.Lock()
+
+
+@contextmanager
+def count_launches() -> Iterator[LaunchCount]:
+    """Count the kernels that `launch` and the ops start inside the block, on any back end and thread.
+
+    torch's own kernels are not counted.
+    """
+    launches = LaunchCount()
+    with _lock:
+        _open_counts.append(launches)
+    try:
+        yield launches
+    finally:
+        with _lock:
+            _open_counts.remove(launches)
+
+
+def record_launch() -> None:
+    if _open_counts:
+        with _lock:
+            for launches in _open_counts:
+                launches.count += 1
