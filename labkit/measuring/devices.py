@@ -1,0 +1,57 @@
+"""Which device a call runs on, its name, and how much it holds and moves."""
+
+import functools
+import re
+from typing import Any
+
+import torch
+
+from labkit.measuring.tensors import tensors_in
+from labkit.measuring.timing import time_interleaved
+from labkit.runtime.machine import available_memory, cpu_name, usable_cores
+
+# Larger than the last-level cache of most CPUs and GPUs.
+BANDWIDTH_BUFFER_BYTES = 128 * 2**20
+
+
+def device_of(*trees: Any) -> torch.device:
+    """The CUDA device that any tensor in `trees` is on, or else the CPU."""
+    devices = {tensor.device for tensor in tensors_in(trees)} - {torch.device("cpu")}
+    if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+        raise ValueError(
+            "Only calls on the CPU or on one CUDA device can be measured, but the tensors are on "
+            f"{', '.join(sorted(map(str, devices)))}. Move them with .to(device)."
+        )
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def device_label(device: torch.device | str = "cpu") -> str:
+    """The hardware's name, for a plot's title or a table's heading."""
+    if torch.device(device).type == "cuda":
+        return f"GPU: {torch.cuda.get_device_name(device)}"
+    name = " ".join(re.sub(r"\((R|TM)\)|\b(CPU|Processor)\b|\d+-Core|@.*", "", cpu_name()).split())
+    threads = min(torch.get_num_threads(), usable_cores())
+    return f"CPU: {name}, {threads} thread{'s' * (threads > 1)}"
+
+
+def free_memory(device: torch.device | str = "cpu") -> int:
+    """Bytes that can still be allocated on `device`."""
+    if torch.device(device).type != "cuda":
+        return available_memory()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def memory_bandwidth(device: torch.device | str = "cpu") -> float:
+    """Bytes per second, read plus written, of a large copy. Measured once per device and thread count."""
+    return _copy_bandwidth(torch.device(device), torch.get_num_threads())
+
+
+@functools.cache
+def _copy_bandwidth(device: torch.device, threads: int) -> float:
+    count = min(BANDWIDTH_BUFFER_BYTES, free_memory(device) // 8) // 4
+    source = torch.ones(count, dtype=torch.float32, device=device)
+    target = torch.empty_like(source)
+    timing = time_interleaved({"copy": lambda: target.copy_(source)}, device=device, min_seconds=0.3)["copy"]
+    # Other work on the machine only slows a copy, so the fastest sample is nearest the hardware's limit.
+    return 2 * source.nbytes / min(timing.samples)

@@ -1,0 +1,107 @@
+"""Timing calls: a wall clock on the CPU, events on CUDA."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# A sample repeats a quick call until it is long beside the cost of the clock and of synchronising.
+SAMPLE_SECONDS = 0.002
+MIN_SAMPLES = 5
+MAX_SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call, one value per sample."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def seconds(self) -> float:
+        """The median."""
+        return statistics.median(self.samples)
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        """The lower and upper quartile: half the samples lie between them."""
+        if len(self.samples) == 1:
+            return self.samples[0], self.samples[0]
+        lower, _, upper = statistics.quantiles(self.samples, method="inclusive")
+        return lower, upper
+
+    @property
+    def spread(self) -> float:
+        """The distance between the quartiles, in seconds."""
+        lower, upper = self.quartiles
+        return upper - lower
+
+
+def _elapsed(call: Callable[[], Any], repeats: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        return time.perf_counter() - began
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # With earlier work still queued, the host would run ahead and its launch overhead would go unseen.
+    torch.cuda.synchronize(device)
+    start.record(stream)
+    for _ in range(repeats):
+        call()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+class Stopwatch:
+    """Times a call that is already warm, one sample at a time, so that the caller can do other work between."""
+
+    def __init__(self, call: Callable[[], Any], device: torch.device) -> None:
+        self._call, self._device = call, device
+        self._repeats = 1
+        self._samples: list[float] = []
+        self._spent = 0.0
+
+    def sample(self) -> None:
+        elapsed = max(_elapsed(self._call, self._repeats, self._device), 1e-9)
+        if not self._samples and elapsed < SAMPLE_SECONDS / 2:
+            self._repeats = math.ceil(self._repeats * min(SAMPLE_SECONDS / elapsed, 100))
+            return
+        self._samples.append(elapsed / self._repeats)
+        self._spent += elapsed
+
+    def has_enough(self, min_seconds: float, min_samples: int = MIN_SAMPLES) -> bool:
+        count = len(self._samples)
+        return count >= max(1, min_samples) and (self._spent >= min_seconds or count >= MAX_SAMPLES)
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(tuple(self._samples))
+
+
+def time_interleaved(
+    calls: Mapping[str, Callable[[], Any]],
+    *,
+    device: torch.device | str = "cpu",
+    min_seconds: float = 0.2,
+    min_samples: int = MIN_SAMPLES,
+    warm_up: int = 2,
+) -> dict[str, Timing]:
+    """Time calls in turn, so that a change in the machine's load falls on all of them alike.
+
+    Each runs `warm_up` times untimed, then until it has `min_samples` samples and `min_seconds` in total.
+    """
+    for call in calls.values():
+        for _ in range(warm_up):
+            call()
+    watches = {name: Stopwatch(call, torch.device(device)) for name, call in calls.items()}
+    while waiting := [watch for watch in watches.values() if not watch.has_enough(min_seconds, min_samples)]:
+        for watch in waiting:
+            watch.sample()
+    return {name: watch.timing for name, watch in watches.items()}
