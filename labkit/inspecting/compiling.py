@@ -1,0 +1,234 @@
+"""Compiling a kernel to a cubin with NVIDIA's compiler, which needs no GPU."""
+
+import functools
+import math
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numba
+from numba import cuda
+
+from labkit.inspecting import ptx as ptx_text
+from labkit.inspecting.arguments import HostArray, kernel_function, named_arguments
+from labkit.inspecting.display import Report, counted, source_line
+from labkit.runtime.numba_internals import jit_option, python_function
+from labkit.runtime.rebinding import rebind
+
+HOW_TO_GET_THE_COMPILER = (
+    "Registers, load widths and float64 instructions need NVIDIA's compiler, which does not work here. "
+    'It needs no GPU: pip install "numba-cuda[cu13]" (Linux and Windows; there is none for macOS).'
+)
+# numba labels an inlined function's code with its own line numbers but its caller's file. Moving each
+# such function to its own multiple of this many lines tells them apart again.
+_LINE_SHIFT = 100_000
+_patch_lock = threading.RLock()
+
+
+class Float64Line(NamedTuple):
+    function: str
+    line: int
+    source: str
+    instructions: int
+
+
+@dataclass(frozen=True, repr=False)
+class CompileReport(Report):
+    """What NVIDIA's compiler made of a kernel. Instructions are counted in the PTX, not as executed."""
+
+    kernel: str
+    cc: tuple[int, int]
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    shared_bytes: int
+    loads: dict[int, int]  # Bytes moved by a global-memory instruction -> how many such instructions.
+    stores: dict[int, int]
+    atomics: dict[int, int]
+    float64: tuple[Float64Line, ...]
+    ptx: str
+    cubin_bytes: int
+
+    @property
+    def float64_instructions(self) -> int:
+        return sum(line.instructions for line in self.float64)
+
+    def __repr__(self) -> str:
+        def widths(counts: dict[int, int]) -> str:
+            return ", ".join(f"{n} of {counted(size, 'byte')}" for size, n in counts.items()) or "none"
+
+        return "\n".join(
+            [
+                f"{self.kernel} compiled for sm_{self.cc[0]}{self.cc[1]} (instructions in the code, not run)",
+                f"registers a thread    {self.registers}",
+                f"spills, stack, shared {self.spill_bytes}, {self.stack_bytes}, {self.shared_bytes} bytes",
+                f"global loads          {widths(self.loads)}",
+                f"global stores         {widths(self.stores)}",
+                f"global atomics        {widths(self.atomics)}",
+                f"float64 instructions  {self.float64_instructions or 'none'}",
+                *(
+                    f"  {at.instructions:3} in {at.function}, line {at.line}: {at.source}".rstrip(": ")
+                    for at in self.float64
+                ),
+            ]
+        )
+
+
+def compile_report(kernel: Any, args: Sequence[Any], cc: tuple[int, int] = (8, 0)) -> CompileReport:
+    """Compile `kernel` for compute capability `cc`, with the types that a launch on `args` would give it."""
+    function = kernel_function(kernel)
+    signature = tuple(map(_numba_type, named_arguments(function, args).values()))
+    validate_capability(cc)
+    if fault := compiler_fault():
+        raise RuntimeError(f"{HOW_TO_GET_THE_COMPILER} The cause: {fault}")
+    options = {
+        "fastmath": jit_option(kernel, "fastmath"),
+        "launch_bounds": jit_option(kernel, "launch_bounds") or None,
+    }
+    copies = _Copies(function)
+    try:
+        ptx = _to_ptx(copies.kernel, signature, cc, options)
+    except Exception:
+        ptx = None
+    if ptx is None:  # Fail again on the original, so that the error quotes true line numbers.
+        ptx = _to_ptx(function, signature, cc, options)
+    log, cubin_bytes = _to_cubin(ptx, cc)
+
+    def logged(pattern: str) -> list[int]:
+        return [int(number) for number in re.findall(pattern, log)]
+
+    instructions = list(ptx_text.instructions(ptx))
+    float64 = Counter(copies.locate(i.file, i.line) for i in instructions if i.is_float64)
+    return CompileReport(
+        kernel=function.__name__,
+        cc=cc,
+        registers=max(logged(r"Used (\d+) registers")),
+        spill_bytes=sum(logged(r"(\d+) bytes spill")),
+        stack_bytes=max(logged(r"(\d+) bytes stack frame")),
+        shared_bytes=max(logged(r"(\d+) bytes smem"), default=0),
+        loads=ptx_text.global_widths(instructions, "ld", "ldu"),
+        stores=ptx_text.global_widths(instructions, "st"),
+        atomics=ptx_text.global_widths(instructions, "atom", "red"),
+        float64=tuple(Float64Line(*place, count) for place, count in sorted(float64.items())),
+        ptx=ptx,
+        cubin_bytes=cubin_bytes,
+    )
+
+
+def compiler_available() -> bool:
+    return compiler_fault() is None
+
+
+@functools.cache
+def compiler_fault() -> str | None:
+    """Why nothing compiles here, or None.
+
+    Only a real compilation tells: a system toolkit can be found and still be partial or too old.
+    """
+
+    def probe(x: Any) -> None:
+        x[0] = math.exp(x[0])
+
+    try:
+        _to_cubin(_to_ptx(probe, (numba.float32[::1],), (8, 0), {}), (8, 0))
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+    return None
+
+
+def validate_capability(cc: Any) -> None:
+    if not (isinstance(cc, tuple) and len(cc) == 2 and all(type(part) is int for part in cc)):
+        raise TypeError(f"cc must be a pair of ints such as (8, 0), but it is {cc!r}.")
+
+
+def _numba_type(value: Any) -> Any:
+    if not isinstance(value, HostArray):
+        return numba.typeof(value)
+    array = value.values
+    broadcast = 0 in array.strides and array.size > 0
+    layout = (
+        "A" if broadcast else "C" if array.flags.c_contiguous else "F" if array.flags.f_contiguous else "A"
+    )
+    element = numba.types.float16 if array.dtype == "float16" else numba.from_dtype(array.dtype)
+    return numba.types.Array(element, array.ndim, layout)
+
+
+class _Copies:
+    """The kernel over fresh device functions that carry line numbers, leaving the user's own untouched."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._copies: dict[int, Any] = {}
+        self._compiled: list[CodeType] = [function.__code__]
+        self._inlined: list[CodeType] = []
+        self.kernel = rebind(function, self._replace)
+
+    def _replace(self, value: Any) -> Any:
+        function = python_function(value)
+        if function is None:
+            return value
+        if id(value) not in self._copies:
+            self._copies[id(value)] = value  # A recursive function keeps calling its original.
+            copy, code = rebind(function, self._replace), function.__code__
+            options = {
+                name: on for name in ("fastmath", "inline", "forceinline") if (on := jit_option(value, name))
+            }
+            if options.get("inline") in ("always", True):
+                self._inlined.append(code)
+                shifted = code.co_firstlineno + _LINE_SHIFT * len(self._inlined)
+                copy.__code__ = code.replace(co_firstlineno=shifted)
+            else:
+                self._compiled.append(code)
+            self._copies[id(value)] = cuda.jit(device=True, lineinfo=True, **options)(copy)
+        return self._copies[id(value)]
+
+    def locate(self, file: str, line: int) -> tuple[str, int, str]:
+        """The function, line and source text behind a position in the PTX."""
+        shift, line = divmod(line, _LINE_SHIFT)
+        # The PTX holds absolute paths, which a notebook cell's name need not be.
+        same_file = [
+            code for code in self._compiled if file.endswith(re.split(r"[/\\]", code.co_filename)[-1])
+        ]
+        for code in [self._inlined[shift - 1]] if shift else same_file:
+            if any(line == known for *_, known in code.co_lines()):
+                return code.co_name, line, source_line(code.co_filename, line)
+        return "a helper function", line, ""
+
+
+@contextmanager
+def _pretend_device(cc: tuple[int, int]) -> Iterator[None]:
+    """numba asks the current GPU for its capability when it meets a device function that is not inlined."""
+    if cuda.is_available():
+        yield
+        return
+    device = SimpleNamespace(compute_capability=cc)
+    with _patch_lock, mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
+        yield
+
+
+def _to_ptx(function: Any, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> str:
+    with _pretend_device(cc):
+        return cuda.compile_ptx(function, signature, lineinfo=True, cc=cc, **options)[0]
+
+
+def _to_cubin(ptx: str, cc: tuple[int, int]) -> tuple[str, int]:
+    """The assembler's log and the cubin's size. nvJitLink matches the compiler; a system ptxas may not."""
+    from cuda.bindings import nvjitlink
+
+    # A cached result would come back without its log.
+    options = [f"-arch=sm_{cc[0]}{cc[1]}", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        data = ptx.encode()
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel")
+        nvjitlink.complete(linker)
+        log = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, log)
+        return log.decode(errors="replace"), nvjitlink.get_linked_cubin_size(linker)
+    finally:
+        nvjitlink.destroy(linker)
