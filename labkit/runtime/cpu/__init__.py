@@ -1,0 +1,1 @@
+"""Compiling an unchanged CUDA kernel with numba's CPU target."""

@@ -1,0 +1,91 @@
+"""Running a translated kernel: threads one after another, blocks spread over cores."""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numba import njit, typeof, types
+from numba.core.errors import NumbaError
+
+from labkit.runtime import geometry
+from labkit.runtime.cpu.bounds import FAULT_FIELDS, OutOfRange, describe_fault
+from labkit.runtime.cpu.thread import Dim3, Thread
+from labkit.runtime.cpu.translating import translate
+from labkit.runtime.numba_internals import NO_ALLOCATOR
+from labkit.runtime.rebinding import rebind
+from labkit.runtime.workers import run_ranges
+from labkit_kernels.caching import cache_on_disk
+
+_PLACEHOLDER: Any = object()
+
+
+def _run_blocks(first: int, last: int, fault: Any, grid: Any, block: Any, args: Any) -> None:
+    # The masks change no value. They tell LLVM that indices are small and not negative.
+    grid_dim = Dim3(grid[0] & 0x7FFFFFFF, grid[1] & 0xFFFF, grid[2] & 0xFFFF)
+    block_dim = Dim3(block[0] & 0x7FF, block[1] & 0x7FF, block[2] & 0x7F)
+    address = np.int64(fault.ctypes.data)
+    for flat in range(first, last):
+        row = flat // grid_dim.x
+        block_idx = Dim3(
+            flat % grid_dim.x & 0x7FFFFFFF, row % grid_dim.y & 0xFFFF, row // grid_dim.y & 0xFFFF
+        )
+        for z in range(block_dim.z):
+            for y in range(block_dim.y):
+                for x in range(block_dim.x):
+                    lane = ((z * block_dim.y + y) * block_dim.x + x) & 31
+                    thread = Thread(Dim3(x & 0x3FF, y, z), block_idx, block_dim, grid_dim, lane, 32, address)
+                    _PLACEHOLDER(thread, *args)
+
+
+class CompiledKernel:
+    def __init__(self, kernel: Any) -> None:
+        self.name: str = kernel.py_func.__name__
+        self.parameters = kernel.py_func.__code__.co_varnames[: kernel.py_func.__code__.co_argcount]
+        self.body = translate(kernel)
+        driver = rebind(_run_blocks, lambda value: self.body if value is _PLACEHOLDER else value)
+        driver.__qualname__ = f"blocks_of_{self.name}"
+        self.run_blocks = njit(driver, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **NO_ALLOCATOR)
+        # A learner's kernel can change through any global, so only the library's are safe to cache.
+        if (kernel.py_func.__module__ or "").startswith("labkit_kernels."):
+            cache_on_disk(self.run_blocks, kernel.py_func.__module__)
+        self.seconds_per_thread = 0.0
+
+    def __call__(self, grid: geometry.Dim3, block: geometry.Dim3, args: Sequence[Any]) -> None:
+        packed = tuple(args)
+
+        def run(first: int, last: int) -> None:
+            fault = np.empty(FAULT_FIELDS, np.int64)
+            try:
+                self.run_blocks(first, last, fault, grid, block, packed)
+            except OutOfRange as error:
+                raise IndexError(describe_fault(self.name, error.args[0], fault)) from None
+            except NumbaError as error:
+                raise TypeError(self._explain(error, packed)) from None
+
+        blocks = grid[0] * grid[1] * grid[2]
+        threads = blocks * block[0] * block[1] * block[2]
+        if not self.seconds_per_thread:
+            run(0, 0)  # Compile on this thread, and outside the timing.
+            self.seconds_per_thread = 1e-7
+        start = time.perf_counter()
+        workers = run_ranges(run, blocks, self.seconds_per_thread * threads)
+        self.seconds_per_thread = (time.perf_counter() - start + 1e-9) * workers / threads
+
+    def _explain(self, error: Exception, args: tuple[Any, ...]) -> str:
+        """numba's complaint about the kernel itself, without the layers that the driver adds."""
+        kinds = [typeof(arg) for arg in args]
+        origin = Dim3(0, 0, 0)
+        try:
+            self.body.compile((typeof(Thread(origin, origin, origin, origin, 0, 0, 0)), *kinds))
+        except NumbaError as direct:
+            error = direct
+        text = re.sub(r"\x1b\[[0-9;]*m|Failed in nopython mode pipeline.*\n|During: Pass .*", "", str(error))
+        if "NRT" in text:
+            text = "A kernel cannot allocate or use whole-array expressions. Use scalars or cuda.local.array."
+        given = ", ".join(
+            f"{name}: {kind.ndim}-D {kind.dtype}" if isinstance(kind, types.Array) else f"{name}: {kind}"
+            for name, kind in zip(self.parameters, kinds, strict=False)
+        )
+        return f"kernel {self.name}({given}) does not compile.\n{text.strip()}"

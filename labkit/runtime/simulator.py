@@ -1,0 +1,73 @@
+"""Running one launch in numba's simulator, beside the real target."""
+
+import functools
+import math
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from labkit.runtime.cuda_names import cuda_path
+from labkit.runtime.geometry import Dim3
+from labkit.runtime.numba_internals import python_function, simulate, simulated_cuda_module
+from labkit.runtime.rebinding import rebind
+
+# Each simulated thread is a Python thread and takes up to a millisecond or so.
+MAX_SIMULATED_THREADS = 131_072
+
+# The simulator keeps the running launch in a global.
+_one_at_a_time = threading.Lock()
+
+
+class _Simulated:
+    """Stands for a part of `numba.cuda`, and finds the simulator's version on each use."""
+
+    def __init__(self, path: str) -> None:
+        self._names = path.split(".")[1:]
+
+    def _find(self) -> Any:
+        return functools.reduce(getattr, self._names, simulated_cuda_module())
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return getattr(self._find(), name)
+        except AttributeError:
+            path = ".".join(["cuda", *self._names, name])
+            raise NotImplementedError(f"numba's simulator has no {path}; it needs CUDA tensors.") from None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._find()(*args, **kwargs)
+
+
+def _for_simulator(value: Any) -> Any:
+    if path := cuda_path(value):
+        return _Simulated(path)
+    if function := python_function(value):
+        # Rebound on first call, so that a recursive device function does not recurse here.
+        rebound = functools.cache(lambda: rebind(function, _for_simulator))
+        return lambda *args, **kwargs: rebound()(*args, **kwargs)
+    return value
+
+
+def launch_in_simulator(kernel: Any, grid: Dim3, block: Dim3, args: Sequence[Any]) -> None:
+    name = kernel.py_func.__name__
+    if (threads := math.prod(grid) * math.prod(block)) > MAX_SIMULATED_THREADS:
+        raise ValueError(
+            f"kernel {name} would run {threads:,} threads in numba's simulator, and the limit is "
+            f"{MAX_SIMULATED_THREADS:,}. Use a smaller input, or CUDA tensors."
+        )
+    body = rebind(kernel.py_func, _for_simulator)
+
+    def quietly(*args: Any) -> None:
+        with np.errstate(all="ignore"):  # A GPU overflows and divides by zero without a word.
+            body(*args)
+
+    with _one_at_a_time:
+        try:
+            simulate(quietly, grid, block, args)
+        except IndexError as error:
+            place = r"tid=\[(.*?)\] ctaid=\[(.*?)\]"
+            message = re.sub(place, r"thread (\1) of block (\2)", str(error))
+            raise IndexError(f"kernel {name}, {message}") from None

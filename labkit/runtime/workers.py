@@ -1,0 +1,89 @@
+"""Spreading serial, GIL-free kernels over cores.
+
+numba's own `parallel=True` kills forked workers and overwrites torch's thread count, so it is not used.
+"""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from labkit.runtime.machine import usable_cores
+
+# Below this, waking a second core costs more than it saves.
+_WORTH_SHARING_SECONDS = 100e-6
+# Ranges stay about this short, so that an interrupt is heard between them.
+_RANGE_SECONDS = 0.1
+_RANGES_PER_WORKER = 4
+
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_forked = False
+
+
+def _note_fork() -> None:
+    # A child inherits the records of its parent's threads, but not the threads.
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def worker_count() -> int:
+    return 1 if _forked else min(torch.get_num_threads(), usable_cores())
+
+
+@functools.cache
+def _openmp_parallel() -> Any:
+    """The entry point of torch's OpenMP pool, where torch uses GNU's.
+
+    That pool's threads spin for milliseconds after each torch op, so a second pool would fight them for cores.
+    """
+    try:
+        parallel = ctypes.CDLL(None).GOMP_parallel
+    except (AttributeError, OSError, TypeError):
+        return None
+    parallel.argtypes, parallel.restype = [_Callback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+@functools.cache
+def _python_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(usable_cores(), thread_name_prefix="labkit")
+
+
+def run_ranges(run: Callable[[int, int], None], count: int, expected_seconds: float) -> int:
+    """Call `run(first, last)` on ranges that cover `range(count)`; return the number of workers used."""
+    if expected_seconds < _WORTH_SHARING_SECONDS or count < 2:
+        run(0, count)
+        return 1
+    workers = min(worker_count(), count)
+    wanted = workers if expected_seconds < 10 * _WORTH_SHARING_SECONDS else workers * _RANGES_PER_WORKER
+    pieces = min(count, max(wanted, int(expected_seconds / _RANGE_SECONDS)))
+    pending = iter(range(pieces))
+    errors: dict[int, BaseException] = {}
+
+    def work(_: Any = None) -> None:
+        piece = -1
+        try:
+            while not errors and (piece := next(pending, pieces)) < pieces:
+                run(count * piece // pieces, count * (piece + 1) // pieces)
+        except BaseException as error:  # Nothing may unwind through OpenMP, not even an interrupt.
+            errors[piece] = error
+
+    if workers == 1:
+        work()
+    elif parallel := _openmp_parallel():
+        parallel(_Callback(work), None, workers, 0)
+    else:
+        others = [_python_pool().submit(work) for _ in range(workers - 1)]
+        work()
+        wait(others)
+    if errors:
+        raise errors[min(errors)]
+    return workers

@@ -1,0 +1,31 @@
+import contextlib
+
+import pytest
+import torch
+
+import labkit
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["tuned", "source", pytest.param("cuda", marks=pytest.mark.gpu)])
+def op_device(request):
+    """The device for an op test, with each of the CPU's two compiled back ends chosen in turn."""
+    on_gpu = request.param == "cuda"
+    with contextlib.nullcontext() if on_gpu else labkit.cpu_backend(request.param):
+        yield "cuda" if on_gpu else "cpu"
