@@ -1,4 +1,4 @@
-"""Time, peak memory and launches of a call. Only `measure` is public; the rest serves sweeps and benchmarks."""
+"""Time, peak memory and launches of a call. Only `measure` is public; the rest serves the kit itself."""
 
 from labkit.measuring.comparison import Comparison, compare, default_tolerance
 from labkit.measuring.devices import device_label, device_of, memory_bandwidth

@@ -55,3 +55,12 @@ def fresh_gradients(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[C
     finally:
         for tensor, gradient in zip(trainable, saved, strict=True):
             tensor.grad = gradient
+
+
+def detached(tree: Any) -> Any:
+    """`tree` without the autograd graphs that its tensors keep alive."""
+    if isinstance(tree, Mapping):
+        return {key: detached(branch) for key, branch in tree.items()}
+    if isinstance(tree, tuple | list):
+        return [detached(branch) for branch in tree]
+    return tree.detach() if isinstance(tree, torch.Tensor) else tree

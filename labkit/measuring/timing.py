@@ -60,7 +60,7 @@ def _elapsed(call: Callable[[], Any], repeats: int, device: torch.device) -> flo
 
 
 class Stopwatch:
-    """Times a call that is already warm, one sample at a time, so that the caller can do other work between."""
+    """Times a call that is already warm, one sample at a time, so that other work can go between."""
 
     def __init__(self, call: Callable[[], Any], device: torch.device) -> None:
         self._call, self._device = call, device

@@ -1,0 +1,112 @@
+"""One queue that runs plots in short steps on the kernel's own event loop.
+
+A blocking cell never sees a click on Stop, and a worker thread's timings suffer while the main thread draws.
+Between two steps the kernel is free to handle clicks and to run other cells.
+"""
+
+import contextvars
+import functools
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from labkit.widgets.frontend import current_request, shell
+
+PAUSE_SECONDS = 0.01
+
+
+class Job(Protocol):
+    def advance(self) -> None:
+        """Do one short step, and leave the queue after the last."""
+
+    def stop(self) -> None:
+        """Give up and leave the queue."""
+
+
+class Scheduler:
+    def __init__(self, loop: Any) -> None:
+        self._loop = loop
+        self._queue: list[Job] = []
+        self._cleanups: dict[str, list[Callable[[], None]]] = {}
+        self._tick_is_due = False
+        self._in_step = False
+
+    def post(self, action: Callable[..., None], *args: Any) -> None:
+        """Run `action` on the loop, between steps. Safe from any thread."""
+        self._loop.add_callback(action, *args)
+
+    def add(self, job: Job, *, first: bool = False) -> None:
+        self.remove(job)
+        self._queue.insert(0 if first else len(self._queue), job)
+        self._schedule()
+
+    def remove(self, job: Job) -> None:
+        if job in self._queue:
+            self._queue.remove(job)
+
+    def is_next(self, job: Job) -> bool:
+        return self._queue[:1] == [job]
+
+    def stop_all(self) -> None:
+        for job in list(self._queue):
+            job.stop()
+
+    def when_cell_is_replaced(self, cleanup: Callable[[], None]) -> None:
+        """Call `cleanup` when the running cell is run again, or is found to have been deleted."""
+        if cell := current_request().get("metadata", {}).get("cellId"):
+            self._cleanups.setdefault(cell, []).append(cleanup)
+
+    def before_cell(self, _: Any) -> None:
+        metadata = current_request().get("metadata", {})
+        for cell in [metadata.get("cellId"), *metadata.get("deletedCells", [])]:
+            for cleanup in self._cleanups.pop(cell, []):
+                cleanup()
+
+    def after_cell(self, result: Any) -> None:
+        if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
+            self.stop_all()
+
+    def _schedule(self) -> None:
+        if not self._tick_is_due:
+            self._tick_is_due = True
+            # An empty context, so that one plot's context variables never reach another's steps.
+            contextvars.Context().run(self._loop.call_later, PAUSE_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._tick_is_due = False
+        self._listen_for_interrupt(bool(self._queue))
+        if not self._queue:
+            return
+        try:
+            self._in_step = True
+            self._queue[0].advance()
+            self._in_step = False
+        except KeyboardInterrupt:
+            self.stop_all()
+        finally:
+            self._in_step = False
+            self._schedule()
+
+    def _listen_for_interrupt(self, listen: bool) -> None:
+        """Between cells ipykernel ignores SIGINT. Take it over for as long as there is something to stop."""
+        if threading.current_thread() is threading.main_thread():
+            old, new = (signal.SIG_IGN, self._interrupt) if listen else (self._interrupt, signal.SIG_IGN)
+            if signal.getsignal(signal.SIGINT) == old:
+                signal.signal(signal.SIGINT, new)
+
+    def _interrupt(self, *_: Any) -> None:
+        # Raised anywhere but in a step, KeyboardInterrupt would break the kernel's own code.
+        self.post(self.stop_all)
+        if self._in_step:
+            self._in_step = False
+            raise KeyboardInterrupt
+
+
+@functools.cache
+def kernel_scheduler() -> Scheduler:
+    """The scheduler of the running Jupyter kernel."""
+    scheduler = Scheduler(shell().kernel.io_loop)
+    shell().events.register("pre_run_cell", scheduler.before_cell)
+    shell().events.register("post_run_cell", scheduler.after_cell)
+    return scheduler

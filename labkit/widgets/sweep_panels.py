@@ -1,0 +1,173 @@
+"""One panel of a sweep's picture: lines over the swept value, or a bar for each variant."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from labkit.measuring.units import format_bytes, format_count
+from labkit.widgets.figures import INK, MUTED, literal
+from labkit.widgets.sliders import label_of
+from labkit.widgets.sweep_plan import Plan, Row
+
+# Values that span more than this ratio get a logarithmic axis.
+LOG_RATIO = 12
+WHOLE_NUMBERS = ("launches", "peak_bytes")
+BUDGET_STYLE = {"color": INK, "linestyle": (0, (4, 3)), "linewidth": 1}
+
+
+@dataclass(frozen=True)
+class Panel:
+    column: str
+    title: str
+    format: Callable[[float], str]
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    rows: Sequence[Row]
+    style: dict[str, Any]
+
+
+def _value(plan: Plan, panel: Panel, row: Row) -> float:
+    """NaN where there is nothing to draw."""
+    value = row.get(panel.column)
+    # An error against a stand-in for the baseline is a different quantity.
+    if value is None or (panel.column == "error" and row.get("compared_with") != plan.baseline):
+        return math.nan
+    return value if math.isfinite(value) else math.nan
+
+
+def _band(panel: Panel, row: Row) -> tuple[float, float]:
+    """The quartiles of a timed quantity."""
+    if panel.column not in ("seconds", "throughput") or not (row.get("quartiles") and row.get(panel.column)):
+        return math.nan, math.nan
+    quick, slow = row["quartiles"]
+    if panel.column == "seconds":
+        return quick, slow
+    items = row["throughput"] * row["seconds"]
+    return items / slow, items / quick
+
+
+def _position(plan: Plan, row: Row) -> float:
+    value = row[plan.swept or ""]
+    return value if plan.is_numeric else plan.values.index(value)
+
+
+def _scale_values(axes: Any, direction: str, panel: Panel, values: Sequence[float], log_ratio: float) -> None:
+    axis, set_scale, set_limits = (
+        getattr(axes, n.format(direction)) for n in ("{}axis", "set_{}scale", "set_{}lim")
+    )
+    values = [value for value in values if not math.isnan(value)]
+    positive = [value for value in values if value > 0]
+    lowest, highest = min(positive, default=1), max(positive, default=1)
+    if highest <= log_ratio * lowest or min(values) < 0:
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=panel.column in WHOLE_NUMBERS))
+        bottom = min([0, *values])
+        set_limits(bottom - 0.04 * (highest - bottom) * (direction == "y"), 1.12 * highest)
+    elif len(positive) == len(values):
+        set_scale("log")
+        axis.set_major_locator(LogLocator(subs=(1, 3) if highest < 100 * lowest else (1,), numticks=8))
+        margin = (highest / lowest) ** 0.08
+        set_limits(lowest / margin, highest * margin)
+    else:
+        # Logarithmic, with a place for zero below the smallest decade.
+        first, last = math.floor(math.log10(lowest)), math.ceil(math.log10(highest))
+        set_scale("symlog", linthresh=10.0**first, linscale=max(0.4, (last - first) / 8))
+        axis.set_ticks([0, *(10.0**power for power in range(first, last + 1, 1 + (last - first) // 6))])
+        set_limits(-0.3 * 10.0**first * (direction == "y"), highest * (highest / lowest) ** 0.08)
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: panel.format(value) if value else "0"))
+    if not values:
+        axis.set_ticks([])
+
+
+def _scale_swept(axes: Any, plan: Plan) -> None:
+    """The whole range from the start, so that lines grow into a frame that stands still."""
+    values = plan.values
+    positions = values if plan.is_numeric else list(range(len(values)))
+    labels = [format_count(v) if plan.is_numeric and abs(v) >= 1e4 else label_of(v) for v in values]
+    low, high = positions[0], positions[-1]
+    steps = [after - before for before, after in itertools.pairwise(positions)]
+    if low > 0 and steps and steps[-1] > 1.5 * steps[0]:
+        axes.set_xscale("log")
+        axes.set_xlim(low / (high / low) ** 0.06, high * (high / low) ** 0.06)
+    else:
+        margin = (0.06 if plan.is_numeric else 0.15) * (high - low) or 1
+        axes.set_xlim(low - margin, high + margin)
+    # About thirteen characters fit in an inch.
+    room = 13 * axes.get_position().width * axes.figure.get_figwidth()
+    crowding = len(labels) * (max(map(len, labels)) + 0.5) / room
+    stride = math.ceil(crowding) if plan.is_numeric else 1
+    axes.set_xticks(positions[::stride], map(literal, labels[::stride]))
+    if crowding > stride:
+        axes.tick_params(axis="x", labelrotation=20, labelsize=8, pad=1)
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel(literal((plan.swept or "").replace("_", " ")), fontsize=9.5, color=MUTED)
+
+
+def draw_lines(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
+    drawn = [] if budget is None else [budget]
+    for each in series:
+        x, y = [_position(plan, row) for row in each.rows], [_value(plan, panel, row) for row in each.rows]
+        axes.plot(x, y, **each.style)
+        drawn += y
+        if each.rows and panel.column in ("seconds", "throughput"):
+            low, high = zip(*(_band(panel, row) for row in each.rows), strict=True)
+            axes.fill_between(x, low, high, color=each.style["color"], alpha=0.18, linewidth=0)
+            axes.vlines(x, low, high, color=each.style["color"], linewidth=1)
+    _scale_swept(axes, plan)
+    _scale_values(axes, "y", panel, drawn, LOG_RATIO)
+    if budget is not None:
+        axes.axhline(budget, **BUDGET_STYLE)
+        text, place = f"budget {format_bytes(budget)}", ("axes fraction", "data")
+        axes.annotate(text, (0.02, budget), (0, 3), place, "offset points", fontsize=8.5, color=INK)
+
+
+def draw_marks(axes: Any, plan: Plan, series: Sequence[Series]) -> None:
+    """A cross along the bottom edge wherever a variant has no measurement."""
+    marked = [(each, [row for row in each.rows if row["status"] != "ok"]) for each in series]
+    for level, (each, rows) in enumerate(pair for pair in marked if pair[1]):
+        x, height = [_position(plan, row) for row in rows], 0.045 + 0.06 * level
+        style = {"color": each.style["color"], "markeredgewidth": 1.8, "scalex": False, "scaley": False}
+        axes.plot(x, [height] * len(x), "x", transform=axes.get_xaxis_transform(), **style)
+
+
+def draw_bars(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
+    rows = [each.rows[0] if each.rows else {} for each in series]
+    values = [_value(plan, panel, row) for row in rows]
+    # Bars compare lengths, so they stay linear unless the quantity spans many decades, as errors do.
+    _scale_values(axes, "x", panel, values + ([] if budget is None else [budget]), 1000)
+    start, end = axes.get_xlim()
+    if axes.get_xscale() == "linear":
+        axes.set_xlim(start, end * 1.25)
+    else:
+        axes.set_xlim(start / 5, end * (end / min(v for v in values + [budget or end] if v > 0)) ** 0.3)
+    for index, (each, row, value) in enumerate(zip(series, rows, values, strict=True)):
+        text, reach = "" if row.get("status", "ok") == "ok" else row["status"], axes.get_xlim()[0]
+        if not math.isnan(value):
+            axes.barh(index, value, 0.64, color=each.style["color"], alpha=0.5 if "mfc" in each.style else 1)
+            axes.hlines(index, *_band(panel, row), color=INK, linewidth=1.2)
+            text, reach = panel.format(value), max(value, _band(panel, row)[1])
+        axes.annotate(
+            text, (reach, index), (4, 0), "data", "offset points", va="center", fontsize=8.5, color=INK
+        )
+    if budget is not None:
+        axes.axvline(budget, **BUDGET_STYLE)
+        axes.set_title(f"budget {format_bytes(budget)}", loc="right", fontsize=8.5, color=MUTED)
+    names = [literal(each.label[:36]) if axes.get_subplotspec().is_first_col() else "" for each in series]
+    axes.set_yticks(range(len(series)), names)
+    axes.set_ylim(len(series) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(False, axis="y")
+    axes.set_xticks(_every_other_if_crowded(axes))
+
+
+def _every_other_if_crowded(axes: Any) -> list[float]:
+    start, end = axes.get_xlim()
+    ticks = [tick for tick in axes.get_xticks() if start <= tick <= end]
+    return ticks[:: math.ceil(len(ticks) / 4) or 1]

@@ -1,0 +1,221 @@
+"""Running a sweep as short steps: predict, compare, time, weigh. Nothing here draws."""
+
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from labkit.measuring import compare, device_label, device_of, format_bytes, format_seconds, peak_bytes
+from labkit.measuring.devices import free_memory
+from labkit.measuring.forecast import Forecast
+from labkit.measuring.tensors import bytes_in, detached, fresh_gradients
+from labkit.measuring.timing import Stopwatch
+from labkit.runtime.counting import count_launches
+from labkit.widgets.frontend import Frontend
+from labkit.widgets.live import Progress, Steps
+from labkit.widgets.sliders import describe
+from labkit.widgets.sweep_plan import MEASURED, Plan, Row, evaluate, is_number, names_taken, with_settings
+
+# Room left for a forecast that falls short, and for the temporaries that building inputs takes.
+VARIANT_MARGIN, INPUT_MARGIN = 1.5, 2.0
+# A call this slow varies little, so fewer samples of it are enough.
+SLOW_SECONDS, SLOW_SAMPLES = 0.1, 3
+# How long timing goes on before the kernel gets to look for a click.
+STEP_SECONDS = 0.1
+OUT_OF_MEMORY_WORDS = ("can't allocate memory", "not enough memory", "out of memory")
+
+
+class Marked(Exception):
+    """A variant gets no measurement at this point."""
+
+    def __init__(self, status: str, note: str) -> None:
+        self.status, self.note = status, note
+
+
+@dataclass
+class Point:
+    """One value on the x axis: the inputs there, and the result that variants must match."""
+
+    settings: dict[str, Any]
+    inputs: tuple[Any, ...] = ()
+    baseline: str | None = None
+    expected: Any = None
+
+
+def _mark_for(error: Exception) -> Marked:
+    note = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    exhausted = isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
+    return Marked("too big" if exhausted else "failed", note)
+
+
+def _require_room(who: str, predicted: float, margin: float, device: torch.device) -> None:
+    if predicted * margin > (free := free_memory(device)):
+        raise Marked(
+            "too big", f"{who} would need about {format_bytes(predicted)}, with {format_bytes(free)} free"
+        )
+
+
+class Runner:
+    """Fills `rows` for the latest run, and remembers costs from earlier ones."""
+
+    def __init__(self, plan: Plan, frontend: Frontend) -> None:
+        self._plan, self._frontend = plan, frontend
+        self.rows: list[Row] = []
+        self.settings = dict(plan.sliders.settings)
+        self.device = torch.device("cpu")
+        shaping = names_taken(plan.make_inputs, plan.setting_names)
+        sizes = [
+            n for n, values in plan.sliders.options.items() if n in shaping and all(map(is_number, values))
+        ]
+        swept = plan.swept if plan.is_numeric else None
+        self._input_bytes = Forecast(swept if plan.inputs_grow else None, sizes)
+        self._reference_bytes = Forecast(swept, sizes)
+        self._bytes = {name: Forecast(swept, sizes) for name in plan.variants}
+        self._seconds: dict[str, Forecast] = {}
+        self._wrong: dict[str, str] = {}
+        self._reference_is_warm = False
+
+    def steps(self, **sliders: Any) -> Steps:
+        plan = self._plan
+        self.rows, self.settings, self._wrong = [], sliders, {}
+        self._seconds = {name: Forecast(plan.swept) for name in plan.variants}
+        for forecast in (self._input_bytes, self._reference_bytes, *self._bytes.values()):
+            forecast.start_run()
+        for value in plan.values:
+            yield from self._point(Point({**({plan.swept: value} if plan.swept else {}), **sliders}))
+
+    def _progress(self, point: Point, doing: str, redraw: bool = False) -> Progress:
+        plan = self._plan
+        where = f"{describe({plan.swept: point.settings[plan.swept]})}: " if plan.swept else ""
+        return Progress(len(self.rows) / (len(plan.values) * len(plan.variants)), where + doing, redraw)
+
+    def _point(self, point: Point) -> Steps:
+        plan = self._plan
+        yield self._progress(point, "making inputs")
+        try:
+            self._make_inputs(point)
+        except Marked as mark:
+            self.rows += [self._row(name, point, mark.status, mark.note) for name in plan.variants]
+            yield self._progress(point, "skipped", redraw=True)
+            return
+        extra = {name: with_settings(f, point.settings)(*point.inputs) for name, f in plan.extra.items()}
+        items = 1 if plan.items is None else float(evaluate(plan.items, point.settings))
+        if plan.reference:
+            yield self._progress(point, "computing the reference")
+            self._compute_reference(point)
+        for name in plan.variants:
+            row = self._row(name, point, "ok", "")
+            for column, value in extra.items():
+                own = value.get(name) if isinstance(value, Mapping) else value
+                row[column] = None if own is None else float(own)
+            try:
+                yield from self._variant(name, point, row)
+                row["throughput"] = items / row["seconds"]
+            except Exception as error:
+                self._mark(name, point, row, error)
+            self.rows.append(row)
+            yield self._progress(point, f"finished {name}", redraw=True)
+
+    def _row(self, name: str, point: Point, status: str, note: str) -> Row:
+        blank = dict.fromkeys([*MEASURED, *self._plan.extra])
+        device = device_label(self.device)
+        return {"variant": name, **point.settings, "status": status, "note": note, **blank, "device": device}
+
+    def _make_inputs(self, point: Point) -> None:
+        _require_room("the inputs", self._input_bytes.predict(point.settings), INPUT_MARGIN, self.device)
+        try:
+            # The same inputs on every run, and the cells that run in between keep their own random numbers.
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                inputs = evaluate(self._plan.make_inputs, point.settings)
+        except (MemoryError, RuntimeError) as error:
+            if (mark := _mark_for(error)).status == "too big":
+                raise mark from None
+            raise
+        point.inputs = inputs if isinstance(inputs, tuple) else (inputs,)
+        self.device = device_of(point.inputs)
+        self._input_bytes.record(point.settings, bytes_in(point.inputs))
+
+    def _compute_reference(self, point: Point) -> None:
+        """If the reference does not fit, the first variant that runs takes its place."""
+        assert self._plan.reference is not None
+        if self._reference_bytes.predict(point.settings) * VARIANT_MARGIN > free_memory(self.device):
+            return
+        with fresh_gradients(with_settings(self._plan.reference, point.settings), point.inputs) as call:
+            if not self._reference_is_warm:
+                call()
+                self._reference_is_warm = True
+            results: list[Any] = []
+            peak = peak_bytes(lambda: results.append(detached(call())), device=self.device)
+        self._reference_bytes.record(point.settings, peak)
+        point.baseline, point.expected = "reference", results[0]
+
+    def _variant(self, name: str, point: Point, row: Row) -> Steps:
+        plan = self._plan
+        self._require_affordable(name, point)
+        function = with_settings(plan.variants[name], point.settings)
+        yield self._progress(point, f"checking {name}")
+        with fresh_gradients(function, point.inputs) as call:
+            self._check_result(name, point, row, detached(call()))
+            watch = Stopwatch(call, self.device)
+            while not self._is_timed(watch):
+                yield self._progress(point, f"timing {name}")
+                step_ends = time.monotonic() + STEP_SECONDS
+                while not self._is_timed(watch) and time.monotonic() < step_ends:
+                    watch.sample()
+        yield self._progress(point, f"measuring the memory of {name}")
+        with count_launches() as launches:
+            peak = peak_bytes(function, *point.inputs, device=self.device)
+        timing = watch.timing
+        row.update(seconds=timing.seconds, quartiles=list(timing.quartiles), peak_bytes=peak)
+        row.update(launches=launches.count, device=device_label(self.device))
+        self._bytes[name].record(point.settings, peak)
+        if plan.inputs_grow:
+            self._seconds[name].record(point.settings, timing.seconds)
+
+    def _is_timed(self, watch: Stopwatch) -> bool:
+        wanted = self._plan.min_seconds
+        return watch.has_enough(wanted) or watch.has_enough(
+            max(wanted, SLOW_SAMPLES * SLOW_SECONDS), SLOW_SAMPLES
+        )
+
+    def _require_affordable(self, name: str, point: Point) -> None:
+        # With nothing left to compare it with, a variant known to be wrong would pass and become the baseline.
+        if name in self._wrong and point.baseline is None:
+            raise Marked("differs", self._wrong[name])
+        _require_room("it", self._bytes[name].predict(point.settings), VARIANT_MARGIN, self.device)
+        if (seconds := self._seconds[name].predict(point.settings)) > self._plan.time_limit:
+            limit = format_seconds(self._plan.time_limit)
+            raise Marked(
+                "too slow", f"a call would take about {format_seconds(seconds)}; the limit is {limit}"
+            )
+
+    def _check_result(self, name: str, point: Point, row: Row, result: Any) -> None:
+        # A function of no tensors may still compute on the GPU.
+        self.device = device_of(point.inputs, result)
+        if point.baseline is None:
+            point.baseline, point.expected = name, result
+            return
+        stated = [t for t in map(self._plan.tolerance_of, (name, point.baseline)) if t is not None]
+        comparison = compare(result, point.expected, max(stated, default=None))
+        row.update(error=comparison.error, compared_with=point.baseline)
+        if not comparison.ok:
+            self._wrong[name] = f"against {point.baseline}, {comparison.problem}"
+            raise Marked("differs", self._wrong[name])
+
+    def _mark(self, name: str, point: Point, row: Row, error: Exception) -> None:
+        mark = error if isinstance(error, Marked) else _mark_for(error)
+        row.update(status=mark.status, note=mark.note)
+        if mark.status in ("failed", "differs") and name not in self._plan.may_fail:
+            message = (
+                f"Variant {name!r} {mark.status} at {describe(point.settings) or 'its inputs'}: {mark.note}."
+            )
+            # Nobody sees a mark on the plot of a notebook under test, or of a script.
+            if self._frontend is Frontend.BATCH:
+                cause = None if error is mark else error
+                raise RuntimeError(f"{message} If that is expected, pass may_fail=[{name!r}].") from cause
+            if self._frontend is Frontend.SCRIPT:
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
