@@ -1,0 +1,252 @@
+"""Ready-made checks for exercises. Each compares an answer with the specification on the given cases."""
+
+import enum
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+import labkit
+from labkit.lessons.task import Check, WrongAnswer
+from labkit.runtime.numba_internals import python_function
+
+Cases = Callable[[], Iterable[tuple]]
+
+
+class Output(enum.Enum):
+    """An output's place in a kernel's arguments. The specification's result gives its shape and dtype."""
+
+    EMPTY = "starts as garbage, and every element must be written"
+    ZEROS = "starts at zero, to be added to"
+
+
+EMPTY, ZEROS = Output.EMPTY, Output.ZEROS
+
+
+def require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise WrongAnswer(complaint)
+
+
+def require_close(name: str, got: Any, expected: Any, rtol: float = 1e-4, atol: float = 1e-5) -> None:
+    """Compare tensors, or sequences of them, and name the first element that differs."""
+    if isinstance(expected, tuple | list):
+        require(
+            isinstance(got, tuple | list) and len(got) == len(expected),
+            f"Expected {name} to hold {len(expected)} values, but it is {_describe(got)}.",
+        )
+        for position, pair in enumerate(zip(got, expected, strict=True)):
+            require_close(f"{name}[{position}]", pair[0], pair[1], rtol, atol)
+        return
+    mismatch = f"Expected {name} to be {_describe(expected)}, but it is {_describe(got)}."
+    if not isinstance(expected, torch.Tensor):
+        require(not isinstance(got, torch.Tensor) and got == expected, mismatch)
+        return
+    require(
+        isinstance(got, torch.Tensor) and (got.shape, got.dtype) == (expected.shape, expected.dtype), mismatch
+    )
+    if got.is_floating_point() or got.is_complex():
+        wrong = ~torch.isclose(got, expected, rtol=rtol, atol=atol, equal_nan=True)
+    else:
+        wrong = got != expected
+    if wrong.any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        raise WrongAnswer(
+            f"Wrong values in {name} ({int(wrong.sum())} of {wrong.numel()}): at {list(first)} it has "
+            f"{got[first].item():.6g}, where the specification has {expected[first].item():.6g}."
+        )
+
+
+def all_of(*checks: Check) -> Check:
+    def check(answer: Any, specification: Callable[..., Any]) -> None:
+        for each in checks:
+            each(answer, specification)
+
+    return check
+
+
+def kernel_check(cases: Cases, *, rtol: float = 1e-4, atol: float = 1e-5) -> Check:
+    """Trace the kernel, then launch it. Each case is `(blocks, threads, *args)`.
+
+    `EMPTY` and `ZEROS` mark the outputs in `args`. The specification takes the other arguments and returns
+    those outputs.
+    """
+
+    def check(kernel: Any, specification: Callable[..., Any]) -> None:
+        function = python_function(kernel)
+        require(function, "The answer must be a kernel: put @cuda.jit above it.")
+        names = list(inspect.signature(kernel.py_func).parameters)
+        # Every case is traced before any is launched: the tracer explains more, and it stops an endless loop.
+        prepared = list(cases())
+        for run in (_trace, _launch):
+            for blocks, threads, *args in prepared:
+                require(
+                    len(names) == len(args), f"The kernel must take {len(args)} arguments, not {len(names)}."
+                )
+                given = dict(zip(names, args, strict=True))
+                inputs = {name: arg for name, arg in given.items() if not isinstance(arg, Output)}
+                results = specification(*_copies(inputs.values()))
+                outputs = [name for name in names if name not in inputs]
+                expected = dict(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
+                values = dict(zip(names, _copies(args), strict=True))
+                values |= {name: _blank(expected[name], given[name]) for name in outputs}
+                with _noting(f"blocks={blocks}, threads={threads}, {_describe_all(values)}"):
+                    after = run(
+                        kernel, blocks, threads, values, [name for name in outputs if given[name] is EMPTY]
+                    )
+                    for name in outputs:
+                        require_close(name, after[name], expected[name], rtol, atol)
+                    for name, before in inputs.items():
+                        _require_unchanged(name, after.get(name), before)
+
+    return check
+
+
+def _trace(
+    kernel: Any, blocks: Any, threads: Any, values: dict[str, Any], outputs: list[str]
+) -> dict[str, Any]:
+    trace = labkit.trace(kernel, blocks, threads, *values.values(), outputs=outputs)
+    require(trace.ok, "The tracer found:\n" + "\n".join(f"- {problem}" for problem in trace.problems[:3]))
+    return {name: torch.from_numpy(array) for name, array in trace.arrays.items()}
+
+
+def _launch(
+    kernel: Any, blocks: Any, threads: Any, values: dict[str, Any], outputs: list[str]
+) -> dict[str, Any]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*simulator", RuntimeWarning)
+        labkit.launch(kernel, blocks, threads, *values.values())
+    return values
+
+
+def _blank(like: torch.Tensor, output: Output) -> torch.Tensor:
+    fill = 0 if output is ZEROS else torch.nan if like.is_floating_point() else 113
+    return torch.full(like.shape, fill, dtype=like.dtype)
+
+
+def function_check(
+    cases: Cases,
+    *,
+    gradients: bool = False,
+    through: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
+    max_launches: int | None = None,
+    rtol: float = 1e-4,
+    atol: float = 1e-5,
+) -> Check:
+    """Call the answer and the specification on each case, a tuple of arguments.
+
+    `through` wraps both first (`torch.vmap`, say). `gradients` compares those of every floating argument.
+    `max_launches` limits the kernels that one forward call may launch.
+    """
+
+    def check(answer: Any, specification: Callable[..., Any]) -> None:
+        if isinstance(answer, type) and issubclass(answer, torch.autograd.Function):
+            answer = answer.apply
+        functions = [through(f) if through else f for f in (answer, specification)]
+        for args in cases():
+            names = _parameter_names(specification, len(args))
+            mine, theirs = _copies(args, gradients), _copies(args, gradients)
+            expected = functions[1](*theirs)
+            with _noting(_describe_all(dict(zip(names, args, strict=True)))):
+                with labkit.count_launches() as launches:
+                    got = functions[0](*mine)
+                require_close("the result", got, expected, rtol, atol)
+                for name, after, before in zip(names, mine, args, strict=True):
+                    _require_unchanged(name, after, before)
+                require(
+                    max_launches is None or launches.count <= max_launches,
+                    f"The values are right, but took {launches.count} launches; the limit is {max_launches}.",
+                )
+                if gradients:
+                    weights = [torch.randn_like(result) for result in _floats(expected)]
+                    pairs = zip(
+                        _gradients(got, mine, weights), _gradients(expected, theirs, weights), strict=True
+                    )
+                    for name, (actual, wanted) in zip(names, pairs, strict=True):
+                        if wanted is not None:
+                            require(actual is not None or not wanted.any(), f"No gradient reaches {name}.")
+                            actual = torch.zeros_like(wanted) if actual is None else actual
+                            require_close(f"the gradient of {name}", actual, wanted, rtol, atol)
+
+    return check
+
+
+def _floats(result: Any) -> list[torch.Tensor]:
+    if isinstance(result, tuple | list):
+        return [tensor for part in result for tensor in _floats(part)]
+    return [result] if isinstance(result, torch.Tensor) and result.is_floating_point() else []
+
+
+def _gradients(result: Any, args: list[Any], weights: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    """Of a randomly weighted result: under a plain sum, a backward that ignores its input would pass."""
+    pairs = [(out, weight) for out, weight in zip(_floats(result), weights, strict=True) if out.requires_grad]
+    leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+    if not pairs or not leaves:
+        return [None] * len(args)
+    outs, upstream = zip(*pairs, strict=True)
+    found = dict(
+        zip(map(id, leaves), torch.autograd.grad(outs, leaves, upstream, allow_unused=True), strict=True)
+    )
+    return [found.get(id(arg)) for arg in args]
+
+
+def audit_check(cases: Cases, **options: Any) -> Check:
+    """Run `labkit.check(answer, *case, reference=specification, **options)` on each case."""
+
+    def check(answer: Any, specification: Callable[..., Any]) -> None:
+        for args in cases():
+            for finding in labkit.check(answer, *args, reference=specification, **options).failures[:1]:
+                raise WrongAnswer(
+                    f'labkit.check fails at "{finding.name}" ({finding.cause}). {finding.message}\n'
+                    f"Call: {finding.call}"
+                )
+
+    return check
+
+
+def _copies(args: Iterable[Any], gradients: bool = False) -> list[Any]:
+    """Copies with the same strides, gaps and broadcasts, which `clone` would tidy away."""
+    copies = []
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            storage = arg.untyped_storage().clone()
+            arg = arg.new_empty(0).set_(storage, arg.storage_offset(), arg.shape, arg.stride())
+            arg.requires_grad_(gradients and arg.is_floating_point())
+        copies.append(arg)
+    return copies
+
+
+def _require_unchanged(name: str, after: Any, before: Any) -> None:
+    if isinstance(before, torch.Tensor):
+        same = after.shape == before.shape and torch.allclose(after, before, rtol=0, atol=0, equal_nan=True)
+        require(same, f"It changes its input {name}, which the caller still needs.")
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    names = inspect.getfullargspec(function).args
+    return [names[i] if i < len(names) else f"argument {i}" for i in range(count)]
+
+
+@contextmanager
+def _noting(case: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"Input: {case}.")
+        raise
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        shape = "(ragged)" if value.is_nested else tuple(value.shape)
+        return f"{str(value.dtype).removeprefix('torch.')} {shape}"
+    if isinstance(value, tuple | list) and not all(isinstance(item, int | None) for item in value):
+        return f"a {type(value).__name__} of {len(value)}"
+    return getattr(value, "__name__", None) or repr(value)[:60]
+
+
+def _describe_all(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={_describe(value)}" for name, value in values.items())

@@ -1,0 +1,136 @@
+import dataclasses
+import shutil
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+from nbformat.v4 import new_code_cell, new_notebook
+
+from labkit.lessons import exercise, solved, tasks
+from labkit.lessons.exercises import Exercise
+from labkit.lessons.task import GAP, Wrong, WrongAnswer
+from tests.lessons import expectations, sample_tasks
+from tests.lessons.sample_tasks import TASKS
+
+SQUARE, TOTALS, FUNCTION = TASKS
+each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
+
+
+@pytest.fixture
+def lesson_99(tmp_path, monkeypatch):
+    shutil.copy(sample_tasks.__file__, tmp_path / "lesson99.py")
+    monkeypatch.setattr(tasks, "__path__", [str(tmp_path)])
+    yield tmp_path
+    sys.modules.pop("labkit.lessons.tasks.lesson99", None)
+    exercise.cache_clear()
+
+
+@pytest.mark.slow
+@each_task
+def test_the_solution_passes_and_leaves_the_random_state_alone(task, capsys):
+    before = torch.get_rng_state()
+    expectations.assert_solution_passes(task, capsys)
+    assert torch.equal(before, torch.get_rng_state())
+
+
+@each_task
+def test_the_stub_is_not_attempted(task, capsys):
+    expectations.assert_stub_is_not_attempted(task, capsys)
+
+
+@pytest.mark.parametrize(
+    ("task", "wrong"), [pytest.param(t, w, id=w.complaint[:24]) for t in TASKS for w in t.wrong]
+)
+def test_the_wrong_answer_is_rejected(task, wrong):
+    expectations.assert_rejected(task, wrong)
+
+
+def test_stub_and_solution_come_from_one_source():
+    head = "@cuda.jit\ndef totals_kernel(labels, x, totals, count):\n    i = cuda.grid(1)\n"
+    assert TOTALS.stub_source == f"{head}    {GAP}"
+    assert TOTALS.solution_source.startswith(f"{head}    if i < x.size:\n")
+    assert FUNCTION.stub_source.count(GAP) == 2 and "solution" not in FUNCTION.solution_source
+
+
+def test_a_half_finished_answer_names_the_gap_but_one_after_a_return_is_harmless(capsys):
+    source = FUNCTION.stub_source.replace(GAP, f"return 2 * x * grad\n        {GAP}", 1)
+    Exercise(FUNCTION).check(FUNCTION.answer_from(source).apply)
+    assert "not attempted. In Square.vmap" in capsys.readouterr().out
+
+
+def test_an_earlier_stub_that_the_answer_calls_is_not_attempted_either(capsys):
+    def earlier(x):
+        raise NotImplementedError("your code here")
+
+    Exercise(FUNCTION).check(lambda x: earlier(x))
+    assert "not attempted. In earlier" in capsys.readouterr().out
+
+
+def test_a_complaint_is_the_same_every_time_and_has_no_chained_traceback():
+    errors = [pytest.raises(WrongAnswer, Exercise(FUNCTION).check, torch.abs).value for _ in range(2)]
+    assert str(errors[0]) == str(errors[1]) and errors[0].__context__ is None
+    with pytest.raises(WrongAnswer, match="itself, but got a Tensor"):
+        Exercise(FUNCTION).check(torch.ones(1))
+
+
+def test_hints_step_and_the_specification_shows_and_runs(lesson_99, capsys):
+    exercise("99-square").hint()
+    assert "By itself" not in capsys.readouterr().out
+    for _ in range(2):
+        exercise("99-square").hint()
+        assert "Hint 2 of 2: By itself." in capsys.readouterr().out
+    specification = exercise("99-square").specification()
+    assert specification(3) == 9 and repr(specification) == "def square(x):\n    return x**2"
+    assert "value * value" in exercise("99-square").solution()._repr_markdown_()
+    for name in ("99-typo", "98-square", 7):
+        with pytest.raises(ValueError, match="Choose from.*99-totals"):
+            exercise(name)
+
+
+def test_an_authors_mistakes_are_caught():
+    with pytest.raises(ValueError, match="occurs 0 times"):
+        Wrong("absent", "", "").apply(SQUARE.solution_source)
+    with pytest.raises(ValueError, match="needs pairs"):
+        _ = dataclasses.replace(SQUARE, solution=sample_tasks.square).stub_source
+    with pytest.raises(ValueError, match="name must look like"):
+        dataclasses.replace(SQUARE, name="square")
+
+
+def sample_notebook(folder):
+    return new_notebook(
+        cells=[
+            new_code_cell(
+                "from numba import cuda\nfrom labkit.lessons import exercise, tasks\n"
+                f"tasks.__path__.append({str(folder)!r})"
+            ),
+            new_code_cell(TOTALS.stub_source, metadata={"tags": ["exercise:99-totals"]}),
+            new_code_cell('exercise("99-totals").check(totals_kernel)'),
+        ]
+    )
+
+
+def test_solved_fills_a_copy(lesson_99):
+    notebook, path = sample_notebook(lesson_99), Path(lesson_99, "lesson.ipynb")
+    nbformat.write(notebook, path)
+    assert solved(notebook).cells[1].source == solved(path).cells[1].source == TOTALS.solution_source
+    assert notebook.cells[1].source == TOTALS.stub_source
+
+
+@pytest.mark.slow
+def test_a_solved_notebook_passes(lesson_99):
+    expectations.assert_solved_notebook_passes(sample_notebook(lesson_99), lesson_99)
+
+
+@pytest.mark.slow
+def test_in_a_notebook_a_stub_goes_on_and_a_wrong_answer_shows_only_the_complaint(lesson_99):
+    notebook = sample_notebook(lesson_99)
+    notebook.cells += [
+        new_code_cell(TOTALS.wrong[0].apply(TOTALS.solution_source)),
+        new_code_cell(notebook.cells[2].source),
+    ]
+    notebook = expectations.executed(notebook, lesson_99, allow_errors=True)
+    assert "not attempted" in notebook.cells[2].outputs[0].text
+    (shown,) = notebook.cells[4].outputs[0].traceback
+    assert shown.startswith("99-totals: not yet.") and "line 5: totals[labels[i]] += x[i]" in shown
