@@ -1,0 +1,205 @@
+"""What can be wrong: each cause's code, the lesson that explains it and the usual fix."""
+
+LESSONS = {
+    "01": "kernels and autograd.Function",
+    "02": "vmap rules",
+    "03": "data-dependent dispatch",
+    "04": "ragged batches",
+    "05": "chunking",
+    "06": "mixed precision",
+}
+
+CAUSES: dict[str, tuple[str, str]] = {
+    "raises": ("01", "The function must accept the arguments given before anything else can be checked."),
+    "no-output": ("01", "Return a tensor, or a tuple, list or dict that holds some."),
+    "out-of-bounds": (
+        "01",
+        "A thread indexes outside an array. The last block has spare threads, so guard with `if i < n`.",
+    ),
+    "random": (
+        "02",
+        "The function draws random numbers, so no two calls can be compared. "
+        "Pass the noise in as an argument, or put the module in eval mode.",
+    ),
+    "not-repeatable": (
+        "01",
+        "Look for state kept between calls, a private random generator, "
+        "or threads that write one element without an atomic.",
+    ),
+    "uninitialised": (
+        "01",
+        "Memory from torch.empty reaches the result. Launch enough blocks (round up), "
+        "write on every branch, and start sums from torch.zeros.",
+    ),
+    "reused-buffer": ("01", "Calls share one output buffer. Allocate a new one in each call."),
+    "mutates-input": ("01", "Write to a new tensor: the caller and autograd still need the old values."),
+    "wrong-values": ("01", "The forward computation differs from the reference."),
+    "input-strides": (
+        "01",
+        "The code assumes contiguous memory. Index through the strides, or call .contiguous() first. "
+        "Note that empty_like copies its argument's strides.",
+    ),
+    "low-precision": (
+        "06",
+        "A sum probably runs in the storage type: use float32 or wider. Or each type has its own kernel.",
+    ),
+    "not-differentiable": (
+        "01",
+        "If it should have gradients, wrap the kernel in an autograd.Function with a backward.",
+    ),
+    "backward-raises": ("01", "Write a backward that returns one gradient, or None, for each input."),
+    "backward-mutates": (
+        "01",
+        "Other nodes share the incoming gradient and the saved tensors. Write to a new tensor.",
+    ),
+    "missing-gradient": (
+        "01",
+        "Backward returns None or zeros for it, or it is detached. If that is intended, name it in fixed=.",
+    ),
+    "wrong-gradient": (
+        "01",
+        "Check the formula, the product with the incoming gradient, the order of the returned gradients, "
+        "and that contributions to one element are added (atomically), not assigned.",
+    ),
+    "nan-gradient": (
+        "03",
+        "torch.where differentiates the branch not taken too, and 0 * NaN is NaN. "
+        "Make that branch's input safe first, or run each branch on its own rows only.",
+    ),
+    "needs-input-grad": (
+        "01",
+        "Backward reads the wrong entry of ctx.needs_input_grad, or saves too little.",
+    ),
+    "gradient-strides": (
+        "01",
+        "Backward assumes a contiguous gradient, but .sum() sends stride 0, and transposes and cat "
+        "send other strides. Index through the strides, or call grad.contiguous().",
+    ),
+    "saved-strides": (
+        "01",
+        "Backward assumes that a saved input is contiguous. Save the contiguous copy that forward used.",
+    ),
+    "no-vmap-rule": (
+        "02",
+        "vmap cannot see inside a kernel. Give the Function a `vmap` staticmethod, "
+        "or the custom op a rule with register_vmap.",
+    ),
+    "no-setup-context": (
+        "02",
+        "vmap and torch.func need a Function whose forward takes no ctx, with a separate setup_context.",
+    ),
+    "data-dependent": (
+        "03",
+        "Python cannot branch or index on a batched value. Use a gather, torch.where or labkit.switch, "
+        "or name the argument in fixed= if it is never batched.",
+    ),
+    "data-dependent-size": (
+        "04",
+        "vmap needs one output shape for all rows. Use a mask, or flat values with offsets.",
+    ),
+    "in-place-under-vmap": (
+        "02",
+        "A batched value is written into an unbatched tensor. Use the out-of-place op, or x.new_zeros.",
+    ),
+    "not-batchable": (
+        "02",
+        "The function uses something that vmap cannot batch, such as out=, .data or raw strides.",
+    ),
+    "wrong-vmap-rule": (
+        "02",
+        "The rule must equal a loop over rows. Check how it folds and unfolds the batch, "
+        "and the out_dims it returns.",
+    ),
+    "shared-argument": (
+        "02",
+        "The rule mishandles in_dims=None. Such an argument has no batch axis: expand it or share it.",
+    ),
+    "batched-argument": (
+        "02",
+        "The rule treats an argument as shared even when it is batched. Give each row its own, "
+        "or name the argument in fixed= if it is never batched.",
+    ),
+    "ignores-in-dims": (
+        "02",
+        "The rule assumes that the batch is axis 0. Move it there with x.movedim(in_dim, 0).",
+    ),
+    "rule-strides": (
+        "02",
+        "The rule moves the batch axis, then treats the result as contiguous. Use .reshape or .contiguous().",
+    ),
+    "nested-vmap": (
+        "02",
+        "Under two vmaps the rule's tensors are still batched, or have one more axis. "
+        "Fold the batch away and call .apply again, not the kernel.",
+    ),
+    "batch-of-one": ("02", "A squeeze() or a test on a size probably removes the batch axis."),
+    "empty-batch": (
+        "02",
+        "Skip the launch when there are no elements, and give reshape explicit sizes in place of -1.",
+    ),
+    "launch-loop": (
+        "02",
+        "The rule launches once for each row. Fold the batch into the grid and launch once.",
+    ),
+    "python-loop": ("02", "The rule loops over rows in Python. Fold the batch into one call."),
+    "vmap-fallback": (
+        "02",
+        "With no batching rule, torch calls the op once for each row. Register a rule, or use another op.",
+    ),
+    "rule-drops-gradient": (
+        "02",
+        "The rule calls the kernel directly or detaches, so autograd records nothing. Call .apply there.",
+    ),
+    "vmap-gradient": (
+        "02",
+        "Backward is wrong for the batched call that the rule makes. "
+        "A shared argument's gradient is the sum over rows.",
+    ),
+    "kernel-in-backward": (
+        "02",
+        "Under torch.func, backward gets wrapped tensors that have no memory. "
+        "Give the backward kernel its own Function, with its own vmap rule.",
+    ),
+    "custom-op-autograd": (
+        "02",
+        "torch.func cannot use register_autograd. Call the custom op from an autograd.Function.",
+    ),
+    "func-gradient": (
+        "02",
+        "torch.func and .backward() disagree. Save tensors with save_for_backward in setup_context.",
+    ),
+    "backward-rule": (
+        "02",
+        "The backward Function needs a vmap rule that keeps each row's gradient apart, "
+        "whichever of the incoming gradient and the saved tensors are batched.",
+    ),
+    "torch-fault": ("02", "No custom rule is involved, so the fault is in torch. Avoid this call."),
+    "jvp-zeros": (
+        "02",
+        "A custom op drops tangents silently. Call it from a Function, with or without a jvp.",
+    ),
+    "wrong-jvp": ("02", "The jvp staticmethod must apply the same Jacobian as backward."),
+    "nested-jvp": (
+        "02",
+        "torch does not differentiate a Function's jvp in forward mode. Use jacfwd(jacrev(f)) for a Hessian.",
+    ),
+    "second-order": (
+        "02",
+        "Part of backward is hidden from autograd, by @once_differentiable, a detach or a saved intermediate. "
+        "Make it a Function whose own backward is right, or raises.",
+    ),
+    "autocast-rounds-inputs": (
+        "06",
+        "Rounding the inputs to 16 bits explains it. Keep coordinates in float32; cast only the data.",
+    ),
+    "autocast-values": (
+        "06",
+        "Check that 16-bit storage is read as the right type, and that sums stay in float32.",
+    ),
+    "compile-values": ("02", "Check the op's fake implementation, and that it declares what it mutates."),
+    "compile-gradient": (
+        "02",
+        "The compiler traced through the Function and lost its backward. "
+        "Call it from a function marked torch.compiler.allow_in_graph.",
+    ),
+}

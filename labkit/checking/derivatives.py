@@ -1,0 +1,78 @@
+"""Gradients of a subject under fixed random weights, by autograd and by torch.func."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .comparing import TensorFunction, Tensors, copies
+from .subject import Subject, replaced
+
+
+def weights_for(outputs: Tensors, seed: int = 0) -> list[Tensor]:
+    """Random incoming gradients, zero where an output is NaN or infinite (an empty segment's mean, say)."""
+    generator = torch.Generator().manual_seed(100 + seed)
+    weights = []
+    for output in outputs:
+        # Exact in every floating type, never tiny, and never 1.
+        sizes = torch.randint(33, 128, output.shape, generator=generator, device="cpu") * 2 + 1
+        signs = torch.randint(2, output.shape, generator=generator, device="cpu") * 2 - 1
+        weights.append((sizes * signs / 128).to(output) * output.isfinite())
+    return weights
+
+
+def smooth(subject: Subject, function: TensorFunction | None = None) -> TensorFunction:
+    """`function` (the subject by default) with only the outputs that carry gradients."""
+
+    def selected(*tensors: Tensor) -> Tensors:
+        outputs = (function or subject.call)(*tensors)
+        return tuple(outputs[index] for index in subject.smooth_outputs)
+
+    return selected
+
+
+def tracked(tensors: Tensors, indices: Sequence[int]) -> list[Tensor]:
+    return [tensor.detach().requires_grad_(index in indices) for index, tensor in enumerate(tensors)]
+
+
+def pull_back(outputs: Tensors, leaves: Tensors, weights: Tensors, create_graph: bool = False) -> Tensors:
+    """Like autograd.grad, with zeros where nothing is recorded. It writes to no .grad field."""
+    recorded = [index for index, output in enumerate(outputs) if output.requires_grad]
+    if not recorded:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    found = torch.autograd.grad(
+        [outputs[index] for index in recorded],
+        leaves,
+        [weights[index] for index in recorded],
+        allow_unused=True,
+        create_graph=create_graph,
+    )
+    return [torch.zeros_like(leaf) if g is None else g for leaf, g in zip(leaves, found, strict=True)]
+
+
+def gradient_of(
+    function: TensorFunction, indices: Sequence[int], weights: Tensors | None = None
+) -> TensorFunction:
+    """A function from inputs to the gradients of those at `indices`, by ordinary autograd."""
+
+    def gradients(*tensors: Tensor) -> Tensors:
+        inputs = tracked(tensors, indices)
+        outputs = function(*inputs)
+        incoming = weights_for(outputs) if weights is None else copies(weights)
+        return pull_back(outputs, [inputs[index] for index in indices], incoming)
+
+    return gradients
+
+
+def weighted_sum(outputs: Tensors, weights: Tensors) -> Tensor:
+    terms = [(output * weight).sum() for output, weight in zip(outputs, weights, strict=True)]
+    return sum(terms[1:], terms[0])
+
+
+def func_gradient_of(function: TensorFunction, indices: Sequence[int], weights: Tensors) -> TensorFunction:
+    """The same gradients as `gradient_of`, by torch.func.grad."""
+    return torch.func.grad(lambda *tensors: weighted_sum(function(*tensors), weights), tuple(indices))
+
+
+def of_one_input(function: TensorFunction, inputs: Tensors, index: int) -> Callable[[Tensor], Tensors]:
+    return lambda tensor: tuple(function(*replaced(inputs, {index: tensor})))

@@ -1,0 +1,143 @@
+"""The result of `check`, as data, as text and as HTML."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any, Literal
+
+from .causes import LESSONS
+
+Status = Literal["pass", "fail", "unsupported", "skipped"]
+
+# Translucent backgrounds under the theme's own text colour read well on light and on dark.
+_TINTS = {"fail": "#e5393566", "unsupported": "#f0a00040", "pass": "#2e9e4f40", "skipped": "#88888830"}
+_CELL = "text-align:left;vertical-align:top;padding:3px 10px"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One row of a report."""
+
+    name: str
+    status: Status
+    cause: str = ""
+    message: str = ""
+    call: str = ""
+    lesson: str = ""
+    # Measured numbers and tracebacks differ between machines, so reports never print these two.
+    detail: str = field(default="", repr=False, compare=False)
+    error: BaseException | None = field(default=None, repr=False, compare=False)
+
+
+class Report(str):
+    """The findings of one `check`. True when no row failed; iterate over it, or index it by row name.
+
+    It is a string, its own text, because pytest cuts any other assertion message down to two lines.
+    """
+
+    call: str
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+
+    def __new__(cls, call: str, findings: tuple[Finding, ...], notes: tuple[str, ...] = ()) -> "Report":
+        report = super().__new__(cls, _text(call, findings, notes))
+        report.call, report.findings, report.notes = call, findings, notes
+        return report
+
+    def __getnewargs__(self) -> Any:
+        return self.call, self.findings, self.notes
+
+    @property
+    def failures(self) -> tuple[Finding, ...]:
+        return _failures(self.findings)
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __iter__(self) -> Iterator[Finding]:  # type: ignore[override]
+        return iter(self.findings)
+
+    def __getitem__(self, name: str) -> Finding:  # type: ignore[override]
+        for finding in self.findings:
+            if finding.name == name:
+                return finding
+        raise KeyError(f"this report has no row {name!r}; its rows are {[row.name for row in self]}")
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        rows = "".join(_html_row(*line) for line in _condensed(self.findings))
+        notes = "".join(f"<div>{escape(note)}</div>" for note in self.notes)
+        # The two classes keep MathJax away from dollar signs in error messages.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<div><b>{_summary(self.findings)}</b></div><div><code>{escape(self.call)}</code></div>"
+            f'<table style="margin:6px 0;table-layout:auto">{rows}</table>{notes}</div>'
+        )
+
+
+def _failures(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
+    return tuple(finding for finding in findings if finding.status == "fail")
+
+
+def _summary(findings: tuple[Finding, ...]) -> str:
+    counts = Counter[str](finding.status for finding in findings)
+    words = {"fail": "failed", "pass": "passed", "unsupported": "unsupported", "skipped": "skipped"}
+    tally = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
+    causes = ", ".join(dict.fromkeys(finding.cause for finding in _failures(findings)))
+    return f"FAILED ({causes}): {tally}" if causes else f"OK: {tally}"
+
+
+def _condensed(findings: tuple[Finding, ...]) -> Iterator[tuple[Status, str, Finding]]:
+    """Status, row names and a finding for each line. Rows with nothing of their own to say share one."""
+    lines: dict[tuple[Status, str], list[Finding]] = {}
+    for finding in findings:
+        shared = finding.status == "pass" or finding.cause == "blocked"
+        lines.setdefault((finding.status, finding.message if shared else finding.name), []).append(finding)
+    for (status, _), group in sorted(lines.items(), key=lambda line: list(_TINTS).index(line[0][0])):
+        yield status, ", ".join(finding.name for finding in group), group[0]
+
+
+def _text(call: str, findings: tuple[Finding, ...], notes: tuple[str, ...]) -> str:
+    lines = [_summary(findings), call, ""]
+    indent = " " * 13
+    for status, names, finding in _condensed(findings):
+        if status == "fail":
+            lines += [
+                f"{'FAIL':<13}{names}: {finding.cause}",
+                _wrap(finding.message, indent, indent),
+                f"{indent}Call: {finding.call}",
+                indent + _pointer(finding),
+            ]
+        else:
+            remark = f"{names}: {finding.message}" if finding.message else names
+            lines.append(_wrap(remark, f"{status:<13}", indent))
+    return "\n".join([*lines, "", *notes] if notes else lines)
+
+
+def _wrap(text: str, first: str, rest: str) -> str:
+    return textwrap.fill(text, 100, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+
+
+def _pointer(finding: Finding) -> str:
+    return f"See lesson {finding.lesson}, {LESSONS[finding.lesson]}."
+
+
+def _html_row(status: Status, names: str, finding: Finding) -> str:
+    text = escape(f"{names}: {finding.message}" if finding.message else names)
+    if status == "fail":
+        text = (
+            f"<b>{escape(names)}: {escape(finding.cause)}</b><br>{escape(finding.message)}<br>"
+            f"<code>{escape(finding.call)}</code><br>{_pointer(finding)}"
+        )
+    return (
+        f'<tr><td style="{_CELL};white-space:nowrap;background:{_TINTS[status]}">{status}</td>'
+        f'<td style="{_CELL};max-width:70em">{text}</td></tr>'
+    )

@@ -1,0 +1,61 @@
+"""Every wrong op is flagged, with its own cause and no other."""
+
+import pytest
+import torch
+
+from labkit import check
+from labkit.checking.causes import CAUSES
+from tests.checking import wrong_custom_ops, wrong_kernels
+from tests.checking.right_ops import Scale, scale, scale_arguments
+from tests.checking.wrong_ops import WRONG
+
+SLOW = {"TracedThrough", "conds_under_vmap"}
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in WRONG]
+)
+def test_the_cause_is_found(name, seed):
+    case = WRONG[name]
+    torch.manual_seed(seed)
+    report = check(case.fn, *case.arguments(), **case.options)
+    assert {finding.cause for finding in report.failures} == {case.cause}, report
+    for finding in report.failures:
+        assert finding.call
+        assert finding.lesson == CAUSES[case.cause][0]
+
+
+def test_the_op_that_the_wrong_ones_vary_passes():
+    torch.manual_seed(0)
+    report = check(Scale.apply, *scale_arguments(), reference=scale)
+    assert report.ok, report
+    assert all(
+        row.status == "pass"
+        for row in report
+        if "forward mode" not in row.name and row.name != "second order"
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_kernels_that_the_wrong_ones_vary_pass(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    torch.manual_seed(0)
+    report = check(
+        wrong_kernels.make_lookup(),
+        *(tensor.to(device) for tensor in wrong_kernels.lookup_arguments()),
+        reference=lambda x, labels, table: x * table[labels],
+        only=wrong_kernels.BEFORE_TORCH_FUNC,
+    )
+    assert {row.status for row in report} == {"pass"}, report
+
+
+@pytest.mark.slow
+def test_opcheck_passes_an_op_with_a_wrong_backward_and_a_wrong_rule():
+    torch.manual_seed(0)
+    arguments = [tensor.requires_grad_() for tensor in scale_arguments()]
+    assert set(torch.library.opcheck(wrong_custom_ops.passes_opcheck, arguments).values()) == {"SUCCESS"}
+    report = check(wrong_custom_ops.passes_opcheck, *arguments)
+    assert report["finite differences"].cause == "wrong-gradient"
+    assert report["in_dims"].status == "fail"

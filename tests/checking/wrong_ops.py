@@ -1,0 +1,432 @@
+"""Ops with one fault each, and the cause that `check` must give for it."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+from tests.checking.right_ops import (
+    Scale,
+    ScaleBackward,
+    batch_first,
+    flat_memory,
+    kernel,
+    scale,
+    scale_arguments,
+    scale_gradients,
+)
+
+
+@dataclass
+class Case:
+    fn: object
+    cause: str
+    arguments: object
+    options: dict
+
+
+WRONG = {}
+
+
+def wrong(cause, arguments=scale_arguments, **options):
+    def register(fn):
+        WRONG[fn.__name__] = Case(fn, cause, arguments, options)
+        return fn
+
+    return register
+
+
+def vector():
+    return (torch.linspace(-2, 2, 7)[torch.randperm(7)] + 0.1 * torch.rand(7),)
+
+
+# One call
+
+
+@wrong("wrong-values", reference=scale)
+def forgets_the_square(x, weight):
+    return x * weight
+
+
+@wrong("mutates-input")
+def scales_in_place(x, weight):
+    return x.mul_(weight)
+
+
+@wrong("uninitialised")
+def leaves_the_last_row(x, weight):
+    out = torch.empty_like(x)
+    out[:-1] = scale(x, weight)[:-1]
+    return out
+
+
+_buffer = torch.zeros(5, 4)
+
+
+@wrong("reused-buffer")
+def returns_its_workspace(x, weight):
+    return _buffer.copy_(scale(x, weight).detach())
+
+
+@wrong("random")
+def drops_out(x, weight):
+    return F.dropout(x * weight)
+
+
+_calls = itertools.count()
+
+
+@wrong("not-repeatable")
+def keeps_state(x, weight):
+    return x * weight * (1 + next(_calls) % 2)
+
+
+@wrong("input-strides")
+class IgnoresStrides(Scale):
+    @staticmethod
+    def forward(x, weight):
+        return Scale.forward(flat_memory(x), weight)
+
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return cls.apply(*(tensor.contiguous() for tensor in batch_first(info, in_dims, x, weight))), 0
+
+
+@wrong("low-precision", lambda: (torch.ones(4096, dtype=torch.float16),), only="values")
+def sums_in_half(x):
+    return kernel(lambda x: np.cumsum(x)[-1:], x)
+
+
+# Backward
+
+
+@wrong("not-differentiable", reference=scale, skip="vmap")
+def has_no_function(x, weight):
+    return Scale.forward(x, weight)
+
+
+@wrong("backward-raises")
+class ReturnsOneGradient(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return Scale.backward(ctx, grad)[0]
+
+
+@wrong("wrong-gradient")
+class OffByTwoPerMille(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        grad_x, grad_weight = Scale.backward(ctx, grad)
+        return grad_x, grad_weight * 1.002
+
+
+@wrong("wrong-gradient")
+class IgnoresIncomingGradient(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return Scale.backward(ctx, torch.ones_like(grad))
+
+
+@wrong("wrong-gradient", lambda: (torch.randn(300, 100), torch.randn(100)), only="gradients")
+class OneElementOfMany(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        grad_x, grad_weight = Scale.backward(ctx, grad)
+        grad_x[137, ctx.saved_tensors[1].abs().argmax()] = 0
+        return grad_x, grad_weight
+
+
+@wrong("wrong-gradient", lambda: (torch.randn(50),), only="gradients")
+class Float32OnlyKinked(Function):
+    @staticmethod
+    def forward(ctx, x):
+        if x.dtype != torch.float32:
+            raise TypeError("x must be float32")
+        ctx.save_for_backward(x)
+        return F.leaky_relu(x, 0.2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.where(ctx.saved_tensors[0] > 0, grad, 0.1 * grad)
+
+
+@wrong("missing-gradient")
+class NoWeightGradient(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return Scale.backward(ctx, grad)[0], None
+
+
+@wrong("needs-input-grad")
+class AsksAboutTheWrongInput(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return Scale.backward(ctx, grad) if ctx.needs_input_grad[0] else (None, None)
+
+
+@wrong("backward-mutates")
+class OverwritesIncomingGradient(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        grad_weight = scale_gradients(grad, x, weight)[1]
+        return grad.mul_(weight.square()), grad_weight
+
+
+@wrong("gradient-strides", only="gradients")
+class IgnoresGradientStrides(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return Scale.backward(ctx, flat_memory(grad))
+
+
+@wrong("gradient-strides", only="gradients")
+class HandlesOnlyStrideZero(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return Scale.backward(ctx, grad if 0 in grad.stride() else flat_memory(grad))
+
+
+@wrong("saved-strides", only=["values", "gradients"])
+class SavesTheStridedInput(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return ScaleBackward.apply(grad, flat_memory(x), weight)
+
+
+@wrong("nan-gradient", vector)
+def selects_a_root(x):
+    return torch.where(x > 0, x.sqrt(), -x)
+
+
+@wrong("nan-gradient", lambda: (torch.tensor([0.0, 0.5, -1.0]),))
+def selects_a_quotient(x):
+    return torch.where(x == 0, 1.0, x.sin() / x)
+
+
+@wrong("nan-gradient", vector, only="backward")
+def conds_under_vmap(x):
+    return torch.vmap(lambda x: torch.cond(x > 0, torch.sqrt, torch.neg, (x,)))(x)
+
+
+# vmap rules
+
+
+@wrong("no-vmap-rule")
+class NoRule(Scale):
+    vmap = Function.vmap
+
+
+@wrong("no-setup-context")
+class TakesCtx(Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return Scale.forward(x, weight)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ScaleBackward.apply(grad, *ctx.saved_tensors)
+
+
+@wrong("data-dependent", lambda: (torch.randn(4), torch.tensor(2)))
+def indexes_a_list(x, label):
+    return [1.0, 2.0, 3.0][label] * x
+
+
+@wrong("data-dependent-size", vector)
+def keeps_positives(x):
+    return x[x > 0]
+
+
+@wrong("in-place-under-vmap", vector)
+def fills_a_plain_tensor(x):
+    return torch.zeros(7, dtype=x.dtype).add_(x)
+
+
+@wrong("wrong-vmap-rule")
+class WrongOutDims(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return cls.apply(*batch_first(info, in_dims, x, weight)), 1
+
+
+@wrong("wrong-vmap-rule")
+class UnfoldsInTheWrongOrder(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        out = cls.apply(*batch_first(info, in_dims, x, weight))
+        return out.transpose(0, 1).reshape(out.shape), 0
+
+
+@wrong("shared-argument")
+class AssumesAllBatched(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return cls.apply(x.movedim(in_dims[0], 0), weight.movedim(in_dims[1], 0)), 0
+
+
+@wrong("batched-argument")
+class UsesTheFirstWeight(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        x, weight = batch_first(info, in_dims, x, weight)
+        return cls.apply(x, weight[0]), 0
+
+
+@wrong("ignores-in-dims")
+class AssumesAxisZero(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return cls.apply(*batch_first(info, [None if dim is None else 0 for dim in in_dims], x, weight)), 0
+
+
+@wrong("rule-strides", only="vmap")
+class ViewsAMovedAxis(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        x, weight = batch_first(info, in_dims, x, weight)
+        return cls.apply(x if in_dims[0] is None else x.view(x.numel()).view(x.shape), weight), 0
+
+
+@wrong("nested-vmap")
+class FoldsOnlyOnce(Scale):
+    @staticmethod
+    def forward(x, weight):
+        return Scale.forward(x, weight[0] if weight.ndim > 2 else weight)
+
+
+@wrong("batch-of-one")
+class Squeezes(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return cls.apply(*batch_first(info, in_dims, x, weight)).squeeze(), 0
+
+
+@wrong("empty-batch")
+class InfersASize(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        x, weight = batch_first(info, in_dims, x, weight)
+        return cls.apply(x, weight).reshape(info.batch_size, -1).view(x.shape), 0
+
+
+@wrong("launch-loop", skip="empty batch")
+class LoopsOverLaunches(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return torch.stack(list(map(cls.apply, *batch_first(info, in_dims, x, weight)))), 0
+
+
+@wrong("python-loop", skip="empty batch")
+class LoopsOverTorchOps(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return torch.stack(list(map(scale, *batch_first(info, in_dims, x, weight)))), 0
+
+
+@wrong("rule-drops-gradient", skip="nested vmap")
+class RuleCallsTheKernel(Scale):
+    @classmethod
+    def vmap(cls, info, in_dims, x, weight):
+        return cls.forward(*batch_first(info, in_dims, x, weight)), 0
+
+
+@wrong("vmap-gradient")
+class BackwardSumsOverTheBatch(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        grad_x, grad_weight = Scale.backward(ctx, grad)
+        return grad_x, grad_weight.reshape(-1, 4).sum(0).expand_as(grad_weight)
+
+
+# Backward under torch.func
+
+
+@wrong("kernel-in-backward")
+class RawKernelInBackward(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return ScaleBackward.forward(grad, *ctx.saved_tensors)
+
+
+def with_backward(backward_function):
+    def backward(ctx, grad):
+        return backward_function.apply(grad, *ctx.saved_tensors)
+
+    return type(backward_function.__name__, (Scale,), {"backward": staticmethod(backward)})
+
+
+@wrong("backward-rule")
+@with_backward
+class BackwardHasNoRule(ScaleBackward):
+    vmap = Function.vmap
+
+
+@wrong("backward-rule")
+@with_backward
+class BackwardRuleMixesRows(ScaleBackward):
+    @classmethod
+    def vmap(cls, info, in_dims, *tensors):
+        grad_x, grad_weight = cls.apply(*batch_first(info, in_dims, *tensors))
+        return (grad_x, grad_weight.sum(0)), (0, None)
+
+
+@wrong("launch-loop")
+@with_backward
+class BackwardRuleLoops(ScaleBackward):
+    @classmethod
+    def vmap(cls, info, in_dims, *tensors):
+        rows = map(cls.apply, *batch_first(info, in_dims, *tensors))
+        return tuple(map(torch.stack, zip(*rows, strict=True))), (0, 0)
+
+
+# Other transforms
+
+
+@wrong("second-order")
+class OnceDifferentiable(Scale):
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, grad):
+        return scale_gradients(grad, *ctx.saved_tensors)
+
+
+@wrong("nested-jvp")
+class WithJvp(Scale):
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def jvp(ctx, dx, dweight):
+        x, weight = ctx.saved_tensors
+        return scale(dx, weight) + 2 * x * weight * dweight
+
+
+@wrong("wrong-jvp")
+class JvpForgetsATerm(WithJvp):
+    @staticmethod
+    def jvp(ctx, dx, dweight):
+        x, weight = ctx.saved_tensors
+        return scale(dx, weight) + x * weight * dweight
+
+
+@wrong("autocast-rounds-inputs", lambda: (torch.rand(9),))
+def casts_its_coordinates(points):
+    if torch.is_autocast_enabled("cpu"):
+        points = points.to(torch.get_autocast_dtype("cpu")).float()
+    return torch.sin(512 * points)
+
+
+@wrong("autocast-values", vector)
+def reads_bfloat16_as_float16(x):
+    if torch.is_autocast_enabled("cpu"):
+        x = x.to(torch.get_autocast_dtype("cpu")).view(torch.float16).float()
+    return x * 2
