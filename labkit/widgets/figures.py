@@ -38,7 +38,7 @@ COLOUR_BY_WORDS = (
     ("group(ed|ing)?|switch|ragged", PINK),
     ("jagged|blocks?|chunks?", SKY),
     ("native|eager|pytorch|gather|searchsorted", GREEN),
-    ("vmap|folded|kernel", BLUE),
+    ("vmap|folded|kernel|float32|fp32", BLUE),
     ("yours?|mine|my", BLACK),
 )
 

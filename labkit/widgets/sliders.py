@@ -1,6 +1,6 @@
 """Settings that take one of a few listed values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 MAX_VALUES = 4096
@@ -8,11 +8,7 @@ MAX_VALUES = 4096
 
 def listed_values(argument: str, values: Any) -> list[Any]:
     """`values` as a list of distinct, plain Python values."""
-    if (
-        isinstance(values, str | Mapping)
-        or not isinstance(values, Iterable)
-        or not hasattr(values, "__len__")
-    ):
+    if isinstance(values, str | Mapping) or not isinstance(values, Collection):
         raise TypeError(f"{argument} must be a list of values, such as [1, 4, 16], but got {values!r:.60}.")
     if not 1 <= len(values) <= MAX_VALUES:
         raise ValueError(f"{argument} must list between 1 and {MAX_VALUES} values, but has {len(values)}.")

@@ -130,9 +130,19 @@ def draw_lines(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], bu
 
 def draw_marks(axes: Any, plan: Plan, series: Sequence[Series]) -> None:
     """A cross along the bottom edge wherever a variant has no measurement."""
-    marked = [(each, [row for row in each.rows if row["status"] != "ok"]) for each in series]
-    for level, (each, rows) in enumerate(pair for pair in marked if pair[1]):
-        x, height = [_position(plan, row) for row in rows], 0.045 + 0.06 * level
+    marked = [(each, rows) for each in series if (rows := [r for r in each.rows if r["status"] != "ok"])]
+    if not marked:
+        return
+    # The crosses get a strip of their own under the data, where they cannot be read as values.
+    strip = min(0.4, 0.02 + 0.06 * len(marked))
+    ticks = [tick for tick in axes.get_yticks() if axes.get_ylim()[0] <= tick <= axes.get_ylim()[1]]
+    axes.set_yticks(ticks)
+    axes.set_ylim(
+        bottom=(axes.transScale + axes.transLimits).inverted().transform((0, strip / (strip - 1)))[1]
+    )
+    axes.fill_between([0, 1], 0, strip, transform=axes.transAxes, color="#f3f3f3", linewidth=0)
+    for level, (each, rows) in enumerate(marked):
+        x, height = [_position(plan, row) for row in rows], strip * (level + 0.6) / (len(marked) + 0.2)
         style = {"color": each.style["color"], "markeredgewidth": 1.8, "scalex": False, "scaley": False}
         axes.plot(x, [height] * len(x), "x", transform=axes.get_xaxis_transform(), **style)
 

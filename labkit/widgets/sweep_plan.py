@@ -113,7 +113,7 @@ class Plan:
         for argument, functions in (("variants", self.variants), ("extra", self.extra)):
             if not isinstance(functions, Mapping) or not all(isinstance(name, str) for name in functions):
                 raise TypeError(
-                    f"{argument} must map names to functions, such as {{'name': f}}, but got {functions!r:.60}."
+                    f"{argument} must be a dict of names and functions, but got {functions!r:.60}."
                 )
         if not 1 <= len(self.variants) <= MAX_VARIANTS:
             raise ValueError(

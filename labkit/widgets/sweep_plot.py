@@ -57,13 +57,17 @@ def _default_title(plan: Plan) -> str:
     return f"Variants by {plan.swept.replace('_', ' ')}" if plan.swept else "Variants"
 
 
+def _format_error(error: float) -> str:
+    return f"{error:.1e}".replace(".0e", "e").replace("e-0", "e-").replace("e+00", "")
+
+
 def _panels(plan: Plan) -> list[Panel]:
     known = {
         "throughput": Panel("throughput", f"Throughput ({plan.unit}/s)", format_count),
         "time": Panel("seconds", "Time per call", format_seconds),
         "memory": Panel("peak_bytes", "Peak memory", format_bytes),
         "launches": Panel("launches", "Custom kernel launches", format_count),
-        "error": Panel("error", textwrap.shorten(f"Relative error vs {plan.baseline}", 36), "{:.2g}".format),
+        "error": Panel("error", textwrap.shorten(f"Relative error vs {plan.baseline}", 36), _format_error),
     }
     return [known[name] for name in plan.panels] + [Panel(name, name, format_count) for name in plan.extra]
 
@@ -95,7 +99,9 @@ def _series(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any]) -> list
 def _notes(plan: Plan, series: Sequence[Series]) -> list[tuple[str, str]]:
     notes = []
     for each in series:
-        for status in dict.fromkeys(row["status"] for row in each.rows if row["status"] != "ok"):
+        for status in dict.fromkeys(
+            row["status"] for row in each.rows if row["status"] not in ("ok", "skipped")
+        ):
             first, *later = [row for row in each.rows if row["status"] == status]
             where = f" at {describe({plan.swept: first[plan.swept]})}" if plan.swept else ""
             text = f"{each.label}: {status}{where}{f' and {len(later)} more' * bool(later)} ({first['note']})"

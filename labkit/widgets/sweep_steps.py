@@ -75,12 +75,12 @@ class Runner:
         self._reference_bytes = Forecast(swept, sizes)
         self._bytes = {name: Forecast(swept, sizes) for name in plan.variants}
         self._seconds: dict[str, Forecast] = {}
-        self._wrong: dict[str, str] = {}
+        self._faults: dict[str, str] = {}
         self._reference_is_warm = False
 
     def steps(self, **sliders: Any) -> Steps:
         plan = self._plan
-        self.rows, self.settings, self._wrong = [], sliders, {}
+        self.rows, self.settings, self._faults = [], sliders, {}
         self._seconds = {name: Forecast(plan.swept) for name in plan.variants}
         for forecast in (self._input_bytes, self._reference_bytes, *self._bytes.values()):
             forecast.start_run()
@@ -183,9 +183,11 @@ class Runner:
         )
 
     def _require_affordable(self, name: str, point: Point) -> None:
-        # With nothing left to compare it with, a variant known to be wrong would pass and become the baseline.
-        if name in self._wrong and point.baseline is None:
-            raise Marked("differs", self._wrong[name])
+        # Larger inputs are a risk for a variant whose memory was never measured. And with nothing left to
+        # compare it with, one that is known to be wrong would pass and become the baseline.
+        fault = self._faults.get(name)
+        if fault and (self._plan.inputs_grow or (fault == "differs" and point.baseline is None)):
+            raise Marked("skipped", f"it was marked {fault!r} at an earlier point")
         _require_room("it", self._bytes[name].predict(point.settings), VARIANT_MARGIN, self.device)
         if (seconds := self._seconds[name].predict(point.settings)) > self._plan.time_limit:
             limit = format_seconds(self._plan.time_limit)
@@ -203,12 +205,13 @@ class Runner:
         comparison = compare(result, point.expected, max(stated, default=None))
         row.update(error=comparison.error, compared_with=point.baseline)
         if not comparison.ok:
-            self._wrong[name] = f"against {point.baseline}, {comparison.problem}"
-            raise Marked("differs", self._wrong[name])
+            raise Marked("differs", f"against {point.baseline}, {comparison.problem}")
 
     def _mark(self, name: str, point: Point, row: Row, error: Exception) -> None:
         mark = error if isinstance(error, Marked) else _mark_for(error)
         row.update(status=mark.status, note=mark.note)
+        if mark.status == "differs" or mark is not error:
+            self._faults[name] = mark.status
         if mark.status in ("failed", "differs") and name not in self._plan.may_fail:
             message = (
                 f"Variant {name!r} {mark.status} at {describe(point.settings) or 'its inputs'}: {mark.note}."

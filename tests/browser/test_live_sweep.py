@@ -1,0 +1,125 @@
+"""A sweep and a viewer in real JupyterLab."""
+
+import base64
+import io
+import json
+import time
+
+import nbformat
+import numpy as np
+import pytest
+from PIL import Image, ImageColor
+
+from labkit.widgets.figures import colour_of
+from tests.browser.jupyterlab import PATIENCE_SECONDS, find_browser
+from tests.widgets.notebooks import write_notebook
+
+SETUP = """
+import json, pathlib, time, torch, labkit
+from labkit.widgets.figures import new_figure
+from labkit.widgets.viewer import Viewer
+
+def looped(x):
+    return torch.stack([row.sum() for row in x])
+
+def draw_slice(depth):
+    figure, axes = new_figure(grid=False)
+    axes.imshow(torch.arange(64.0).reshape(8, 8).roll(depth))
+    return figure
+"""
+# The last point is timed for as long as the file "hold" exists, so no click can come too late.
+SWEEP = """
+from labkit.measuring.timing import Stopwatch
+has_enough = globals().setdefault("has_enough", Stopwatch.has_enough)
+sizes = []
+
+def make_inputs(batch, width):
+    sizes.append(batch)
+    return torch.randn(batch, width)
+
+def held(*args):
+    return has_enough(*args) and not (sizes[-1] == 256 and pathlib.Path("hold").exists())
+
+Stopwatch.has_enough = held
+comparison = labkit.sweep({"loop": looped, "vmap": torch.vmap(torch.sum)}, make_inputs,
+                          over={"batch": [1, 4, 16, 64, 256]}, sliders={"width": [8, 64, 512]})
+"""
+VIEWER = 'Viewer(draw_slice, {"depth": range(8)})'
+REPORT = 'print(json.dumps([comparison.state, [[row["batch"], row["width"]] for row in comparison.results]]))'
+
+
+def coloured_pixels(source, variant):
+    image = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))).convert("RGB")
+    distance = np.abs(np.asarray(image, dtype=int) - ImageColor.getrgb(colour_of(variant))).sum(-1)
+    return int((distance < 30).sum())
+
+
+def eventually(lab, condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        lab.page.wait_for_timeout(50)
+
+
+def report(lab):
+    prompt = lab.cell(3).locator(".jp-InputPrompt")
+    before = prompt.inner_text()
+    lab.run_cell(3)
+    eventually(lab, lambda: prompt.inner_text() not in (before, "[*]:"))
+    return json.loads(lab.cell(3).locator(".jp-OutputArea-output").inner_text())
+
+
+@pytest.mark.browser
+@pytest.mark.slow
+def test_plot_grows_follows_a_slider_stops_and_survives_reopening(lab, folder):
+    write_notebook(folder / "live.ipynb", SETUP, SWEEP, VIEWER, REPORT)
+    (folder / "hold").touch()
+    lab.open("live.ipynb")
+    lab.page.evaluate("""() => {
+        window.frames_seen = new Set();
+        new MutationObserver(() => {
+            const image = document.querySelectorAll('.jp-Cell')[1].querySelector('.jp-OutputArea img');
+            if (image) window.frames_seen.add(image.src);
+        }).observe(document.body, {subtree: true, childList: true, attributeFilter: ['src']});
+    }""")
+    lab.run_all()
+
+    lab.wait_for_status(1, "batch = 256: timing loop")
+    eventually(lab, lambda: lab.page.evaluate("window.frames_seen.size") >= 2)
+    frames = lab.page.evaluate("[...window.frames_seen]")
+    assert coloured_pixels(frames[-1], "vmap") > coloured_pixels(frames[0], "vmap")
+
+    lab.drag_slider(1, "width", 1)
+    eventually(lab, lambda: report(lab) == ["running", [[b, 512] for b in (1, 1, 4, 4, 16, 16, 64, 64)]])
+
+    lab.click(1, "Stop")
+    lab.wait_for_status(1, "Stopped")
+    (folder / "hold").unlink()
+    state, rows = report(lab)
+    assert (state, len(rows)) == ("stopped", 8)
+
+    lab.click(1, "Run")
+    lab.wait_for_status(1, "Done")
+    state, rows = report(lab)
+    assert (state, len(rows)) == ("done", 10)
+
+    first_slice = lab.picture(2).get_attribute("src")
+    lab.drag_slider(2, "depth", 0.5)
+    eventually(lab, lambda: lab.picture(2).get_attribute("src") != first_slice)
+
+    final = lab.picture(1).get_attribute("src")
+    lab.save()
+    outputs = nbformat.read(folder / "live.ipynb", 4).cells[1].outputs
+    assert [output.data["image/png"] for output in outputs if "image/png" in output.data] == [
+        final.split(",")[1]
+    ]
+    lab.open("live.ipynb")
+    assert lab.picture(1).get_attribute("src") == final
+
+
+@pytest.mark.parametrize(("required", "outcome"), [("1", pytest.fail.Exception), ("", pytest.skip.Exception)])
+def test_a_missing_browser_is_never_a_pass(monkeypatch, tmp_path, required, outcome):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("LABKIT_REQUIRE_BROWSER", required)
+    with pytest.raises(outcome, match="no browser on PATH"):
+        find_browser()

@@ -1,0 +1,192 @@
+"""Live plots in a real kernel, driven by Jupyter's messages with no browser."""
+
+import ast
+import subprocess
+import sys
+import time
+
+import nbclient
+import nbformat
+import pytest
+from jupyter_client import KernelManager
+
+from tests.widgets.notebooks import write_notebook
+
+pytestmark = pytest.mark.slow
+PATIENCE_SECONDS = 120
+
+SETUP = """
+import itertools, os, time, torch, labkit
+from labkit.widgets.figures import new_figure
+from labkit.widgets.live import LivePlot, Progress
+from labkit.widgets.viewer import Viewer
+
+log = []
+
+def draw(**settings):
+    return new_figure(size=(1, 1), layout=None)[0]
+
+def plot(name, count=None, then=lambda: None, **options):
+    def steps(**settings):
+        try:
+            for step in itertools.islice(itertools.count(), count):
+                log.append(name)
+                yield Progress(0.5, redraw=step == 0)
+                then()
+        finally:
+            log.append(name + " closed")
+    return LivePlot(steps, draw, **options)
+
+def small_sweep(variant, **options):
+    return labkit.sweep({"native": torch.sin, "mine": variant}, lambda n, scale: torch.rand(n) * scale,
+                        over={"n": [2, 4]}, sliders={"scale": [1, 2]}, min_seconds=0, **options)
+"""
+
+
+class Kernel:
+    def __init__(self, manager, client):
+        self.manager, self.client = manager, client
+
+    def run(self, code, cell=None, allow_stdin=True):
+        """The messages that running `code` as the given cell sends until it ends, as (type, content)."""
+        content = {"code": code, "silent": False, "allow_stdin": allow_stdin, "stop_on_error": False}
+        request = self.client.session.msg("execute_request", content, metadata={"cellId": cell})
+        self.client.shell_channel.send(request)
+        messages = []
+        while True:
+            message = self.client.get_iopub_msg(timeout=PATIENCE_SECONDS)
+            if message["parent_header"].get("msg_id") == request["header"]["msg_id"]:
+                if message["content"].get("execution_state") == "idle":
+                    return messages
+                messages.append((message["msg_type"], message["content"]))
+
+    def value(self, expression):
+        return ast.literal_eval(dict(self.run(expression))["execute_result"]["data"]["text/plain"])
+
+    def wait_for(self, expression):
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not self.value(expression):
+            assert time.monotonic() < deadline, expression
+            time.sleep(0.03)
+
+
+@pytest.fixture(scope="module")
+def running_kernel(tmp_path_factory):
+    manager = KernelManager(connection_file=str(tmp_path_factory.mktemp("kernel") / "kernel.json"))
+    manager.start_kernel()
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(PATIENCE_SECONDS)
+        kernel = Kernel(manager, client)
+        assert "error" not in dict(kernel.run(SETUP))
+        yield kernel
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def kernel(running_kernel):
+    running_kernel.run("labkit.widgets.scheduler.kernel_scheduler().stop_all(); log.clear()")
+    return running_kernel
+
+
+def kinds(messages):
+    return [kind for kind, _ in messages if kind not in ("status", "execute_input")]
+
+
+def test_the_cell_ends_with_controls_and_a_first_picture_and_the_rest_follows(kernel):
+    messages = kernel.run("s = small_sweep(torch.sin); seen = len(s.results); s")
+    controls, picture = [content["data"] for kind, content in messages if kind == "display_data"]
+    assert "application/vnd.jupyter.widget-view+json" in controls and "image/png" in picture
+    assert "execute_result" not in kinds(messages)
+    assert kernel.value("seen") == 1
+    kernel.wait_for("s.state == 'done'")
+    assert kernel.value("len(s.results)") == 4
+    assert kinds(kernel.run("s")) == ["display_data"]
+
+
+def test_plots_take_turns_and_a_restarted_one_goes_first(kernel):
+    kernel.run("a = plot('a')")
+    kernel.run("b = plot('b', 3)")
+    kernel.run("log.clear()")
+    kernel.wait_for("len(log) > 5")
+    assert kernel.value("set(log)") == {"a"}
+    kernel.run("b.run(); log.clear()")
+    kernel.wait_for("'a' in log")
+    assert kernel.value("log[:5]") == ["b", "b", "b", "b closed", "a"]
+
+
+def test_running_a_cell_again_stops_its_plots_only(kernel):
+    kernel.run("other = plot('other')", cell="one")
+    kernel.run("a, b = plot('a'), plot('b')", cell="two")
+    kernel.run("pass", cell="two")
+    assert kernel.value("[other.state, a.state, b.state]") == ["running", "stopped", "stopped"]
+    assert kernel.value("log.count('a closed')") == 1
+
+
+@pytest.mark.parametrize(
+    "step", ["None", "stuck.touch() or time.sleep(600) if stuck.parent.exists() else None"]
+)
+def test_an_interrupt_stops_every_plot_and_spares_the_kernel(kernel, tmp_path, step):
+    stuck = tmp_path / "later" / "stuck"
+    kernel.run(f"import pathlib; stuck = pathlib.Path({str(stuck)!r}); a = plot('a', then=lambda: {step})")
+    kernel.run("b = plot('b')")
+    kernel.wait_for("log.count('a') > 3")
+    stuck.parent.mkdir()
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while step != "None" and not stuck.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    kernel.manager.interrupt_kernel()
+    kernel.wait_for("a.state == b.state == 'stopped'")
+    assert kernel.value("plot('c', 2).wait().state") == "done"
+
+
+def test_a_background_error_is_shown_as_text_and_the_queue_goes_on(kernel):
+    kernel.run("def fail(): raise ValueError('<b>')\na = plot('a', then=fail); b = plot('b', 3)")
+    kernel.wait_for("b.state == 'done'")
+    assert kernel.value("a.state") == "failed"
+    assert "ValueError: &lt;b&gt;" in kernel.value("a._controls._status.value")
+    assert dict(kernel.run("a.wait()"))["error"]["ename"] == "ValueError"
+
+
+@pytest.mark.parametrize(
+    ("disable", "restore", "reason"),
+    [
+        ("os.environ['LABKIT_WIDGETS'] = '0'", "del os.environ['LABKIT_WIDGETS']", "LABKIT_WIDGETS"),
+        ("sys.modules['google.colab'] = sys", "del sys.modules['google.colab']", "Colab"),
+        ("import ipywidgets as w; sys.modules['ipywidgets'] = None", "sys.modules['ipywidgets'] = w", "pip"),
+    ],
+)
+def test_without_widgets_there_is_one_sentence_and_a_finished_plot(kernel, disable, restore, reason):
+    messages = kernel.run(f"import sys; {disable}\ntry: state = plot('a', 3).state\nfinally: {restore}")
+    assert "comm_open" not in kinds(messages) and kinds(messages).count("display_data") == 1
+    sentence = "".join(content["text"] for kind, content in messages if kind == "stream")
+    assert reason in sentence and sentence.count("\n") == 1
+    assert kernel.value("state") == "done"
+
+
+@pytest.mark.parametrize(
+    ("variant", "words"), [("torch.cos", "differs"), ("lambda x: 1 / 0", "ZeroDivision")]
+)
+def test_an_unwatched_notebook_raises_unless_the_failure_is_expected(kernel, variant, words):
+    error = dict(kernel.run(f"small_sweep({variant})", allow_stdin=False))["error"]
+    assert words in error["evalue"] and "may_fail=['mine']" in error["evalue"]
+    assert kinds(kernel.run(f"small_sweep({variant}, may_fail=['mine'])", allow_stdin=False)) == [
+        "display_data"
+    ]
+
+
+def test_an_executed_notebook_holds_one_png_a_plot_and_passes_strict_nbval(tmp_path):
+    path = tmp_path / "lesson.ipynb"
+    notebook = write_notebook(path, SETUP, "small_sweep(torch.sin)", "Viewer(draw, {'depth': range(4)})")
+    nbclient.execute(notebook, cwd=str(tmp_path))
+    for cell in notebook.cells[1:]:
+        assert [sorted(output.data) for output in cell.outputs] == [["image/png", "text/plain"]]
+    assert "widgets" not in notebook.metadata
+    nbformat.write(notebook, path)
+    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", path.name]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0 and "3 passed" in result.stdout, result.stdout
