@@ -1,0 +1,33 @@
+"""The decorators that the kernels share."""
+
+from typing import Any
+
+from numba import cuda, njit
+
+from labkit_kernels.caching import cache_on_disk
+
+device_function = cuda.jit(device=True, inline="always")
+
+
+def cpu_helper(function: Any, *, reorder_sums: bool = False) -> Any:
+    """A function for CPU kernels to call. It also takes a device function that calls no other."""
+    return njit(
+        getattr(function, "py_func", function),
+        error_model="numpy",
+        fastmath={"contract", "reassoc"} if reorder_sums else {"contract"},
+        forceinline=True,
+        no_cpython_wrapper=True,
+        no_cfunc_wrapper=True,
+    )
+
+
+def cpu_reduction(function: Any) -> Any:
+    """A helper whose sums may be reordered, which lets LLVM vectorise them."""
+    return cpu_helper(function, reorder_sums=True)
+
+
+def cpu_kernel(function: Any) -> Any:
+    """A serial kernel `(first, last, *args)` over a range of jobs. Callers share the ranges among threads."""
+    return cache_on_disk(
+        njit(function, nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True)
+    )

@@ -1,0 +1,77 @@
+"""The Lennard-Jones kernels for a CPU. A job is one segment of one batch item.
+
+Molecules are too short for LLVM's loop vectoriser, so the vectors are explicit:
+`LANES` atoms stay in registers while the segment's other atoms pass by.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from labkit_kernels import pair_energy
+from labkit_kernels.compiling import cpu_helper, cpu_kernel
+from labkit_kernels.vectors import lane_sum, lanes_below, lanes_except, load, store
+
+LANES = 16
+
+pair_term = cpu_helper(pair_energy.pair_term)
+pair_slope = cpu_helper(pair_energy.pair_slope)
+
+
+@cpu_helper
+def load_atoms(flat: Any, first: int, count: int, scratch: Any) -> tuple[Any, Any, Any]:
+    """x, y and z of up to `LANES` atoms. Spare lanes hold later atoms or stale values, and are masked later."""
+    if 3 * (first + LANES) <= len(flat):
+        for k in range(LANES):  # A constant length compiles to a few shuffles.
+            for axis in range(3):
+                scratch[axis * LANES + k] = flat[np.uint64(3 * (first + k) + axis)]
+    else:
+        for k in range(count):
+            for axis in range(3):
+                scratch[axis * LANES + k] = flat[np.uint64(3 * (first + k) + axis)]
+    return load(scratch, 0, LANES), load(scratch, LANES, LANES), load(scratch, 2 * LANES, LANES)
+
+
+@cpu_helper
+def displacements(atoms: Any, flat: Any, j: int) -> tuple[Any, Any, Any]:
+    x, y, z = flat[np.uint64(3 * j)], flat[np.uint64(3 * j + 1)], flat[np.uint64(3 * j + 2)]
+    return atoms[0] - x, atoms[1] - y, atoms[2] - z
+
+
+@cpu_kernel
+def energy(first: int, last: int, positions: Any, offsets: Any, sigma: Any, epsilon: Any, out: Any) -> None:
+    flat, scratch = positions.reshape(-1), np.zeros(3 * LANES, positions.dtype)
+    zeros = load(scratch, 0, LANES)
+    for job in range(first, last):
+        b, s = divmod(job, len(offsets) - 1)
+        start, stop = b * positions.shape[1] + offsets[s], b * positions.shape[1] + offsets[s + 1]
+        total = 0.0
+        for i in range(start, stop - 1, LANES):
+            atoms, sums = load_atoms(flat, i, min(LANES, stop - i), scratch), zeros
+            for j in range(i + 1, stop):
+                dx, dy, dz = displacements(atoms, flat, j)
+                sums += lanes_below(pair_term(dx * dx + dy * dy + dz * dz, sigma), j - i)
+            total += lane_sum(sums)
+        out[b, s] = epsilon * total
+
+
+@cpu_kernel
+def gradient(first: int, last: int, positions: Any, offsets: Any, sigma: Any, epsilon: Any, out: Any) -> None:
+    flat, result, scratch = positions.reshape(-1), out.reshape(-1), np.zeros(3 * LANES, positions.dtype)
+    zeros = load(scratch, 0, LANES)
+    for job in range(first, last):
+        b, s = divmod(job, len(offsets) - 1)
+        start, stop = b * positions.shape[1] + offsets[s], b * positions.shape[1] + offsets[s + 1]
+        for i in range(start, stop, LANES):
+            count = min(LANES, stop - i)
+            atoms, x, y, z = load_atoms(flat, i, count, scratch), zeros, zeros, zeros
+            for j in range(start, stop):
+                dx, dy, dz = displacements(atoms, flat, j)
+                slope = lanes_except(pair_slope(dx * dx + dy * dy + dz * dz, sigma), j - i)
+                x, y, z = x + slope * dx, y + slope * dy, z + slope * dz
+            store(scratch, 0, x)
+            store(scratch, LANES, y)
+            store(scratch, 2 * LANES, z)
+            for k in range(count):
+                for axis in range(3):
+                    result[np.uint64(3 * (i + k) + axis)] = epsilon * scratch[axis * LANES + k]

@@ -1,0 +1,69 @@
+"""Checks that need no tensor's values, so they work under vmap and torch.compile."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SIXTEEN_BIT = (torch.float16, torch.bfloat16)
+
+
+def require_tensors(**named: Any) -> None:
+    """All are plain dense tensors, on the CPU or on one CUDA device."""
+    first_name, first = next(iter(named.items()))
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}. Use torch.as_tensor.")
+        if value.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, but is nested. Use labkit.from_jagged({name}).")
+        if value.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor, but has layout {value.layout}. Use .to_dense().")
+        if value.device != first.device:
+            raise ValueError(
+                f"{name} is on {value.device}, but {first_name} is on {first.device}. Move them to one device."
+            )
+    if not (first.is_cpu or first.is_cuda):
+        raise ValueError(f"{first_name} must be on the CPU or a CUDA device, but is on {first.device}.")
+
+
+def require_shape(name: str, tensor: Tensor, *axes: int | str, **known: int) -> None:
+    """Each axis is a size, or a letter that is free unless `known` gives its size."""
+    sizes = [known.get(axis) if isinstance(axis, str) else axis for axis in axes]
+    if tensor.dim() != len(axes) or any(
+        s is not None and s != t for s, t in zip(sizes, tensor.shape, strict=True)
+    ):
+        wanted = ", ".join(map(str, axes)) + ("," if len(axes) == 1 else "")
+        where = "".join(f" with {letter} = {size}" for letter, size in known.items())
+        advice = " For a batch, use torch.vmap." if tensor.dim() == len(axes) + 1 else ""
+        raise ValueError(f"{name} must have shape ({wanted}){where}, but has {tuple(tensor.shape)}.{advice}")
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def full_precision(**named: Tensor) -> list[Tensor]:
+    """The tensors, which must all be float32 or all float64. Under autocast, 16-bit ones become float32."""
+    tensors: list[Tensor] = []
+    for name, tensor in named.items():
+        if tensor.dtype in SIXTEEN_BIT and autocast_dtype(tensor):
+            tensor = tensor.float()
+        if tensor.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"{name} must be float32 or float64, but is {tensor.dtype}. Use {name}.float().")
+        if tensors and tensor.dtype != tensors[0].dtype:
+            raise TypeError(
+                f"{name} is {tensor.dtype}, but {next(iter(named))} is {tensors[0].dtype}. Give them one dtype."
+            )
+        tensors.append(tensor)
+    return tensors
+
+
+def finite_number(name: str, value: Any, *, positive: bool = False) -> float:
+    if isinstance(value, str | bytes | bool) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+        raise TypeError(f"{name} must be a number, but is {value!r}.")
+    number = float(value)
+    if not math.isfinite(number) or (positive and number <= 0):
+        raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, but is {number}.")
+    return number

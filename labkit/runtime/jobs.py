@@ -1,0 +1,58 @@
+"""Launch helpers for the ops: one thread per element, or a tuned CPU kernel over ranges of jobs."""
+
+import ctypes
+import functools
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from labkit.runtime.arguments import host_arguments
+from labkit.runtime.backends import chosen_backend
+from labkit.runtime.counting import record_launch
+from labkit.runtime.launching import launch
+from labkit.runtime.workers import run_ranges
+
+THREADS = 256
+_HUGE_PAGE = 2 * 1024 * 1024
+
+
+def launch_over(kernel: Any, count: int, *args: Any, blocks_y: int = 1) -> None:
+    """Launch at least `count` threads along x, or nothing if there are none."""
+    if count and blocks_y:
+        threads = min(THREADS, (count + 31) // 32 * 32)
+        launch(kernel, ((count + threads - 1) // threads, blocks_y), threads, *args)
+
+
+def runs_tuned(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and chosen_backend.get() == "tuned"
+
+
+def run_jobs(kernel: Any, jobs: int, *args: Any, nanoseconds: float, counted: bool = True) -> None:
+    """Run a tuned kernel on all its jobs. `nanoseconds` is a rough total, used to decide on threads."""
+    if jobs:
+        arrays = host_arguments(kernel.__name__, args)
+        run_ranges(lambda first, last: kernel(first, last, *arrays), jobs, nanoseconds * 1e-9)
+        if counted:
+            record_launch()
+
+
+@functools.cache
+def _madvise() -> Any:
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return madvise
+
+
+def use_huge_pages(tensors: Sequence[torch.Tensor]) -> None:
+    """Ask Linux for 2 MiB pages behind large fresh tensors, as NumPy does for its arrays.
+
+    With 4 KiB pages, the first write to an output costs more than the encoder's arithmetic.
+    """
+    if sys.platform == "linux":
+        for tensor in tensors:
+            if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+                skipped = -tensor.data_ptr() % mmap.PAGESIZE
+                _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)

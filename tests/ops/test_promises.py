@@ -1,0 +1,250 @@
+"""What every differentiable op promises, on each back end."""
+
+import itertools
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.func import grad, jacrev, jvp, vmap
+
+import labkit
+from tests.ops.cases import CASES, TOLERANCES, assert_all_close, gradients
+
+pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+
+
+def floating(args):
+    return tuple(i for i, t in enumerate(args) if t.is_floating_point())
+
+
+def batched(case, device, in_dims, size=3):
+    draws = [case.inputs(device) for _ in range(max(size, 1))]
+    return [
+        column[0] if dim is None else torch.stack(column, dim).narrow(dim, 0, size)
+        for column, dim in zip(zip(*draws, strict=True), in_dims, strict=True)
+    ]
+
+
+def looped(function, in_dims):
+    def run(*args):
+        size = next(t.shape[dim] for t, dim in zip(args, in_dims, strict=True) if dim is not None)
+        items = [
+            [t if dim is None else t.select(dim, b) for t, dim in zip(args, in_dims, strict=True)]
+            for b in range(size)
+        ]
+        return torch.stack([function(*item) for item in items])
+
+    return run
+
+
+def patterns(case, dim=0):
+    count = len(case.make())
+    for chosen in [(i,) for i in case.batchable] + [case.batchable] * (len(case.batchable) > 1):
+        yield tuple(dim if i in chosen else None for i in range(count))
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.float64])
+def test_values_and_gradients(case, op_device, dtype):
+    args = case.inputs(op_device, dtype)
+    actual = gradients(case.op, args)
+    assert all(t.dtype == dtype for t in actual)
+    assert_all_close(actual, gradients(case.expected, args), TOLERANCES[dtype])
+
+
+@pytest.mark.slow
+def test_in_the_simulator(case):
+    args = case.inputs(dtype=torch.float32)
+    with labkit.cpu_backend("simulator"):
+        assert_all_close(gradients(case.op, args), gradients(case.expected, args), TOLERANCES[torch.float32])
+
+
+def test_each_gradient_alone(case, op_device):
+    args = case.inputs(op_device)
+    for i in floating(args):
+        assert_all_close(gradients(case.op, args, wanted=[i]), gradients(case.expected, args, wanted=[i]))
+
+
+@pytest.mark.slow
+def test_any_strides(case, op_device):
+    args = case.inputs(op_device)
+    gapped = [torch.stack([t, t], -1)[..., 1] for t in args]
+    reversed_axes = [
+        t.permute(*range(t.dim())[::-1]).contiguous().permute(*range(t.dim())[::-1]) for t in args
+    ]
+    shape = case.op(*args).shape
+    upstreams = [
+        torch.ones((), dtype=torch.float64, device=op_device).expand(shape),
+        torch.randn(*shape, 2).double()[..., 0],
+    ]
+    for strided, upstream in zip([gapped, reversed_axes], upstreams, strict=True):
+        assert_all_close(gradients(case.op, strided, upstream), gradients(case.expected, args, upstream))
+
+
+def test_int32_indices(case, op_device):
+    args = case.inputs(op_device)
+    assert torch.allclose(case.op(*(t if t.is_floating_point() else t.int() for t in args)), case.op(*args))
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_vmap_matches_a_loop_in_as_many_launches_as_one_call(case, op_device, dim):
+    with labkit.count_launches() as plain:
+        gradients(case.op, case.inputs(op_device))
+    for in_dims in patterns(case, dim):
+        args = batched(case, op_device, in_dims)
+        with labkit.count_launches() as mapped:
+            actual = gradients(vmap(case.op, in_dims), args)
+        assert mapped.count == plain.count > 0
+        assert_all_close(actual, gradients(looped(case.expected, in_dims), args))
+
+
+def test_nested_vmap(case, op_device):
+    for outer, inner in itertools.product(patterns(case), repeat=2):
+        draws = [batched(case, op_device, inner) for _ in range(2)]
+        args = [a if dim is None else torch.stack([a, b]) for a, b, dim in zip(*draws, outer, strict=True)]
+        with labkit.count_launches() as launches:
+            vmap(vmap(case.op, inner), outer)(*args)
+        assert launches.count == 1
+        expected = gradients(looped(looped(case.expected, inner), outer), args)
+        assert_all_close(gradients(vmap(vmap(case.op, inner), outer), args), expected)
+
+
+def test_empty_batch(case, op_device):
+    shape = case.op(*case.inputs(op_device)).shape
+    for in_dims in patterns(case):
+        out, *grads = gradients(vmap(case.op, in_dims), batched(case, op_device, in_dims, size=0))
+        assert out.shape == (0, *shape) and not any(g.any() for g in grads)
+
+
+def test_per_sample_gradients(case, op_device):
+    for in_dims in patterns(case):
+        args = batched(case, op_device, in_dims)
+        actual = vmap(grad(lambda *a: case.op(*a).sin().sum(), floating(args)), in_dims)(*args)
+        for k, gradient in enumerate(actual, 1):
+            one = looped(
+                lambda *a, k=k: gradients(lambda *b: case.expected(*b).sin().sum(), a, torch.ones(()))[k],
+                in_dims,
+            )
+            assert_all_close([gradient], [one(*args)])
+
+
+def test_grad_of_vmap_and_jacrev(case, op_device):
+    in_dims = next(patterns(case))
+    args = batched(case, op_device, in_dims)
+    actual = grad(lambda *a: vmap(case.op, in_dims)(*a).sum(), floating(args))(*args)
+    assert_all_close(
+        actual, gradients(lambda *a: looped(case.expected, in_dims)(*a).sum(), args, torch.ones(()))[1:]
+    )
+    args = case.inputs(op_device)
+    for i, jacobian in zip(floating(args), jacrev(case.op, floating(args))(*args), strict=True):
+        one = lambda t, i=i: case.expected(*args[:i], t, *args[i + 1 :])  # noqa: E731
+        assert_all_close([jacobian], [torch.autograd.functional.jacobian(one, args[i])])
+
+
+def test_other_transforms_are_right_or_raise(case, op_device):
+    first, *rest = case.inputs(op_device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        jvp(lambda t: case.op(t, *rest), (first,), (first,))
+    slope = grad(lambda t: case.op(t, *rest).square().sum())
+    direction = torch.randn_like(first)
+    if case.name in ("encode", "piecewise"):
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            grad(lambda t: (slope(t) * direction).sum())(first)
+    else:
+        difference = (slope(first + 1e-6 * direction) - slope(first - 1e-6 * direction)) / 2e-6
+        assert_all_close([grad(lambda t: (slope(t) * direction).sum())(first)], [difference], 1e-7)
+
+
+def test_the_output_can_be_changed_in_place(case):
+    args = case.inputs()
+    assert_all_close(
+        gradients(lambda *a: case.op(*a).mul_(2), args), gradients(lambda *a: 2 * case.expected(*a), args)
+    )
+
+
+@pytest.mark.slow
+def test_module_ensemble(case, op_device):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            args = case.inputs(op_device)
+            self.weights = torch.nn.ParameterList(args[i] for i in floating(args))
+
+        def forward(self):
+            weights = iter(self.weights)
+            return case.op(*(next(weights) if t.is_floating_point() else t for t in shared))
+
+    shared = case.inputs(op_device)
+    models = [Model() for _ in range(3)]
+    parameters, _ = torch.func.stack_module_state(models)
+    vmap(lambda p: torch.func.functional_call(models[0], p, ()))(parameters).square().sum().backward()
+    sum(model().square().sum() for model in models).backward()
+    for name, stacked in parameters.items():
+        assert_all_close([stacked.grad], [torch.stack([model.get_parameter(name).grad for model in models])])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compile(case, device, backend):
+    if backend == "inductor" and case.name in ("sum", "max"):
+        backend = "eager"  # "mean" takes inductor through the same primitives.
+    torch.compiler.reset()
+    in_dims = next(patterns(case))
+    for function, reference, args in [
+        (case.op, case.expected, case.inputs(device)),
+        (vmap(case.op, in_dims), looped(case.expected, in_dims), batched(case, device, in_dims)),
+    ]:
+        compiled = torch.compile(lambda *a, f=function: f(*a), fullgraph=True, backend=backend)
+        assert_all_close(gradients(compiled, args), gradients(reference, args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast(case, op_device, dtype):
+    args = case.inputs(op_device, torch.float32)
+    rounded = [t.to(dtype) if i == 0 else t for i, t in enumerate(args)]
+    with torch.autocast(op_device, dtype):
+        out = case.op(*rounded)
+        assert case.op(*case.inputs(op_device)).dtype == torch.float64
+    assert out.dtype == (dtype if case.name == "encode" else torch.float32)
+    assert_all_close([out], [case.expected(*rounded)], TOLERANCES.get(out.dtype, torch.finfo(dtype).eps))
+    with pytest.raises(TypeError, match="must be float32 or float64"):
+        case.op(*rounded)
+
+
+def large_call(case):
+    in_dims = next(patterns(case))
+    args = [
+        t if dim is None else t.repeat(3000, *(1,) * (t.dim() - 1))
+        for t, dim in zip(batched(case, "cpu", in_dims), in_dims, strict=True)
+    ]
+    return lambda: gradients(vmap(case.op, in_dims), args)
+
+
+def test_python_threads_and_torchs_thread_count(case):
+    call, threads = large_call(case), torch.get_num_threads()
+    expected = call()
+    with ThreadPoolExecutor(4) as pool:
+        for actual in pool.map(lambda _: call(), range(8)):
+            assert_all_close(actual, expected)
+    assert torch.get_num_threads() == threads
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_dataloader_worker(case):
+    in_dims = next(patterns(case))
+    args = batched(case, "cpu", in_dims)
+    large_call(case)()  # Starts the parent's thread pool, which the child must not wait for.
+    many = [
+        t if dim is None else t.repeat(3000, *(1,) * (t.dim() - 1))
+        for t, dim in zip(args, in_dims, strict=True)
+    ]
+    loader = torch.utils.data.DataLoader(
+        [0],
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=60,
+        collate_fn=lambda _: vmap(case.op, in_dims)(*many)[:3],
+    )
+    assert_all_close(list(loader), [looped(case.expected, in_dims)(*args)])
