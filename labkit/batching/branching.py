@@ -1,0 +1,189 @@
+"""`switch`: a different function for each sample of a vmap."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from labkit.batching import torch_internals as internals
+from labkit.batching.arguments import require_callable
+from labkit.batching.closures import SwapTensors
+from labkit.batching.results import Flat, flatten_result, line_up
+from labkit.batching.samples import Samples
+
+Branch = Callable[..., Any]
+
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def switch(index: Tensor | int, branches: Sequence[Branch] | torch.nn.ModuleList, *operands: Any) -> Any:
+    """`branches[index](*operands)`, also where `vmap` gives every sample its own `index`.
+
+    The samples are sorted by index, and each branch runs once, vectorised over its own samples only. A branch
+    that no sample picks does not run. Gradients reach the operands and whatever the branches close over.
+
+    Args:
+        index: A 0-d integer tensor or an int, from 0 to `len(branches) - 1`.
+        branches: Functions or modules. All return tensors of the same structure, shapes and dtypes.
+        operands: Passed to the branch. Tensors may be nested in tuples, lists and dicts.
+    """
+    functions = _checked_branches(branches)
+    _require_index_form(index)
+    enclosing = _running.get()
+    if isinstance(index, Tensor) and enclosing is not None:
+        index = enclosing.localise(index)
+    if not isinstance(index, Tensor) or not any(map(internals.is_batched, internals.layers(index))):
+        _require_in_range(int(index), int(index), len(functions))
+        return functions[int(index)](*operands)
+    with _as_running(None):
+        return _switch_per_sample(index, functions, operands, enclosing)
+
+
+def _switch_per_sample(
+    index: Tensor, branches: list[Branch], operands: tuple[Any, ...], enclosing: "_Group | None"
+) -> Any:
+    samples = Samples(index)
+    order, inverse, counts = _sort_rows(samples.stack(index), len(branches))
+    # An empty batch still needs the shapes of the outputs, and the first branch supplies them.
+    used = [number for number, count in enumerate(counts) if count] or [0]
+    sizes = [counts[number] for number in used]
+
+    leaves, structure = internals.tree_flatten(operands)
+    shares = {}
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, Tensor):
+            leaf = leaves[position] = leaf if enclosing is None else enclosing.localise(leaf)
+            if samples.differ_in(leaf):
+                shares[position] = samples.stack(leaf).index_select(0, order).split_with_sizes(sizes)
+
+    modes = {vmap.randomness for vmap in samples.vmaps}
+    randomness = modes.pop() if len(modes) == 1 else "error"
+    results = []
+    with internals.shared_randomness(samples.vmaps) if randomness == "different" else nullcontext():
+        for turn, (number, rows) in enumerate(zip(used, order.split_with_sizes(sizes), strict=True)):
+            with internals.vmap_level(sizes[turn], randomness) as level:
+                for position, pieces in shares.items():
+                    leaves[position] = internals.add_batch_dim(pieces[turn], 0, level)
+                group = _Group(samples, rows, level, enclosing)
+                results.append(
+                    group.run(branches[number], number, internals.tree_unflatten(leaves, structure))
+                )
+
+    advice = "Every branch must return the same structure, shapes and dtypes."
+    outputs = line_up(results, lambda turn: f"branches[{used[turn]}]", 1, advice)
+    merged = [samples.unstack(torch.cat(pieces).index_select(0, inverse)) for pieces in outputs]
+    return internals.tree_unflatten(merged, results[0][1])
+
+
+class _Group:
+    """The samples that picked one branch, under a vmap level of their own."""
+
+    def __init__(self, samples: Samples, rows: Tensor, level: int, enclosing: "_Group | None") -> None:
+        self._samples = samples
+        self._size = rows.shape[0]
+        self._row = internals.add_batch_dim(rows, 0, level)
+        self._level = level
+        self._enclosing = enclosing
+        # Each entry keeps the original alive, so that its id is not reused.
+        self._localised: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def run(self, branch: Branch, number: int, operands: tuple[Any, ...]) -> Flat:
+        with _as_running(self), SwapTensors(self._swap):
+            result = branch(*operands)
+        leaves, structure = flatten_result(result, f"branches[{number}]")
+        leaves = [internals.remove_batch_dim(self.localise(t), self._level, self._size, 0) for t in leaves]
+        return leaves, structure
+
+    def localise(self, tensor: Tensor) -> Tensor:
+        """This group's rows of a tensor that the branch closes over; any other tensor as it is."""
+        level = internals.level_of(tensor)
+        if level in (self._level, -1):
+            return tensor
+        if level > self._level and any(
+            internals.level_of(t) == self._level for t in internals.layers(tensor)
+        ):
+            return tensor
+        if id(tensor) not in self._localised:
+            with _as_running(None), torch.enable_grad():
+                local = tensor if self._enclosing is None else self._enclosing.localise(tensor)
+                if self._samples.differ_in(local):
+                    # A 0-d index would be read with .item() under grad.
+                    local = self._samples.stack_from_within(local)[self._row[None]][0]
+            if local is tensor:
+                return tensor
+            self._localised[id(tensor)] = tensor, local
+        return self._localised[id(tensor)][1]
+
+    def _swap(self, tensor: Tensor) -> Tensor:
+        # A switch inside this branch takes over, and asks for what it needs through `localise`.
+        return self.localise(tensor) if _running.get() is self else tensor
+
+
+_running: ContextVar[_Group | None] = ContextVar("running_branch", default=None)
+
+
+@contextmanager
+def _as_running(group: _Group | None) -> Iterator[None]:
+    token = _running.set(group)
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
+def _sort_rows(labels: Tensor, branch_count: int) -> tuple[Tensor, Tensor, list[int]]:
+    """The stable order that sorts `labels`, its inverse, and how often each label occurs."""
+    with internals.transforms_paused():
+        labels = torch.func.debug_unwrap(labels)
+        if labels.shape[0]:
+            lowest, highest = torch.aminmax(labels)
+            _require_in_range(int(lowest), int(highest), branch_count)
+        if labels.device.type != "cpu":
+            order = labels.argsort(stable=True)
+            return order, order.argsort(), labels.bincount(minlength=branch_count).tolist()
+        # NumPy sorts 8- and 16-bit keys by radix, about ten times as fast as torch's comparison sort.
+        keys = labels.numpy()
+        rows = keys.astype(np.min_scalar_type(branch_count - 1)).argsort(kind="stable")
+        inverse = np.empty_like(rows)
+        inverse[rows] = np.arange(len(rows))
+        counts = np.bincount(keys, minlength=branch_count).tolist()
+        return torch.from_numpy(rows), torch.from_numpy(inverse), counts
+
+
+def _checked_branches(branches: Any) -> list[Branch]:
+    if not isinstance(branches, (Sequence, torch.nn.ModuleList)):
+        raise TypeError(
+            f"branches must be a list, tuple or ModuleList, but got {type(branches).__name__}. "
+            "The call is switch(index, branches, *operands)."
+        )
+    functions = list(branches)
+    if not functions:
+        raise ValueError("branches must hold at least one function, but is empty.")
+    for number, branch in enumerate(functions):
+        require_callable(f"branches[{number}]", branch)
+    return functions
+
+
+def _require_index_form(index: object) -> None:
+    if not isinstance(index, Tensor):
+        if not isinstance(index, (int, np.integer)):
+            raise TypeError(f"index must be a 0-d integer tensor or an int, but got {type(index).__name__}.")
+    elif index.dtype not in _INDEX_DTYPES:
+        raise TypeError(f"index must have an integer dtype, but got {index.dtype}. Use index.long().")
+    elif index.dim() != 0:
+        raise ValueError(
+            f"index must be 0-d, but has shape {tuple(index.shape)}. For one index per row, use "
+            "torch.vmap(lambda i, x: switch(i, branches, x))(index, x)."
+        )
+
+
+def _require_in_range(lowest: int, highest: int, branch_count: int) -> None:
+    if lowest < 0 or highest >= branch_count:
+        raise IndexError(
+            f"index must be from 0 to len(branches) - 1 = {branch_count - 1}, "
+            f"but got {lowest if lowest < 0 else highest}."
+        )

@@ -1,0 +1,119 @@
+"""Four ways to describe a ragged batch: offsets, lengths, a per-row batch index and a jagged tensor."""
+
+import torch
+from torch import Tensor
+
+from labkit.batching import torch_internals as internals
+from labkit.batching.arguments import whole_number
+from labkit.batching.offsets import require_integer_vector, require_offsets, require_offsets_form
+
+
+def offsets_from(batch_index: Tensor, count: int | None = None) -> Tensor:
+    """Sorted per-row segment ids -> int64 offsets: `[0, 1, 1, 2, 2, 2]` -> `[0, 1, 3, 6]`.
+
+    The ids cannot show empty segments at the end. Give `count`, the number of segments, to keep those.
+    """
+    require_integer_vector("batch_index", batch_index)
+    require_unbatched("batch_index", batch_index)
+    needed = 0
+    if len(batch_index):
+        falls = (batch_index[1:] < batch_index[:-1]).nonzero()
+        if len(falls):
+            at = int(falls[0]) + 1
+            raise ValueError(
+                f"batch_index must be sorted, but batch_index[{at}] is {int(batch_index[at])} after "
+                f"{int(batch_index[at - 1])}. Reorder it and the rows with batch_index.argsort(stable=True)."
+            )
+        if batch_index[0] < 0:
+            raise ValueError(
+                f"batch_index must not be negative, but batch_index[0] is {int(batch_index[0])}."
+            )
+        needed = int(batch_index[-1]) + 1
+    count = needed if count is None else whole_number("count", count, minimum=0)
+    if count < needed:
+        raise ValueError(f"count must be above the largest id in batch_index, {needed - 1}, but got {count}.")
+    return torch.searchsorted(batch_index.contiguous(), torch.arange(count + 1, device=batch_index.device))
+
+
+def offsets_from_lengths(lengths: Tensor) -> Tensor:
+    """Segment lengths -> int64 offsets: `[1, 2, 3]` -> `[0, 1, 3, 6]`."""
+    require_integer_vector("lengths", lengths)
+    require_unbatched("lengths", lengths)
+    negative = (lengths < 0).nonzero()
+    if len(negative):
+        at = int(negative[0])
+        raise ValueError(f"lengths must not be negative, but lengths[{at}] is {int(lengths[at])}.")
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+
+
+def lengths_from(offsets: Tensor) -> Tensor:
+    """Offsets -> int64 segment lengths: `[0, 1, 3, 6]` -> `[1, 2, 3]`."""
+    require_offsets_form(offsets)
+    require_unbatched("offsets", offsets)
+    require_offsets(offsets, int(offsets[-1]))
+    return offsets.long().diff()
+
+
+def batch_index_from(offsets: Tensor) -> Tensor:
+    """Offsets -> each row's int64 segment id: `[0, 1, 3, 6]` -> `[0, 1, 1, 2, 2, 2]`."""
+    return torch.repeat_interleave(lengths_from(offsets))
+
+
+def to_jagged(values: Tensor, offsets: Tensor) -> Tensor:
+    """`(T, ...)` values -> a `(B, j, ...)` jagged tensor over the same memory. Differentiable."""
+    require_ragged(values, offsets)
+    lengths = offsets.diff()
+    # Without the longest length, torch pads to T rows whenever it densifies.
+    shortest, longest = map(int, lengths.aminmax()) if len(lengths) else (0, 0)
+    return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
+
+
+def from_jagged(jagged: Tensor) -> tuple[Tensor, Tensor]:
+    """A `(B, j, ...)` jagged tensor -> `(T, ...)` values with no holes, and int64 offsets. Differentiable."""
+    if not isinstance(jagged, Tensor) or jagged.layout != torch.jagged:
+        got = f"layout {jagged.layout}" if isinstance(jagged, Tensor) else type(jagged).__name__
+        raise TypeError(
+            f"jagged must be a nested tensor with layout=torch.jagged, but got {got}. "
+            "Build one with to_jagged(values, offsets)."
+        )
+    if isinstance(jagged.shape[1], int):
+        raise ValueError(
+            f"jagged must be ragged along axis 1, but has shape {tuple(jagged.shape)}. Transpose it back."
+        )
+    values, offsets, lengths = jagged.values(), jagged.offsets().long(), jagged.lengths()  # type: ignore[attr-defined]
+    if lengths is None:
+        first, last = int(offsets[0]), int(offsets[-1])
+        return (values if last - first == len(values) else values[first:last]), offsets - first
+    return values.index_select(0, rows_of(offsets[:-1], lengths.long())), offsets_from_lengths(lengths)
+
+
+def rows_of(starts: Tensor, lengths: Tensor) -> Tensor:
+    """The ranges `starts[i]` to `starts[i] + lengths[i]`, one after another."""
+    shifts = torch.repeat_interleave(starts - (lengths.cumsum(0) - lengths), lengths)
+    return shifts + torch.arange(len(shifts), device=shifts.device)
+
+
+def require_ragged(values: Tensor, offsets: Tensor) -> None:
+    """Raise unless `offsets` cuts the rows of `values` into segments."""
+    if not isinstance(values, Tensor):
+        raise TypeError(f"values must be a tensor, but got {type(values).__name__}.")
+    if values.is_nested:
+        raise TypeError("values is a nested tensor, which has its own offsets. Use from_jagged(values).")
+    if values.dim() == 0:
+        raise ValueError("values must have shape (T, ...), but is 0-d.")
+    require_offsets_form(offsets)
+    require_unbatched("offsets", offsets)
+    if offsets.device != values.device:
+        raise ValueError(
+            f"offsets must be on the device of values, {values.device}, but is on {offsets.device}. "
+            "Use offsets.to(values.device)."
+        )
+    require_offsets(offsets, values.shape[0])
+
+
+def require_unbatched(name: str, tensor: Tensor) -> None:
+    if any(map(internals.is_batched, internals.layers(tensor))):
+        raise ValueError(
+            f"{name} cannot be batched by vmap, because it decides the shapes. "
+            "Share it with in_dims=None, or join the batches into one longer list of segments."
+        )
