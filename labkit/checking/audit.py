@@ -60,7 +60,7 @@ ROWS = (
 )
 _BY_NAME = {row.name: row for row in ROWS}
 # Only a rule can have these faults, and a few of torch's own do.
-_RULE_FAULTS = ("ignores-in-dims", "empty-batch", "nested-jvp")
+_RULE_FAULTS = ("ignores-in-dims", "nested-vmap", "empty-batch", "python-loop", "backward-rule", "nested-jvp")
 
 
 def check(
@@ -128,6 +128,7 @@ def _run(row: Row, subject: Subject) -> Finding:
             raise ValueError(str(verdict.error)) from verdict.error.__cause__
         if verdict.cause in _RULE_FAULTS and subject.is_plain_torch:
             verdict.status, verdict.cause = "unsupported", "torch-fault"
+            verdict.evidence = f"{verdict.call}: {verdict.evidence}"
         return verdict.finding(row.name)
     return Finding(row.name, "pass")
 

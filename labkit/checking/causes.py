@@ -41,7 +41,7 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "low-precision": (
         "06",
-        "A sum probably runs in the storage type: use float32 or wider. Or each type has its own kernel.",
+        "Accumulate in float32 or wider, and check any kernel that only this type uses.",
     ),
     "not-differentiable": (
         "01",
@@ -173,10 +173,10 @@ CAUSES: dict[str, tuple[str, str]] = {
         "The backward Function needs a vmap rule that keeps each row's gradient apart, "
         "whichever of the incoming gradient and the saved tensors are batched.",
     ),
-    "torch-fault": ("02", "No custom rule is involved, so the fault is in torch. Avoid this call."),
+    "torch-fault": ("02", "No custom rule is involved, so this comes from torch itself."),
     "jvp-zeros": (
         "02",
-        "A custom op drops tangents silently. Call it from a Function, with or without a jvp.",
+        "A custom op drops tangents silently. Call it from an autograd.Function.",
     ),
     "wrong-jvp": ("02", "The jvp staticmethod must apply the same Jacobian as backward."),
     "nested-jvp": (
@@ -185,8 +185,8 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "second-order": (
         "02",
-        "Part of backward is hidden from autograd, by @once_differentiable, a detach or a saved intermediate. "
-        "Make it a Function whose own backward is right, or raises.",
+        "Part of backward is hidden from autograd, by @once_differentiable, a detach or a saved "
+        "intermediate. Make it a Function whose own backward is right, or raises.",
     ),
     "autocast-rounds-inputs": (
         "06",

@@ -153,6 +153,8 @@ def gradient_strides(subject: Subject) -> None:
 
     gradients = gradient_of(function, subject.floats, weights)
     for strided in strided_inputs(subject):
+        if any(0 in tensor.stride() for tensor in strided):
+            continue  # Equal values are ties, where rounding picks the gradient.
         try:
             if compare(function(*strided), function, strided, subject.output_names):
                 continue

@@ -25,6 +25,9 @@ def call(subject: Subject) -> None:
     require_small(outputs, "The results")
     subject.outputs = copies(outputs)
     subject.output_names = [name for name, _ in named_tensors(result, "the output")]
+    for name, output in zip(subject.output_names, outputs, strict=True):
+        if output.numel() and output.isnan().all():
+            subject.notes.append(f"All of {name} is NaN, so little about it can be checked.")
 
 
 def mutation(subject: Subject) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .batches import batch, batch_size, looped, main_patterns, on_last_axes, vmapped, with_smallest_batch
 from .comparing import Tensors, compare, copies
 from .derivatives import func_gradient_of, gradient_of, smooth, weighted_sum, weights_for
-from .subject import InDims, Subject
+from .subject import InDims, Subject, replaced
 from .verdicts import Verdict, errors_fail, noting_unsupported, wrong
 
 
@@ -96,7 +96,7 @@ def jacrev(subject: Subject) -> None:
     text = subject.text(f"jacrev({subject.name})")
 
     def mixed(*tensors: Tensor) -> Tensor:
-        outputs = function(*tensors)
+        outputs = function(*replaced(inputs, dict(zip(subject.floats, tensors, strict=True))))
         return torch.stack([weighted_sum(outputs, weights) for weights in mixtures])
 
     def oracle(*tensors: Tensor) -> Tensors:
@@ -105,7 +105,8 @@ def jacrev(subject: Subject) -> None:
 
     def attempt() -> None:
         with errors_fail("backward-rule", text, no_memory="kernel-in-backward"):
-            got = torch.func.jacrev(mixed, tuple(subject.floats))(*copies(inputs))
+            floats = copies([inputs[index] for index in subject.floats])
+            got = torch.func.jacrev(mixed, tuple(range(len(floats))))(*floats)
         if mismatch := compare(got, oracle, inputs, subject.gradient_names()):
             raise wrong("backward-rule", mismatch, "one .backward() for each row of the Jacobian", text)
 

@@ -9,7 +9,7 @@ from tests.checking import wrong_custom_ops, wrong_kernels
 from tests.checking.right_ops import Scale, scale, scale_arguments
 from tests.checking.wrong_ops import WRONG
 
-SLOW = {"TracedThrough", "conds_under_vmap"}
+SLOW = {"TracedThrough", "conds_under_vmap", "hides_a_mutation"}
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
@@ -24,6 +24,10 @@ def test_the_cause_is_found(name, seed):
     for finding in report.failures:
         assert finding.call
         assert finding.lesson == CAUSES[case.cause][0]
+
+
+def test_every_cause_has_a_wrong_op():
+    assert {case.cause for case in WRONG.values()} == set(CAUSES) - {"torch-fault"}
 
 
 def test_the_op_that_the_wrong_ones_vary_passes():

@@ -77,3 +77,19 @@ class TracedThrough(Scale):
     @staticmethod
     def backward(ctx, grad):
         return right_backward(ctx, grad)
+
+
+@torch.library.custom_op("labkit_check_tests::undeclared_write", mutates_args=())
+def undeclared_write(x: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    out.copy_(2 * x)
+    return x.new_zeros(())
+
+
+undeclared_write.register_fake(lambda x, out: x.new_empty(()))
+
+
+@wrong("compile-values", only="torch.compile", differentiable=False)
+def hides_a_mutation(x, weight):
+    out = torch.zeros_like(x)
+    undeclared_write(x, out)
+    return out * weight

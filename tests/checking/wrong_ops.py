@@ -47,6 +47,16 @@ def vector():
 # One call
 
 
+@wrong("raises")
+def multiplies_the_wrong_way_round(x, weight):
+    return weight @ x
+
+
+@wrong("no-output")
+def forgets_to_return(x, weight):
+    scale(x, weight)
+
+
 @wrong("wrong-values", reference=scale)
 def forgets_the_square(x, weight):
     return x * weight
@@ -154,6 +164,13 @@ class Float32OnlyKinked(Function):
         return torch.where(ctx.saved_tensors[0] > 0, grad, 0.1 * grad)
 
 
+@wrong("low-precision")
+class WrongInFloat32Only(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        return Scale.backward(ctx, grad if grad.dtype == torch.float64 else 2 * grad)
+
+
 @wrong("missing-gradient")
 class NoWeightGradient(Scale):
     @staticmethod
@@ -247,6 +264,11 @@ def keeps_positives(x):
 @wrong("in-place-under-vmap", vector)
 def fills_a_plain_tensor(x):
     return torch.zeros(7, dtype=x.dtype).add_(x)
+
+
+@wrong("not-batchable", vector, only="vmap")
+def writes_through_out(x):
+    return torch.sin(x, out=torch.empty_like(x))
 
 
 @wrong("wrong-vmap-rule")
@@ -353,6 +375,14 @@ class RawKernelInBackward(Scale):
     @staticmethod
     def backward(ctx, grad):
         return ScaleBackward.forward(grad, *ctx.saved_tensors)
+
+
+@wrong("func-gradient", only="func.grad")
+class DependsOnGradMode(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        # torch.func runs backward with grad mode on, and .backward() does not.
+        return Scale.backward(ctx, 2 * grad if torch.is_grad_enabled() else grad)
 
 
 def with_backward(backward_function):

@@ -1,0 +1,53 @@
+"""The kit's own ops raise no alarm with the default options."""
+
+import pytest
+import torch
+from torch import rand, randint, randn
+
+import labkit
+
+ARGUMENTS = {
+    "encode": lambda: (
+        rand(7, 3) * 2 - 1,
+        randn(2, 4),
+        rand(2, 3) + 0.5,
+        0.1 * randn(2, 3),
+        randn(2, 2, 4, 5, 6),
+    ),
+    "piecewise": lambda: (randn(7) + 2, randint(3, (7,)), (rand(3, 6) + 0.1).cumsum(1), randn(3, 6)),
+    "segment_reduce": lambda: (randn(7, 2), torch.tensor([0, 1, 1, 3, 7])),
+    "pair_energy": lambda: (
+        torch.arange(7.0)[:, None] * 0.7 + 0.2 * rand(7, 3),
+        torch.tensor([0, 1, 1, 3, 7]),
+    ),
+    "sample_rays": lambda: (rand(5, 3) - 2, rand(5, 3) + 1, -torch.ones(3), torch.ones(3), 0.3),
+}
+CASES = [
+    ("encode", ()),
+    ("piecewise", ()),
+    *(("segment_reduce", (reduce,)) for reduce in ("sum", "mean", "max")),
+    ("pair_energy", ()),
+]
+
+
+def audit(name, extra=()):
+    torch.manual_seed(0)
+    report = labkit.check(getattr(labkit.ops, name), *ARGUMENTS[name](), *extra)
+    assert report.ok, report
+    return report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "extra"), CASES)
+def test_no_alarm_and_no_gradient_or_vmap_row_is_left_out(name, extra):
+    report = audit(name, extra)
+    optional = {"reference", "forward mode", "forward mode twice"}
+    if name != "pair_energy":
+        optional.add("second order")
+    assert {row.name for row in report if row.status != "pass"} <= optional, report
+
+
+@pytest.mark.slow
+def test_the_refusals_of_sample_rays_are_recognised():
+    report = audit("sample_rays")
+    assert report["in_dims"].status == report["backward"].status == "unsupported"

@@ -1,0 +1,75 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from labkit import check
+from labkit.checking.causes import CAUSES
+from tests.checking.right_ops import scale_arguments
+from tests.checking.wrong_ops import AssumesAxisZero, NoRule, leaves_the_last_row
+
+
+def test_a_failure_names_the_smallest_call_the_cause_and_the_lesson():
+    report = check(AssumesAxisZero, *scale_arguments())
+    finding = report["batch axes"]
+    assert not report and not report.ok
+    assert report.failures == (finding,)
+    assert (
+        finding.call
+        == "vmap(AssumesAxisZero.apply, in_dims=(1, None))(x: float32[5, 2, 4], weight: float32[4])"
+    )
+    assert "movedim" in finding.message
+    for text in (str(report), repr(report), report._repr_html_()):
+        assert "ignores-in-dims" in text and finding.call in text and "See lesson 02" in text
+
+
+def test_a_passing_report_is_true_and_an_unknown_row_lists_the_real_ones():
+    report = check(torch.sin, torch.randn(3), only="values")
+    assert report and str(report).startswith("OK: 5 passed, 1 skipped")
+    assert copy.copy(report).findings == report.findings
+    with pytest.raises(KeyError, match="input strides"):
+        report["strides"]
+
+
+def test_no_vmap_support_is_one_failure():
+    report = check(NoRule, *scale_arguments())
+    assert [finding.name for finding in report.failures] == ["in_dims"]
+    assert (report["vmap(grad)"].status, report["vmap(grad)"].message) == ("skipped", 'Needs "in_dims".')
+
+
+@pytest.mark.parametrize("fn", [AssumesAxisZero, leaves_the_last_row, lambda x, weight: x * weight])
+def test_reports_do_not_depend_on_the_values(fn):
+    first, second = (check(fn, *scale_arguments(), reference=torch.mul) for _ in range(2))
+    assert str(first) == str(second)
+    assert first._repr_html_() == second._repr_html_()
+
+
+def test_reports_hold_no_addresses_and_html_is_escaped():
+    def hostile(x, option, label):
+        raise ValueError(f"<script>{option}</script>")
+
+    report = check(hostile, torch.ones(2), object(), "<img>")
+    assert "<object object at 0x...>" in report["call"].message
+    assert report.call == "hostile(x: float32[2], option=<object>, label='<img>')"
+    assert "<script>" not in report._repr_html_() and "<img>" not in report._repr_html_()
+    assert isinstance(report["call"].error, ValueError)
+
+
+@pytest.mark.slow
+def test_pytest_shows_the_whole_failure(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "import torch, labkit\n"
+        "def test_op():\n"
+        "    report = labkit.check(torch.relu_, -torch.ones(3))\n"
+        "    assert report.ok, report\n"
+    )
+    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    assert "The call changed arg0. Write to a new tensor" in run.stdout
+    assert "Call: relu_(arg0: float32[3])" in run.stdout
+
+
+def test_the_manual_lists_every_cause(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "checking.md").read_text(encoding="utf-8")
+    assert [cause for cause in CAUSES if f"`{cause}`" not in manual] == []
