@@ -10,6 +10,9 @@ from IPython.display import display
 
 from labkit.widgets.sliders import Sliders, label_of
 
+# ipywidgets clips a long value beside a slider, and has no option for it.
+STYLE = "<style>.labkit-slider .widget-readout { flex: none; max-width: none; text-align: left }</style>"
+
 
 class Controls:
     """Sliders, an optional row with Run, Stop and progress, and a line of status.
@@ -40,18 +43,21 @@ class Controls:
             self._run.layout.width = self._stop.layout.width = "84px"
             row = [self._run, self._stop, self._bar, self._status]
         rows = [list(self._sliders.values()), row] if on_run else [[*self._sliders.values(), *row]]
-        self._box = widgets.VBox([widgets.HBox(each, layout={"flex_flow": "row wrap"}) for each in rows])
+        lines = [widgets.HBox(each, layout={"flex_flow": "row wrap"}) for each in rows]
+        self._box = widgets.VBox([widgets.HTML(STYLE, layout={"display": "none"}), *lines])
         display(_bundle(self._box), raw=True)
 
     def _slider(self, name: str, continuous: bool) -> Any:
+        labels = [label_of(value) for value in self._options[name]]
+        track = min(160, 40 + 25 * len(labels))
         slider = widgets.SelectionSlider(
-            options=[label_of(value) for value in self._options[name]],
+            options=labels,
             index=self._options[name].index(self._shown[name]),
             description=name.replace("_", " "),
             continuous_update=continuous,
             style={"description_width": "initial"},
-            layout={"width": "290px" if len(self._options[name]) > 2 else "220px"},
-        )
+            layout={"width": f"calc({track}px + {len(name) + max(9, *map(len, labels))}ch)"},
+        ).add_class("labkit-slider")
         slider.observe(partial(self._moved, name), names="index")
         return slider
 

@@ -130,9 +130,9 @@ def png_of(figure: Figure) -> bytes:
 
 def mime_bundle(figure: Figure, description: str = "Figure") -> tuple[dict[str, Any], dict[str, Any]]:
     """Data and metadata for IPython's `display(raw=True)`, or for a `_repr_mimebundle_` method to return."""
-    width = round(figure.get_figwidth() * SHOWN_DOTS_PER_INCH)
+    width, height = (round(inches * SHOWN_DOTS_PER_INCH) for inches in figure.get_size_inches())
     data = {"image/png": base64.b64encode(png_of(figure)).decode(), "text/plain": f"<{description}>"}
-    return data, {"image/png": {"width": width}}
+    return data, {"image/png": {"width": width, "height": height}}
 
 
 def show(figure: Figure, description: str = "Figure") -> None:

@@ -42,6 +42,8 @@ class Sliders:
             )
         self.options = {name: listed_values(f"sliders[{name!r}]", each) for name, each in options.items()}
         self.settings = {name: values[0] for name, values in self.options.items()}
+        if defaults is not None and not isinstance(defaults, Mapping):
+            raise TypeError(f"defaults must map slider names to values, but got {defaults!r:.60}.")
         self.move(defaults or {})
 
     def move(self, changes: Mapping[str, Any]) -> None:

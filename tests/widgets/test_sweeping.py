@@ -1,0 +1,210 @@
+import functools
+import json
+import math
+import types
+
+import pytest
+import torch
+
+import labkit
+from labkit.measuring import timing
+from labkit.runtime.counting import record_launch
+from labkit.widgets import sweep_steps
+
+sweep = functools.partial(labkit.sweep, min_seconds=0)
+
+
+def ones(n):
+    return torch.ones(n)
+
+
+def column(result, name, variant):
+    return [row[name] for row in result.results if row["variant"] == variant]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that only variants move."""
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    return clock
+
+
+def test_results_are_plain_data_in_rising_order(device):
+    def looped(x):
+        for _ in x:
+            record_launch()
+        return x.clone()
+
+    variants = {"loop": looped, "native": torch.clone}
+    result = sweep(variants, lambda n: torch.ones(n, 128, device=device), over={"n": torch.tensor([4, 2])})
+    assert result.state == "done" and json.loads(json.dumps(result.results)) == result.results
+    assert column(result, "launches", "loop") == column(result, "n", "loop") == [2, 4]
+    assert column(result, "peak_bytes", "native") == [1024, 2048]
+    assert column(result, "compared_with", "native") == ["loop", "loop"]
+    assert column(result, "device", "loop")[0].startswith("GPU" if device == "cuda" else "CPU")
+    result.results[0].clear()
+    assert result.results[0]["variant"] == "loop"
+
+
+@pytest.mark.parametrize(("items", "throughput"), [(None, [1, 4]), (6, [3, 3]), (lambda n: n * n, [2, 32])])
+def test_throughput_leaves_out_the_first_call(clock, items, throughput):
+    compiled = set()
+
+    def variant(x):
+        clock.now += 2 if len(x) in compiled else 1000
+        compiled.add(len(x))
+
+    result = sweep({"a": variant}, ones, over={"n": [2, 8]}, items=items, time_limit=math.inf)
+    assert column(result, "throughput", "a") == throughput
+    assert column(result, "quartiles", "a") == [[2, 2]] * 2
+
+
+def test_settings_reach_those_who_name_them():
+    seen = set()
+
+    def variant(x, *, chunk, mode, scale=1):
+        seen.add((len(x), chunk, mode, scale))
+
+    result = sweep(
+        {"a": variant},
+        lambda scale: torch.ones(scale),
+        over={"chunk": [None, 2]},
+        sliders={"scale": [3, 5], "mode": ["x", "y"]},
+        defaults={"mode": "y"},
+        extra={"waste": lambda x: {"a": x.sum()}, "unused": lambda x: {}},
+    )
+    assert seen == {(3, None, "y", 1), (3, 2, "y", 1)}
+    assert column(result.run(scale=5), "waste", "a") == [5, 5]
+    assert column(result, "unused", "a") == [None, None]
+    with pytest.raises(ValueError, match=r"scale must be one of \[3, 5\], but got 4"):
+        result.run(scale=4)
+    assert result.settings == {"scale": 5, "mode": "y"}
+
+
+def test_inputs_repeat_and_leave_the_callers_random_numbers_alone():
+    state = torch.get_rng_state()
+    result = sweep({"a": torch.sin}, lambda: torch.rand(3), extra={"sum": torch.sum})
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.rand(1)
+    assert column(result, "sum", "a") == column(result.run(), "sum", "a")
+
+
+def test_wrong_and_failing_variants_are_marked_untimed_and_the_rest_go_on():
+    calls = []
+    variants = {
+        "broken": lambda x: x[99],
+        "a": torch.sin,
+        "wrong": lambda x: calls.append(1) or x,
+        "b": torch.sin,
+    }
+    with pytest.warns(RuntimeWarning, match="'wrong' differs at n = 1") as warned:
+        result = sweep(variants, ones, over={"n": [1, 2]}, may_fail=["broken"])
+    assert len(warned) == len(calls) == 1
+    statuses = [row["status"] for row in result.results]
+    assert statuses == ["failed", "ok", "differs", "ok", "skipped", "ok", "skipped", "ok"]
+    assert "IndexError" in column(result, "note", "broken")[0]
+    assert column(result, "seconds", "wrong") == [None, None]
+
+
+def test_a_variant_that_fails_at_one_chunk_size_is_tried_at_the_next():
+    result = sweep(
+        {"a": lambda x, *, chunk: x * (1 // chunk)}, lambda: ones(1), over={"chunk": [0, 1]}, may_fail="a"
+    )
+    assert column(result, "status", "a") == ["failed", "ok"]
+
+
+def test_reference_and_tolerance_by_variant():
+    variants = {"loose": lambda x: x * 1.25, "strict": lambda x: x * 1.25}
+    result = sweep(
+        variants, lambda: ones(4), reference=torch.clone, tolerance={"loose": 0.3}, may_fail=["strict"]
+    )
+    assert [(row["status"], row["error"]) for row in result.results] == [("ok", 0.25), ("differs", 0.25)]
+
+
+def test_a_slow_variant_is_dropped_before_it_runs_and_another_becomes_the_baseline(clock):
+    def costing(seconds):
+        def variant(x):
+            clock.now += seconds(len(x))
+            return x
+
+        return variant
+
+    variants = {
+        "loop": costing(lambda n: 0.1 * n),
+        "a": costing(lambda n: 0.01),
+        "b": costing(lambda n: 0.01),
+    }
+    result = sweep(variants, ones, over={"n": [1, 4, 16, 64]})
+    assert column(result, "status", "loop") == ["ok", "ok", "too slow", "too slow"]
+    assert "1.6 s" in column(result, "note", "loop")[2]
+    assert column(result, "compared_with", "b") == ["loop", "loop", "a", "a"]
+
+
+def test_what_would_not_fit_is_never_allocated(monkeypatch):
+    monkeypatch.setattr(sweep_steps, "free_memory", lambda device: 1_000_000)
+    made, squared = set(), set()
+
+    def make_inputs(n, copies):
+        made.add(n * copies)
+        return torch.ones(n * copies)
+
+    def pairs(x):
+        squared.add(len(x))
+        return torch.outer(x, x)[0].clone()
+
+    sizes = {"over": {"n": [10, 100, 1000, 10**6]}, "sliders": {"copies": [1, 10**6]}}
+    result = sweep(
+        {"pairs": pairs, "copy": torch.clone}, make_inputs, reference=pairs, time_limit=math.inf, **sizes
+    )
+    assert column(result, "status", "pairs") == ["ok", "ok", "too big", "too big"]
+    assert column(result, "status", "copy") == ["ok", "ok", "ok", "too big"]
+    assert {row["status"] for row in result.run(copies=10**6).results} == {"too big"}
+    assert (max(made), max(squared)) == (1000, 100)
+
+
+def test_an_allocation_that_fails_is_marked():
+    result = sweep({"huge": lambda x: torch.empty(2**58), "a": torch.sin}, ones, over={"n": [1, 2]})
+    assert [row["status"] for row in result.results] == ["too big", "ok", "skipped", "ok"]
+
+
+def test_an_error_in_make_inputs_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        sweep({"a": torch.sin}, lambda: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"variants": [torch.sin]}, "variants must be a dict"),
+        ({"variants": {}}, "1 to 12"),
+        ({"variants": {"a": torch.ones(1)}}, r"variants\['a'\] must be a function"),
+        ({"variants": {"a": lambda x, *, chunk: x}}, "needs 'chunk'"),
+        ({"make_inputs": lambda size: size}, "make_inputs needs 'size'"),
+        ({"over": [1, 2]}, "over must name one"),
+        ({"over": {"n": [1], "m": [1]}}, "over must name one"),
+        ({"over": {"n": 4}}, "list of values"),
+        ({"over": {"n": []}}, "between 1 and 4096"),
+        ({"over": {"n": range(10**12)}}, "between 1 and 4096"),
+        ({"over": {"n": [1, 1]}}, "twice"),
+        ({"over": {"n": [1, math.nan]}}, "finite"),
+        ({"sliders": {"n": [1]}}, "'n' is used twice"),
+        ({"sliders": {"seconds": [1]}}, "'seconds' is used twice"),
+        ({"sliders": {"width": [1]}}, "Nothing receives the setting 'width'"),
+        ({"defaults": {"width": 1}}, "no slider named 'width'"),
+        ({"defaults": [1]}, "defaults must"),
+        ({"panels": ["speed"]}, "panels must be chosen"),
+        ({"panels": []}, "1 to 6 panels"),
+        ({"tolerance": {"b": 1}}, "tolerance names 'b'"),
+        ({"tolerance": -1}, "tolerance must"),
+        ({"may_fail": ["b"]}, "may_fail names 'b'"),
+        ({"time_limit": 0}, "time_limit"),
+        ({"min_seconds": math.inf}, "min_seconds"),
+        ({"memory_budget": "1 GB"}, "memory_budget must"),
+        ({"memory_budget": lambda n: n}, "may follow sliders but not 'n'"),
+        ({"overlay": [{"variant": "a"}]}, "overlay must"),
+    ],
+)
+def test_bad_arguments_are_named(changes, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        labkit.sweep(**{"variants": {"a": torch.sin}, "make_inputs": ones, "over": {"n": [1]}, **changes})
