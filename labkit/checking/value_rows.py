@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .comparing import TensorFunction, Tensors, coarsest, compare, copies, far_apart, identical
+from .comparing import TensorFunction, Tensors, coarsest, compare, copies, far_apart, identical, typical_size
 from .isolation import first_uninitialised, random_state
 from .layouts import strided_views
 from .structure import leaves, named_tensors
@@ -100,11 +100,13 @@ def input_strides(subject: Subject) -> None:
     cases = strided_inputs(subject)
     if not cases:
         raise skipped("No argument has two elements.")
+    floor = typical_size(subject.outputs)  # With stride 0 all values are equal, so a variance cancels.
     refusals: list[Verdict] = []
     for inputs in cases:
         text = subject.text(tensors=inputs)
         with noting_unsupported(refusals), errors_fail("input-strides", text):
-            if mismatch := compare(subject.call(*inputs), subject.call, inputs, subject.output_names):
+            got = subject.call(*inputs)
+            if mismatch := compare(got, subject.call, inputs, subject.output_names, floor=floor):
                 raise wrong("input-strides", mismatch, "contiguous copies of the same values", text)
     if refusals:
         raise refusals[0]

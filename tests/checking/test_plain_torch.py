@@ -58,6 +58,7 @@ CASES = {
     "constant by cancellation": lambda: (lambda x: x.softmax(-1).sum(), randn(4, 5)),
     "zero by cancellation": lambda: (lambda x: (x - x.mean()).sum(), randn(9)),
     "log of small positives": lambda: (torch.log, rand(9) ** 4 + 1e-6),
+    "standard deviation": lambda: (torch.std, randn(9)),
     "logit": lambda: (lambda p: torch.log(p / (1 - p)), rand(9) * 0.98 + 0.01),
     "layer norm": lambda: (lambda x, w: F.layer_norm(x, (5,), w), randn(4, 5), randn(5)),
     "cross entropy": lambda: (F.cross_entropy, randn(7, 4), randint(4, (7,))),
