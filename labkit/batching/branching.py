@@ -1,7 +1,7 @@
 """`switch`: a different function for each sample of a vmap."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from labkit.batching import torch_internals as internals
 from labkit.batching.arguments import require_callable
 from labkit.batching.closures import SwapTensors
+from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.results import Flat, flatten_result, line_up
 from labkit.batching.samples import Samples
 
@@ -31,6 +32,9 @@ def switch(index: Tensor | int, branches: Sequence[Branch] | torch.nn.ModuleList
         branches: Functions or modules. All return tensors of the same structure, shapes and dtypes.
         operands: Passed to the branch. Tensors may be nested in tuples, lists and dicts.
     """
+    if torch.compiler.is_dynamo_compiling():
+        # The group sizes depend on the data, so there is nothing to compile.
+        return torch.compiler.disable(switch)(index, branches, *operands)
     functions = _checked_branches(branches)
     _require_index_form(index)
     enclosing = _running.get()
@@ -39,7 +43,7 @@ def switch(index: Tensor | int, branches: Sequence[Branch] | torch.nn.ModuleList
     if not isinstance(index, Tensor) or not any(map(internals.is_batched, internals.layers(index))):
         _require_in_range(int(index), int(index), len(functions))
         return functions[int(index)](*operands)
-    with _as_running(None):
+    with _Running(None):
         return _switch_per_sample(index, functions, operands, enclosing)
 
 
@@ -48,30 +52,40 @@ def _switch_per_sample(
 ) -> Any:
     samples = Samples(index)
     order, inverse, counts = _sort_rows(samples.stack(index), len(branches))
-    # An empty batch still needs the shapes of the outputs, and the first branch supplies them.
-    used = [number for number, count in enumerate(counts) if count] or [0]
-    sizes = [counts[number] for number in used]
 
-    leaves, structure = internals.tree_flatten(operands)
+    # Pytrees cost as much as a cheap branch, so plain tensors skip them.
+    is_flat = all(isinstance(operand, Tensor) for operand in operands)
+    leaves, structure = (list(operands), None) if is_flat else internals.tree_flatten(operands)
     shares = {}
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, Tensor):
             leaf = leaves[position] = leaf if enclosing is None else enclosing.localise(leaf)
             if samples.differ_in(leaf):
-                shares[position] = samples.stack(leaf).index_select(0, order).split_with_sizes(sizes)
-
+                shares[position] = samples.stack(leaf).index_select(0, order).split_with_sizes(counts)
+    rows = order.split_with_sizes(counts)
     modes = {vmap.randomness for vmap in samples.vmaps}
     randomness = modes.pop() if len(modes) == 1 else "error"
-    results = []
+
+    def run(number: int, own_rows: Tensor) -> Flat:
+        level = internals.enter_vmap(own_rows.shape[0], randomness)
+        try:
+            for position, pieces in shares.items():
+                leaves[position] = internals.add_batch_dim(pieces[number], 0, level)
+            own = leaves if structure is None else internals.tree_unflatten(leaves, structure)
+            return _Group(samples, own_rows, level, enclosing).run(branches[number], number, own)
+        finally:
+            internals.leave_vmap()
+
+    # An empty batch still needs the shapes of the outputs, and the first branch supplies them.
+    used = [number for number, count in enumerate(counts) if count] or [0]
     with internals.shared_randomness(samples.vmaps) if randomness == "different" else nullcontext():
-        for turn, (number, rows) in enumerate(zip(used, order.split_with_sizes(sizes), strict=True)):
-            with internals.vmap_level(sizes[turn], randomness) as level:
-                for position, pieces in shares.items():
-                    leaves[position] = internals.add_batch_dim(pieces[turn], 0, level)
-                group = _Group(samples, rows, level, enclosing)
-                results.append(
-                    group.run(branches[number], number, internals.tree_unflatten(leaves, structure))
-                )
+        try:
+            results = [run(number, rows[number]) for number in used]
+        except EMPTY_VMAP_ERRORS:
+            if samples.count:
+                raise
+            shares = {position: (placeholder_row(pieces[0], 0),) for position, pieces in shares.items()}
+            results = [run(0, placeholder_row(order, 0))]
 
     advice = "Every branch must return the same structure, shapes and dtypes."
     outputs = line_up(results, lambda turn: f"branches[{used[turn]}]", 1, advice)
@@ -84,19 +98,18 @@ class _Group:
 
     def __init__(self, samples: Samples, rows: Tensor, level: int, enclosing: "_Group | None") -> None:
         self._samples = samples
-        self._size = rows.shape[0]
-        self._row = internals.add_batch_dim(rows, 0, level)
+        self._rows = rows
         self._level = level
         self._enclosing = enclosing
         # Each entry keeps the original alive, so that its id is not reused.
         self._localised: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def run(self, branch: Branch, number: int, operands: tuple[Any, ...]) -> Flat:
-        with _as_running(self), SwapTensors(self._swap):
+    def run(self, branch: Branch, number: int, operands: Sequence[Any]) -> Flat:
+        with _Running(self), SwapTensors(self._swap):
             result = branch(*operands)
         leaves, structure = flatten_result(result, f"branches[{number}]")
-        leaves = [internals.remove_batch_dim(self.localise(t), self._level, self._size, 0) for t in leaves]
-        return leaves, structure
+        size = self._rows.shape[0]
+        return [internals.remove_batch_dim(self.localise(t), self._level, size, 0) for t in leaves], structure
 
     def localise(self, tensor: Tensor) -> Tensor:
         """This group's rows of a tensor that the branch closes over; any other tensor as it is."""
@@ -108,11 +121,12 @@ class _Group:
         ):
             return tensor
         if id(tensor) not in self._localised:
-            with _as_running(None), torch.enable_grad():
+            with _Running(None), torch.enable_grad():
                 local = tensor if self._enclosing is None else self._enclosing.localise(tensor)
                 if self._samples.differ_in(local):
                     # A 0-d index would be read with .item() under grad.
-                    local = self._samples.stack_from_within(local)[self._row[None]][0]
+                    row = internals.add_batch_dim(self._rows, 0, self._level)[None]
+                    local = self._samples.stack_from_within(local)[row][0]
             if local is tensor:
                 return tensor
             self._localised[id(tensor)] = tensor, local
@@ -126,13 +140,17 @@ class _Group:
 _running: ContextVar[_Group | None] = ContextVar("running_branch", default=None)
 
 
-@contextmanager
-def _as_running(group: _Group | None) -> Iterator[None]:
-    token = _running.set(group)
-    try:
-        yield
-    finally:
-        _running.reset(token)
+class _Running:
+    """Marks the group whose branch is running, or None while `switch` does its own work."""
+
+    def __init__(self, group: _Group | None) -> None:
+        self._group = group
+
+    def __enter__(self) -> None:
+        self._token = _running.set(self._group)
+
+    def __exit__(self, *_: object) -> None:
+        _running.reset(self._token)
 
 
 def _sort_rows(labels: Tensor, branch_count: int) -> tuple[Tensor, Tensor, list[int]]:
@@ -146,12 +164,12 @@ def _sort_rows(labels: Tensor, branch_count: int) -> tuple[Tensor, Tensor, list[
             order = labels.argsort(stable=True)
             return order, order.argsort(), labels.bincount(minlength=branch_count).tolist()
         # NumPy sorts 8- and 16-bit keys by radix, about ten times as fast as torch's comparison sort.
-        keys = labels.numpy()
-        rows = keys.astype(np.min_scalar_type(branch_count - 1)).argsort(kind="stable")
+        keys = labels.numpy().astype(np.min_scalar_type(branch_count))
+        rows = keys.argsort(kind="stable")
         inverse = np.empty_like(rows)
         inverse[rows] = np.arange(len(rows))
-        counts = np.bincount(keys, minlength=branch_count).tolist()
-        return torch.from_numpy(rows), torch.from_numpy(inverse), counts
+        starts = keys.searchsorted(np.arange(branch_count + 1, dtype=keys.dtype), sorter=rows)
+        return torch.from_numpy(rows), torch.from_numpy(inverse), (starts[1:] - starts[:-1]).tolist()
 
 
 def _checked_branches(branches: Any) -> list[Branch]:

@@ -70,12 +70,12 @@ class _Trial:
     def __init__(self, call: ChunkedCall) -> None:
         self._call, self._closure = call, Closure()
         if torch.is_grad_enabled():
-            self._closure.discover(call, 1)
-        self._sources = [*call.inputs, *self._closure.tensors]
+            self._closure.watch(call, 0, 1)
+        self._sources = [*call.inputs, *self._closure.by_id.values()]
         self._wanted = [torch.is_grad_enabled() and source.requires_grad for source in self._sources]
         self.has_backward = any(self._wanted) or bool(self._closure.unreachable)
 
-        dims = call.in_dims + [None] * len(self._closure.tensors)
+        dims = call.in_dims + [None] * len(self._closure.by_id)
         shared = [
             t for t, dim, want in zip(self._sources, dims, self._wanted, strict=True) if want and dim is None
         ]

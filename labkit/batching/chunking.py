@@ -10,6 +10,7 @@ from labkit.batching import torch_internals as internals
 from labkit.batching.arguments import require_callable, require_randomness, whole_number
 from labkit.batching.budget import rows_within
 from labkit.batching.chunks import ChunkedCall
+from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.recomputing import run_with_recomputation
 
 
@@ -39,6 +40,9 @@ def chunked_vmap(
     budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, minimum=1)
 
     def in_chunks(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            # A compiled graph would unroll the chunks and make its own choice of what to save.
+            return torch.compiler.disable(in_chunks)(*args, **kwargs)
         call = ChunkedCall(
             functools.partial(fn, **kwargs) if kwargs else fn, args, in_dims, out_dims, randomness
         )
@@ -52,7 +56,9 @@ def chunked_vmap(
         if budget is not None and call.rows:
             size = rows_within(budget, call, size)
 
-        if size == call.rows:
+        if call.rows == 0:
+            outputs = _run_on_no_rows(call)
+        elif size == call.rows:
             outputs = call.run(call.inputs)
         elif transformed:
             outputs = _run_keeping_graphs(call, size)
@@ -61,6 +67,19 @@ def chunked_vmap(
         return internals.tree_unflatten(outputs, call.out_structure)
 
     return in_chunks
+
+
+def _run_on_no_rows(call: ChunkedCall) -> list[Any]:
+    try:
+        return call.run(call.inputs)
+    except EMPTY_VMAP_ERRORS:
+        inputs = zip(call.inputs, call.in_dims, strict=True)
+        outputs = call.run(
+            [tensor if dim is None else placeholder_row(tensor, dim) for tensor, dim in inputs]
+        )
+        return [
+            o if dim is None else o.narrow(dim, 0, 0) for o, dim in zip(outputs, call.out_dims, strict=True)
+        ]
 
 
 def _run_keeping_graphs(call: ChunkedCall, chunk_size: int) -> list[Any]:

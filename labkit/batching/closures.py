@@ -17,8 +17,8 @@ class SwapTensors(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs:
-            return func(*self._swapped(args), **{name: self._swapped(v) for name, v in kwargs.items()})
-        return func(*self._swapped(args))
+            return func(*map(self._swapped, args), **{name: self._swapped(v) for name, v in kwargs.items()})
+        return func(*map(self._swapped, args))
 
     def _swapped(self, value: Any) -> Any:
         if isinstance(value, Tensor):

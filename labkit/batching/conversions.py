@@ -80,7 +80,7 @@ def from_jagged(jagged: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(
             f"jagged must be ragged along axis 1, but has shape {tuple(jagged.shape)}. Transpose it back."
         )
-    values, offsets, lengths = jagged.values(), jagged.offsets().long(), jagged.lengths()  # type: ignore[attr-defined]
+    values, offsets, lengths = jagged.values(), jagged.offsets().long(), jagged.lengths()
     if lengths is None:
         first, last = int(offsets[0]), int(offsets[-1])
         return (values if last - first == len(values) else values[first:last]), offsets - first

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from labkit.batching.arguments import require_callable, require_randomness
 from labkit.batching.conversions import from_jagged, require_ragged, rows_of
+from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.results import Flat, flatten_result, line_up
 from labkit.batching.torch_internals import tree_flatten, tree_unflatten
 
@@ -51,7 +52,7 @@ def ragged_vmap(
         results = []
         for turn, group in enumerate(groups):
             segments = tree_unflatten([share[turn].unflatten(0, group) for share in shares], structure)
-            results.append(_map_group(fn, segments, group[1], randomness))
+            results.append(_map_group(fn, segments, group, randomness))
 
         join = _concatenate if ragged_output else _stack
         outputs = join(results, lambda turn: f"fn on a segment of length {groups[turn][1]}", order.argsort())
@@ -60,15 +61,22 @@ def ragged_vmap(
     return over_segments
 
 
-def _map_group(fn: Callable[[Any], Any], segments: Any, length: int, randomness: str) -> Flat:
+def _map_group(fn: Callable[[Any], Any], segments: Any, group: tuple[int, int], randomness: str) -> Flat:
     def checked(segment: Any) -> Any:
         result = fn(segment)
         flatten_result(result, "fn")
         return result
 
+    count, length = group
+    mapped = torch.vmap(checked, randomness=randomness)
     try:
-        return tree_flatten(torch.vmap(checked, randomness=randomness)(segments))
+        return tree_flatten(mapped(segments))
     except Exception as error:
+        if count == 0 and isinstance(error, EMPTY_VMAP_ERRORS):
+            columns, structure = tree_flatten(segments)
+            placeholder = tree_unflatten([placeholder_row(column, 0) for column in columns], structure)
+            outputs, structure = tree_flatten(mapped(placeholder))
+            return [output[:0] for output in outputs], structure
         error.add_note(f"ragged_vmap was applying fn to the segments of length {length}.")
         raise
 

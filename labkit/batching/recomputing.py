@@ -21,14 +21,19 @@ class Closure:
     """The tensors that the function closes over and that need a gradient."""
 
     def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
+        self.by_id: dict[int, Tensor] = {}
         # Leaves that the outputs depend on by a route that cannot be watched, and so cannot be rerun.
-        self.unreachable: list[Tensor] = []
+        self.unreachable: dict[int, Tensor] = {}
 
-    def discover(self, call: ChunkedCall, count: int) -> list[Any]:
-        """Run the first `count` rows, note what they close over, and return their outputs with no graph."""
+    def watch(self, call: ChunkedCall, start: int, count: int) -> list[Any]:
+        """Run a chunk, note what it closes over, and return its outputs with no graph.
+
+        Every chunk is watched, because with `switch` inside, each may use other parameters.
+        """
+        chunk = call.cut([tensor.detach() for tensor in call.inputs], start, count)
+        if not torch.is_grad_enabled():
+            return call.run(chunk)
         first_node = internals.next_node_number()
-        found: dict[int, Tensor] = {}
 
         def detach_foreign(tensor: Tensor) -> Tensor:
             node = tensor.grad_fn
@@ -37,15 +42,13 @@ class Closure:
             )
             if is_own or not tensor.requires_grad:
                 return tensor
-            found[id(tensor)] = tensor
+            self.by_id[id(tensor)] = tensor
             with internals.transforms_paused():
                 return tensor.detach()
 
-        chunk = call.cut([tensor.detach() for tensor in call.inputs], 0, count)
-        outputs = call.run(chunk, _under_batching(detach_foreign) if torch.is_grad_enabled() else None)
-        self.tensors = list(found.values())
-        if torch.is_grad_enabled():
-            self.unreachable = leaves_behind(output for output in outputs if isinstance(output, Tensor))
+        outputs = call.run(chunk, _under_batching(detach_foreign))
+        for leaf in leaves_behind(output for output in outputs if isinstance(output, Tensor)):
+            self.unreachable[id(leaf)] = leaf
         return [output.detach() if isinstance(output, Tensor) else output for output in outputs]
 
 
@@ -71,25 +74,21 @@ def run_with_recomputation(call: ChunkedCall, chunk_size: int) -> list[Any]:
     closure, random_state = Closure(), call.random_state()
     outputs: list[Any] = []
     for start, count in call.spans(chunk_size):
+        pieces = closure.watch(call, start, count)
         if start == 0:
-            pieces = closure.discover(call, count)
-            corners = [_corner(piece) for piece in pieces]
             outputs = [_room_for_all(p, dim, call.rows) for p, dim in zip(pieces, call.out_dims, strict=True)]
-        else:
-            with torch.no_grad():
-                pieces = call.run(call.cut(call.inputs, start, count))
         for slot, dim in enumerate(call.out_dims):
             if dim is not None:
-                outputs[slot].narrow(dim, start, count).copy_(pieces[slot].detach())
+                outputs[slot].narrow(dim, start, count).copy_(pieces[slot])
         del pieces  # or it would live through the next chunk
 
-    sources = [*call.inputs, *closure.tensors, *closure.unreachable]
-    slots = [slot for slot, corner in enumerate(corners) if corner is not None]
+    sources = [*call.inputs, *closure.by_id.values(), *closure.unreachable.values()]
+    slots = [slot for slot, output in enumerate(outputs) if _is_differentiable(output)]
     if slots and torch.is_grad_enabled() and any(source.requires_grad for source in sources):
-        rerun = _Rerun(call, closure, chunk_size, random_state, {slot: corners[slot] for slot in slots})
-        for slot, output in zip(
-            slots, _Attach.apply(rerun, [outputs[s] for s in slots], *sources), strict=True
-        ):
+        corners = {slot: _corner(outputs[slot]) for slot in slots}
+        rerun = _Rerun(call, closure, chunk_size, random_state, corners)
+        attached = _Attach.apply(rerun, [outputs[slot] for slot in slots], *sources)
+        for slot, output in zip(slots, attached, strict=True):
             outputs[slot] = output
     call.inputs = []  # autograd holds them from here, and frees them after backward
     return outputs
@@ -103,10 +102,12 @@ def _room_for_all(piece: Any, dim: int | None, rows: int) -> Any:
     return piece.new_empty(shape)
 
 
-def _corner(output: Any) -> Any:
-    """A few values of a differentiable output, by which to recognise it; None for any other output."""
-    if not isinstance(output, Tensor) or not (output.is_floating_point() or output.is_complex()):
-        return None
+def _is_differentiable(output: Any) -> bool:
+    return isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())
+
+
+def _corner(output: Tensor) -> Tensor:
+    """At most 64 values from the start of an output, by which to recognise it."""
     return output.detach()[tuple(slice(8 if axis < 2 else 1) for axis in range(output.dim()))].clone()
 
 
@@ -123,25 +124,21 @@ class ChunkGradients:
             source.view_as(source) if self._keep_graph else source.detach().requires_grad_(want)
             for source, want in zip(sources, wanted, strict=True)
         ]
-        self._closed_over = dict(
-            zip(map(id, closure.tensors), self._stand_ins[len(call.in_dims) :], strict=True)
-        )
+        self._closed_over = dict(zip(closure.by_id, self._stand_ins[len(call.in_dims) :], strict=True))
+        self.unused = set(self._closed_over)
         self.positions = [position for position, want in enumerate(wanted) if want]
 
     def forward(self, start: int, count: int) -> tuple[list[Tensor], list[Any]]:
         """The tensors to differentiate with respect to, and the flattened outputs of the chunk."""
         call, arguments = self._call, len(self._call.in_dims)
-        missing = set(self._closed_over)
 
         def stand_in(tensor: Tensor) -> Tensor:
-            missing.discard(id(tensor))
+            self.unused.discard(id(tensor))
             return self._closed_over.get(id(tensor), tensor)
 
         with torch.enable_grad(), call.original_autocast():
             chunk = call.cut(self._stand_ins[:arguments], start, count)
             outputs = call.run(chunk, _under_batching(stand_in) if self._closed_over else None)
-        if missing:
-            raise RuntimeError(_changed("no longer uses a tensor that it closed over"))
         sources = [*chunk, *self._stand_ins[arguments:]]
         return [sources[position] for position in self.positions], outputs
 
@@ -196,6 +193,8 @@ class _Rerun:
             call.set_random_state(self._random_state)
             for start, count in call.spans(self._chunk_size):
                 self._add_chunk(chunks, upstream, sources, totals, start, count)
+        if chunks.unused:
+            raise RuntimeError(_changed("no longer uses a tensor that it closed over"))
         return totals  # autograd casts each to its tensor's dtype
 
     def _add_chunk(
@@ -230,14 +229,14 @@ class _Rerun:
 
     def _require_same_values(self, outputs: list[Any]) -> None:
         for slot, before in self._corners.items():
+            if before.numel() == 0:
+                continue
+            # Loose, because a rerun may use other kernels or add in another order.
+            eps = torch.finfo(before.dtype).eps
+            tolerance = eps**0.5 * float(before.abs().nan_to_num(0, 0).max()) + 16 * eps
             now = _corner(outputs[slot])
-            # Loose, because a GPU may add in another order from run to run.
-            tolerance = torch.finfo(before.dtype).eps ** 0.5
-            scale = float(before.abs().nan_to_num(0, 0).max()) if before.numel() else 0.0
-            if (
-                now.shape != before.shape
-                or not now.isclose(before, 0, tolerance * scale, equal_nan=True).all()
-            ):
+            before = before[tuple(map(slice, now.shape))]  # a chunk may have fewer rows than the corner
+            if not now.isclose(before, 0, tolerance, equal_nan=True).all():
                 raise RuntimeError(_changed("gives other values than it gave"))
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
-from torch._functorch import vmap as _vmap
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils import _pytree
@@ -27,8 +26,9 @@ add_batch_dim = _functorch._add_batch_dim  # (tensor, dim, level)
 remove_batch_dim = _functorch._remove_batch_dim  # (tensor, level, batch size, dim)
 transforms_paused = torch._C._DisableFuncTorch
 
-# (level, batch size and randomness) are given by hand: torch.vmap's own checks cost more than a cheap branch.
-vmap_level = _vmap.vmap_increment_nesting
+# A vmap by hand, for switch: torch.vmap's own checks cost more than a cheap branch.
+enter_vmap = _functorch._vmap_increment_nesting  # (batch size, randomness) -> level
+leave_vmap = _functorch._vmap_decrement_nesting
 
 
 class Transform(NamedTuple):
@@ -73,7 +73,7 @@ def shared_randomness(vmaps: Sequence[Transform]) -> Iterator[None]:
     try:
         for level, original in enumerate(originals, lowest):
             if level in replaced:
-                _functorch._vmap_increment_nesting(replaced[level].batch_size, "same")
+                enter_vmap(replaced[level].batch_size, "same")
             else:
                 _functorch.push_dynamic_layer_stack(original)
         yield
@@ -108,9 +108,11 @@ def allocations(run: Callable[[], object], on_gpu: bool) -> list[int]:
     autograd._enable_profiler_legacy(
         ProfilerConfig(ProfilerState.CPU, shapes, memory, stack, flops, modules, _ExperimentalConfig())
     )
+    autograd._enable_record_function(False)  # allocations only, no event per operation
     try:
         run()
     finally:
+        autograd._enable_record_function(True)
         threads = autograd._disable_profiler_legacy()
     events = (event for thread in threads for event in thread)
     sizes = (event.cuda_memory_usage() if on_gpu else event.cpu_memory_usage() for event in events)

@@ -153,9 +153,10 @@ def test_pytrees_and_plain_operands():
     assert_close(out, {"y": torch.where(labels[:, None] == 0, a * 3, a + b), "n": (labels,)})
 
 
-def test_empty_batch():
+@pytest.mark.parametrize("branch", [torch.sin, lambda x: x.reshape(-1), lambda x: x * (2 * x.sum())])
+def test_empty_batch(branch):
     x = torch.empty(0, 3, requires_grad=True)
-    out = vmap(pick)(LABELS[:0], x)
+    out = vmap(lambda i, x: switch(i, [branch], x))(LABELS[:0], x)
     out.sum().backward()
     assert out.shape == x.grad.shape == (0, 3)
 

@@ -1,0 +1,77 @@
+"""What batching assumes about torch's private names. A torch upgrade that breaks one fails here first."""
+
+import torch
+from torch.autograd import forward_ad
+from torch.func import grad, jvp, vmap
+
+from labkit.batching import torch_internals as internals
+from labkit.batching.torch_internals import Transform
+
+
+def test_running_transforms_and_their_wrappers():
+    def inspect(x):
+        assert internals.running_transforms() == [Transform(1, "Vmap", 3, "same"), Transform(2, "Grad")]
+        layers = list(internals.layers(x))
+        assert [(internals.level_of(t), internals.is_batched(t)) for t in layers] == [(2, False), (1, True)]
+        assert internals.batch_dim_of(layers[1]) == 1
+        assert internals.unwrap_once(layers[1]) is table
+        with internals.transforms_paused():
+            assert table.numpy().shape == (2, 3)
+        return x.sum()
+
+    table = torch.ones(2, 3)
+    vmap(grad(inspect), 1, randomness="same")(table)
+    assert internals.running_transforms() == []
+    assert internals.level_of(table) == -1
+
+
+def test_a_vmap_by_hand():
+    level = internals.enter_vmap(2, "error")
+    try:
+        rows = internals.add_batch_dim(torch.tensor([[1, 2], [3, 4]]), 0, level)
+        assert internals.remove_batch_dim(rows.sum(), level, 2, 0).tolist() == [3, 7]
+        assert internals.remove_batch_dim(torch.tensor(5), level, 2, 0).tolist() == [5, 5]
+    finally:
+        internals.leave_vmap()
+
+
+def test_shared_randomness_is_undone():
+    def draw(x):
+        with internals.shared_randomness(internals.running_transforms()[:1]):
+            shared = torch.rand(())
+        return x, (shared, torch.rand(()))
+
+    _, (shared, own) = vmap(grad(draw, has_aux=True), randomness="different")(torch.ones(3))
+    assert (len(shared.unique()), len(own.unique())) == (1, 3)
+
+
+def test_forward_mode_is_noticed():
+    def inspect(x):
+        assert internals.forward_mode_is_on()
+        assert internals.running_transforms() == [Transform(1, "Jvp")]
+        return x
+
+    jvp(inspect, (torch.ones(1),), (torch.ones(1),))
+    with forward_ad.dual_level():
+        assert internals.forward_mode_is_on()
+    assert not internals.forward_mode_is_on()
+
+
+def test_nodes_are_numbered_in_order():
+    before = internals.next_node_number()
+    node = torch.ones(1, requires_grad=True).sin().grad_fn
+    assert before <= internals.node_number(node) < internals.next_node_number()
+
+
+def test_allocations_are_exact():
+    assert internals.allocations(lambda: torch.empty(100).shape, on_gpu=False) == [400, -400]
+    assert not internals.profiler_is_on()
+    with torch.autograd.profiler.profile():
+        assert internals.profiler_is_on()
+
+
+def test_pytrees():
+    leaves, structure = internals.tree_flatten(({"a": 1, "b": 2}, 3))
+    assert internals.tree_unflatten(leaves, structure) == ({"a": 1, "b": 2}, 3)
+    assert internals.broadcast_to_leaves((0, None), structure) == [0, 0, None]
+    assert internals.broadcast_to_leaves((0,), structure) is None
