@@ -8,7 +8,8 @@ import torch
 
 from labkit import check
 from tests.checking.right_ops import Scale, scale, scale_arguments
-from tests.checking.wrong_ops import NoRule, NoWeightGradient, RawKernelInBackward, UsesTheFirstWeight
+from tests.checking.wrong_ops import NoWeightGradient
+from tests.checking.wrong_rules import NoRule, RawKernelInBackward, UsesTheFirstWeight
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,8 @@ import torch
 from labkit import check
 from labkit.checking.causes import CAUSES
 from tests.checking.right_ops import scale_arguments
-from tests.checking.wrong_ops import AssumesAxisZero, NoRule, leaves_the_last_row
+from tests.checking.wrong_ops import leaves_the_last_row
+from tests.checking.wrong_rules import AssumesAxisZero, NoRule
 
 
 def test_a_failure_names_the_smallest_call_the_cause_and_the_lesson():

@@ -8,7 +8,7 @@ from labkit.checking.isolation import isolated
 from labkit.checking.verdicts import passed_through
 from tests.checking.right_ops import Scale, scale, scale_arguments
 from tests.checking.wrong_custom_ops import complete, no_rule
-from tests.checking.wrong_ops import AssumesAllBatched
+from tests.checking.wrong_rules import AssumesAllBatched
 
 
 def test_the_fallback_can_be_silenced_and_made_to_raise(capfd):

@@ -5,7 +5,7 @@ import torch
 
 from labkit import check
 from labkit.checking.causes import CAUSES
-from tests.checking import wrong_custom_ops, wrong_kernels
+from tests.checking import wrong_custom_ops, wrong_kernels, wrong_rules  # noqa: F401 (importing registers)
 from tests.checking.right_ops import Scale, scale, scale_arguments
 from tests.checking.wrong_ops import WRONG
 
