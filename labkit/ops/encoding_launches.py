@@ -3,6 +3,8 @@
 import math
 
 import torch
+from labkit_kernels import encode, encode_cpu
+from labkit_kernels.encode import AFFINES, GRIDS, POINTS
 from torch import Tensor
 
 from labkit.ops.batch import Batch
@@ -10,8 +12,6 @@ from labkit.ops.primitive import Call
 from labkit.runtime.geometry import MAX_BLOCKS
 from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned, use_huge_pages
 from labkit.runtime.workers import worker_count
-from labkit_kernels import encode, encode_cpu
-from labkit_kernels.encode import AFFINES, GRIDS, POINTS
 
 STORAGE_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 

@@ -84,6 +84,7 @@ def _allocate(
     return _primitives[name].allocate(call, Batch(levels, tensors), *tensors)
 
 
+@torch.compiler.disable  # After a graph break, Dynamo would otherwise trace into NumPy and numba.
 def _run(
     name: str, tensors: list[Tensor], options: list[float], levels: int, wanted: list[int]
 ) -> list[Tensor]:

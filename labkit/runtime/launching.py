@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from labkit.runtime.arguments import host_arguments, launch_device
 from labkit.runtime.backends import chosen_backend
@@ -58,6 +59,7 @@ def _reason_to_simulate(kernel: Any, known: _Known, arrays: list[Any]) -> str | 
     return known.needs_simulator_for
 
 
+@torch.compiler.disable  # Dynamo would trace into numba, and turn NumPy scalars into arrays.
 def launch(kernel: Any, blocks: Extent, threads: Extent, *args: Any) -> None:
     """Run a `@cuda.jit` kernel on whatever its tensors are on.
 
@@ -88,7 +90,7 @@ def launch(kernel: Any, blocks: Extent, threads: Extent, *args: Any) -> None:
                     f"kernel {known.name} uses {reason}, so on CPU tensors it runs in numba's simulator. "
                     "That is very slow: keep inputs small, and do not time it.",
                     RuntimeWarning,
-                    stacklevel=2,
+                    stacklevel=3,
                 )
             launch_in_simulator(kernel, grid, block, arrays)
         else:

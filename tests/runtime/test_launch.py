@@ -269,3 +269,14 @@ def test_counts_nest_and_stop(device, backend):
             launch(double, 1, 4, x, x)
     launch(double, 1, 4, x, x)
     assert (outer.count, inner.count, x[0].item()) == (2, 1, 8)
+
+
+@pytest.mark.slow
+def test_launch_inside_a_compiled_function_breaks_the_graph(device):
+    @torch.compile(backend="eager")
+    def quadruple(x):
+        out = torch.empty_like(x)
+        launch(double, 1, 8, x + x, out)
+        return out
+
+    assert quadruple(torch.ones(5, device=device)).tolist() == [4] * 5

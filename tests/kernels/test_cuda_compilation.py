@@ -1,0 +1,73 @@
+"""Every CUDA kernel, with the argument types that the ops really pass it, through NVIDIA's compiler."""
+
+import functools
+import importlib
+import pkgutil
+from unittest import mock
+
+import labkit_kernels
+import pytest
+import torch
+
+import labkit
+from labkit import ops
+from labkit.inspecting.compiling import compile_report, compiler_available
+from labkit.runtime import jobs
+from labkit.runtime.numba_internals import jit_option, python_function
+from tests.ops.cases import CASES, encode_inputs, gradients
+from tests.ops.test_sample_rays import rays
+
+pytestmark = pytest.mark.slow
+
+KERNELS = {
+    f"{module.name}.{name}": value
+    for module in pkgutil.iter_modules(labkit_kernels.__path__)
+    for name, value in vars(importlib.import_module(f"labkit_kernels.{module.name}")).items()
+    if python_function(value) and "cuda" in type(value).__module__ and not jit_option(value, "device")
+}
+STORED = [(name, dtype) for name in KERNELS for dtype in ("float32", "float64")]
+STORED += [
+    (name, dtype) for name in KERNELS if name.startswith("encode") for dtype in ("float16", "bfloat16")
+]
+
+
+@functools.cache
+def launches(storage):
+    """The last launch of each kernel when every op runs forward and backward."""
+    storage = getattr(torch, storage)
+    dtype = torch.promote_types(storage, torch.float32)
+    with labkit.cpu_backend("source"), mock.patch.object(jobs, "launch", wraps=jobs.launch) as spy:
+        for channels in (3, 2):
+            *pose, grids = (t.to(dtype) for t in encode_inputs(c=channels))
+            gradients(ops.encode, [*pose, grids.to(storage)])
+        if storage == dtype:
+            for case in CASES[1:]:
+                gradients(case.op, case.inputs(dtype=dtype))
+            positions, offsets = CASES[-1].inputs(dtype=dtype)
+            gradients(torch.func.grad(lambda p: ops.pair_energy(p, offsets).sum()), [positions])
+            ops.sample_rays(*rays(6, dtype), 0.3)
+    return {call.args[0]: call.args[1:] for call in spy.call_args_list}
+
+
+def test_the_ops_launch_every_kernel():
+    assert set(launches("float32")) == set(KERNELS.values()) and len(KERNELS) == 13
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_no_race_and_no_stray_access(name):
+    # Some kernels write one of several outputs, so unwritten ones are left to the value tests.
+    result = labkit.trace(KERNELS[name], *launches("float32")[KERNELS[name]], outputs=())
+    assert result.ok and result.accesses, result
+
+
+@pytest.mark.parametrize(("name", "storage"), STORED)
+def test_cubins_have_no_spills_and_no_stray_float64(name, storage):
+    if not compiler_available():
+        pytest.skip("needs NVIDIA's compiler")
+    args = launches(storage)[KERNELS[name]][2:]
+    for cc in [(7, 5), (8, 0), (9, 0)]:
+        report = compile_report(KERNELS[name], args, cc)
+        assert report.cubin_bytes > 0 and report.spill_bytes == 0
+        assert (report.float64_instructions > 0) == (storage == "float64") or name == "segments.spread"
+        if name == "encode.forward_paired" and storage != "float64":
+            assert report.loads[2 * getattr(torch, storage).itemsize] >= 8 and 2 not in report.loads
