@@ -8,7 +8,7 @@ from typing import Any
 STEEPEST_POWER = 3
 
 
-def extrapolate(costs: Sequence[tuple[float, float]], size: float) -> float:
+def extrapolate(costs: Sequence[tuple[float, float]], size: float, steepest: float = STEEPEST_POWER) -> float:
     """The cost at `size`, from `(size, cost)` pairs at smaller sizes in rising order. It errs upwards."""
     last_size, last = costs[-1]
     if len(costs) == 1:
@@ -19,7 +19,7 @@ def extrapolate(costs: Sequence[tuple[float, float]], size: float) -> float:
     if min(earlier_size, earlier, last) <= 0:
         return max(last, line)
     power = math.log(last / earlier) / math.log(last_size / earlier_size)
-    return max(last, line, last * (size / last_size) ** min(power, STEEPEST_POWER))
+    return max(last, line, last * (size / last_size) ** min(power, steepest))
 
 
 class Forecast:
@@ -29,10 +29,17 @@ class Forecast:
     the sliders that may scale the cost; they carry earlier runs over to the first point of a new one.
     """
 
-    def __init__(self, swept: str | None, sizes: Collection[str] = ()) -> None:
-        self._swept, self._sizes = swept, sizes
+    def __init__(
+        self, swept: str | None, sizes: Collection[str] = (), steepest: float = STEEPEST_POWER
+    ) -> None:
+        self._swept, self._sizes, self._steepest = swept, sizes, steepest
         self._this_run: list[tuple[float, float]] = []
         self._first_points: list[tuple[Mapping[str, Any], float]] = []
+
+    @property
+    def points(self) -> int:
+        """How many costs this run has recorded."""
+        return len(self._this_run)
 
     def start_run(self) -> None:
         self._this_run = []
@@ -44,10 +51,10 @@ class Forecast:
 
     def predict(self, settings: Mapping[str, Any]) -> float:
         """0 if there is nothing to go on."""
+        if self._this_run and self._swept:
+            return extrapolate(self._this_run, settings[self._swept], self._steepest)
         if self._this_run:
-            return (
-                extrapolate(self._this_run, settings[self._swept]) if self._swept else self._this_run[-1][1]
-            )
+            return self._this_run[-1][1]
         scaled = [(self._growth(seen, settings), cost) for seen, cost in self._first_points]
         # The run that needs the least scaling is the best guide.
         return math.prod(min(scaled, key=lambda pair: abs(math.log(pair[0])), default=(0, 0)))

@@ -10,8 +10,17 @@ from IPython.display import display
 
 from labkit.widgets.sliders import Sliders, label_of
 
-# ipywidgets clips a long value beside a slider, and has no option for it.
-STYLE = "<style>.labkit-slider .widget-readout { flex: none; max-width: none; text-align: left }</style>"
+RUN_AGAIN = "Run this cell to get the controls."
+# ipywidgets clips a long value beside a slider. And once the kernel is gone, a saved widget is bare text that
+# reads "Error displaying widget: model not found"; this output is saved just below it and rewords that.
+_DEAD_WIDGET = ".jp-OutputArea-child:has(+ * .labkit-style) .jupyter-widgets:not(:has(*))"
+STYLE = f"""<style class="labkit-style">
+.labkit-slider .widget-readout {{ flex: none; max-width: none; text-align: left }}
+{_DEAD_WIDGET}.jp-OutputArea-output {{ font-size: 0 }}
+{_DEAD_WIDGET}.jp-OutputArea-output::after {{
+  content: "{RUN_AGAIN}"; font-size: var(--jp-ui-font-size1); color: var(--jp-ui-font-color2)
+}}
+</style>"""
 
 
 class Controls:
@@ -44,8 +53,9 @@ class Controls:
             row = [self._run, self._stop, self._bar, self._status]
         rows = [list(self._sliders.values()), row] if on_run else [[*self._sliders.values(), *row]]
         lines = [widgets.HBox(each, layout={"flex_flow": "row wrap"}) for each in rows]
-        self._box = widgets.VBox([widgets.HTML(STYLE, layout={"display": "none"}), *lines])
-        display(_bundle(self._box), raw=True)
+        self._box = widgets.VBox(lines, layout={"margin": "0 0 6px 0"})
+        display({**self._box._repr_mimebundle_(), "text/plain": RUN_AGAIN}, raw=True)
+        display({"text/html": STYLE, "text/plain": ""}, raw=True)
 
     def _slider(self, name: str, continuous: bool) -> Any:
         labels = [label_of(value) for value in self._options[name]]
@@ -56,7 +66,10 @@ class Controls:
             description=name.replace("_", " "),
             continuous_update=continuous,
             style={"description_width": "initial"},
-            layout={"width": f"calc({track}px + {len(name) + max(9, *map(len, labels))}ch)"},
+            layout={
+                "width": f"calc({track}px + {len(name) + max(9, *map(len, labels))}ch)",
+                "margin": "2px 24px 2px 2px",
+            },
         ).add_class("labkit-slider")
         slider.observe(partial(self._moved, name), names="index")
         return slider
@@ -87,8 +100,3 @@ class Controls:
         parts = [*self._sliders.values(), self._run, self._stop, self._bar, self._status]
         for widget in [*parts, *self._box.children, self._box]:
             widget.close()
-
-
-def _bundle(box: Any) -> dict[str, Any]:
-    """The widget's output, with a sentence in place of its long repr for viewers that cannot show widgets."""
-    return {**box._repr_mimebundle_(), "text/plain": "Run this cell to get the plot's controls."}

@@ -66,7 +66,11 @@ def _scale_values(axes: Any, direction: str, panel: Panel, values: Sequence[floa
     positive = [value for value in values if value > 0]
     lowest, highest = min(positive, default=1), max(positive, default=1)
     if highest <= log_ratio * lowest or min(values) < 0:
-        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=panel.column in WHOLE_NUMBERS))
+        axis.set_major_locator(
+            MaxNLocator(
+                6 if direction == "y" else 4, steps=[1, 2, 5, 10], integer=panel.column in WHOLE_NUMBERS
+            )
+        )
         bottom = min([0, *values])
         set_limits(bottom - 0.04 * (highest - bottom) * (direction == "y"), 1.12 * highest)
     elif len(positive) == len(values):
@@ -140,11 +144,11 @@ def draw_marks(axes: Any, plan: Plan, series: Sequence[Series]) -> None:
     axes.set_ylim(
         bottom=(axes.transScale + axes.transLimits).inverted().transform((0, strip / (strip - 1)))[1]
     )
-    axes.fill_between([0, 1], 0, strip, transform=axes.transAxes, color="#f3f3f3", linewidth=0)
+    axes.fill_between([0, 1], 0, strip, transform=axes.transAxes, color="#f3f3f3", linewidth=0, zorder=3)
     for level, (each, rows) in enumerate(marked):
         x, height = [_position(plan, row) for row in rows], strip * (level + 0.6) / (len(marked) + 0.2)
         style = {"color": each.style["color"], "markeredgewidth": 1.8, "scalex": False, "scaley": False}
-        axes.plot(x, [height] * len(x), "x", transform=axes.get_xaxis_transform(), **style)
+        axes.plot(x, [height] * len(x), "x", transform=axes.get_xaxis_transform(), zorder=4, **style)
 
 
 def draw_bars(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:

@@ -25,6 +25,10 @@ VARIANT_MARGIN, INPUT_MARGIN = 1.5, 2.0
 SLOW_SECONDS, SLOW_SAMPLES = 0.1, 3
 # How long timing goes on before the kernel gets to look for a click.
 STEP_SECONDS = 0.1
+# Time jumps where the inputs outgrow a cache. Extending such a jump in full would drop a quick variant.
+STEEPEST_TIME_POWER = 1.5
+# Times the limit that is allowed for an unsure forecast, and for the reference, which runs only once a point.
+PATIENCE = 10
 OUT_OF_MEMORY_WORDS = ("can't allocate memory", "not enough memory", "out of memory")
 
 
@@ -51,11 +55,12 @@ def _mark_for(error: Exception) -> Marked:
     return Marked("too big" if exhausted else "failed", note)
 
 
-def _require_room(who: str, predicted: float, margin: float, device: torch.device) -> None:
-    if predicted * margin > (free := free_memory(device)):
-        raise Marked(
-            "too big", f"{who} would need about {format_bytes(predicted)}, with {format_bytes(free)} free"
-        )
+def _lack_of_room(who: str, predicted: float, margin: float, device: torch.device) -> Marked | None:
+    if predicted * margin <= (free := free_memory(device)):
+        return None
+    return Marked(
+        "too big", f"{who} would need about {format_bytes(predicted)}, with {format_bytes(free)} free"
+    )
 
 
 class Runner:
@@ -74,14 +79,17 @@ class Runner:
         self._input_bytes = Forecast(swept if plan.inputs_grow else None, sizes)
         self._reference_bytes = Forecast(swept, sizes)
         self._bytes = {name: Forecast(swept, sizes) for name in plan.variants}
-        self._seconds: dict[str, Forecast] = {}
+        # By variant, and under None for the reference.
+        self._seconds: dict[str | None, Forecast] = {}
         self._faults: dict[str, str] = {}
         self._reference_is_warm = False
 
     def steps(self, **sliders: Any) -> Steps:
         plan = self._plan
         self.rows, self.settings, self._faults = [], sliders, {}
-        self._seconds = {name: Forecast(plan.swept) for name in plan.variants}
+        self._seconds = {
+            name: Forecast(plan.swept, (), STEEPEST_TIME_POWER) for name in [*plan.variants, None]
+        }
         for forecast in (self._input_bytes, self._reference_bytes, *self._bytes.values()):
             forecast.start_run()
         for value in plan.values:
@@ -95,10 +103,15 @@ class Runner:
     def _point(self, point: Point) -> Steps:
         plan = self._plan
         yield self._progress(point, "making inputs")
-        try:
-            self._make_inputs(point)
-        except Marked as mark:
-            self.rows += [self._row(name, point, mark.status, mark.note) for name in plan.variants]
+        marks = {name: mark for name in plan.variants if (mark := self._obstacle(name, point))}
+        # Large inputs take long to build, so they are not built for nobody.
+        if len(marks) < len(plan.variants):
+            try:
+                self._make_inputs(point)
+            except Marked as error:
+                marks = {name: marks.get(name, error) for name in plan.variants}
+        if len(marks) == len(plan.variants):
+            self.rows += [self._row(name, point, mark.status, mark.note) for name, mark in marks.items()]
             yield self._progress(point, "skipped", redraw=True)
             return
         extra = {name: with_settings(f, point.settings)(*point.inputs) for name, f in plan.extra.items()}
@@ -125,7 +138,10 @@ class Runner:
         return {"variant": name, **point.settings, "status": status, "note": note, **blank, "device": device}
 
     def _make_inputs(self, point: Point) -> None:
-        _require_room("the inputs", self._input_bytes.predict(point.settings), INPUT_MARGIN, self.device)
+        if mark := _lack_of_room(
+            "the inputs", self._input_bytes.predict(point.settings), INPUT_MARGIN, self.device
+        ):
+            raise mark
         try:
             # The same inputs on every run, and the cells that run in between keep their own random numbers.
             with torch.random.fork_rng(devices=[]):
@@ -140,22 +156,32 @@ class Runner:
         self._input_bytes.record(point.settings, bytes_in(point.inputs))
 
     def _compute_reference(self, point: Point) -> None:
-        """If the reference does not fit, the first variant that runs takes its place."""
+        """If the reference is too big or too slow, the first variant that runs takes its place."""
         assert self._plan.reference is not None
         if self._reference_bytes.predict(point.settings) * VARIANT_MARGIN > free_memory(self.device):
+            return
+        if self._seconds[None].predict(point.settings) > PATIENCE * self._plan.time_limit:
             return
         with fresh_gradients(with_settings(self._plan.reference, point.settings), point.inputs) as call:
             if not self._reference_is_warm:
                 call()
                 self._reference_is_warm = True
             results: list[Any] = []
-            peak = peak_bytes(lambda: results.append(detached(call())), device=self.device)
+            watch = Stopwatch(lambda: results.append(detached(call())), self.device)
+            peak = peak_bytes(watch.sample, device=self.device)
+        # A very quick call leaves no sample, and is no reason to skip the next.
+        if self._plan.inputs_grow and watch.timing.samples:
+            self._seconds[None].record(point.settings, watch.timing.seconds)
         self._reference_bytes.record(point.settings, peak)
         point.baseline, point.expected = "reference", results[0]
 
     def _variant(self, name: str, point: Point, row: Row) -> Steps:
         plan = self._plan
-        self._require_affordable(name, point)
+        if mark := self._obstacle(name, point):
+            raise mark
+        # With nothing to compare it with, a variant known to be wrong would pass and become the baseline.
+        if self._faults.get(name) == "differs" and point.baseline is None:
+            raise Marked("skipped", "it differed at an earlier point")
         function = with_settings(plan.variants[name], point.settings)
         yield self._progress(point, f"checking {name}")
         with fresh_gradients(function, point.inputs) as call:
@@ -174,7 +200,7 @@ class Runner:
         row.update(launches=launches.count, device=device_label(self.device))
         self._bytes[name].record(point.settings, peak)
         if plan.inputs_grow:
-            self._seconds[name].record(point.settings, timing.seconds)
+            self._seconds[name].record(point.settings, min(timing.samples))
 
     def _is_timed(self, watch: Stopwatch) -> bool:
         wanted = self._plan.min_seconds
@@ -182,18 +208,21 @@ class Runner:
             max(wanted, SLOW_SAMPLES * SLOW_SECONDS), SLOW_SAMPLES
         )
 
-    def _require_affordable(self, name: str, point: Point) -> None:
-        # Larger inputs are a risk for a variant whose memory was never measured. And with nothing left to
-        # compare it with, one that is known to be wrong would pass and become the baseline.
-        fault = self._faults.get(name)
-        if fault and (self._plan.inputs_grow or (fault == "differs" and point.baseline is None)):
-            raise Marked("skipped", f"it was marked {fault!r} at an earlier point")
-        _require_room("it", self._bytes[name].predict(point.settings), VARIANT_MARGIN, self.device)
-        if (seconds := self._seconds[name].predict(point.settings)) > self._plan.time_limit:
-            limit = format_seconds(self._plan.time_limit)
-            raise Marked(
-                "too slow", f"a call would take about {format_seconds(seconds)}; the limit is {limit}"
-            )
+    def _obstacle(self, name: str, point: Point) -> Marked | None:
+        """Why the variant should not even be called here, if there is a reason."""
+        # Larger inputs are a risk for a variant whose memory was never measured.
+        if name in self._faults and self._plan.inputs_grow:
+            return Marked("skipped", f"it was marked {self._faults[name]!r} at an earlier point")
+        if mark := _lack_of_room(
+            "it", self._bytes[name].predict(point.settings), VARIANT_MARGIN, self.device
+        ):
+            return mark
+        # One point cannot tell a fixed cost from one that grows.
+        patience = PATIENCE if self._seconds[name].points == 1 else 1
+        if (seconds := self._seconds[name].predict(point.settings)) > patience * self._plan.time_limit:
+            predicted, limit = format_seconds(seconds), format_seconds(self._plan.time_limit)
+            return Marked("too slow", f"a call would take about {predicted}; the limit is {limit}")
+        return None
 
     def _check_result(self, name: str, point: Point, row: Row, result: Any) -> None:
         # A function of no tensors may still compute on the GPU.

@@ -168,13 +168,21 @@ class Lab:
         self.command("notebook:run-all-cells")
 
     def run_cell(self, index):
-        self.page.evaluate(
-            "i => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
-        )
-        self.command("notebook:run-cell")
+        """Run one cell to its end, and return its outputs in the notebook format."""
+        script = """async index => {
+            const notebook = window.jupyterapp.shell.currentWidget.content;
+            notebook.activeCellIndex = index;
+            await window.jupyterapp.commands.execute('notebook:run-cell');
+            return notebook.widgets[index].model.outputs.toJSON();
+        }"""
+        return self.page.evaluate(script, index)
 
     def save(self):
         self.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+
+    def shut_down_kernels(self):
+        for session in json.loads(self.server.request("api/sessions")):
+            self.server.request(f"api/sessions/{session['id']}", "DELETE")
 
     def use_theme(self, name):
         self.command("apputils:change-theme", theme=name)

@@ -30,7 +30,7 @@ def draw_slice(depth):
 # The last point is timed for as long as the file "hold" exists, so no click can come too late.
 SWEEP = """
 from labkit.measuring.timing import Stopwatch
-has_enough = globals().setdefault("has_enough", Stopwatch.has_enough)
+has_enough = Stopwatch.has_enough
 sizes = []
 
 def make_inputs(batch, width):
@@ -41,7 +41,8 @@ def held(*args):
     return has_enough(*args) and not (sizes[-1] == 256 and pathlib.Path("hold").exists())
 
 Stopwatch.has_enough = held
-comparison = labkit.sweep({"loop": looped, "vmap": torch.vmap(torch.sum)}, make_inputs,
+variants = {"loop": looped, "vmap": torch.vmap(torch.sum)}
+comparison = labkit.sweep(variants, make_inputs, time_limit=float("inf"),
                           over={"batch": [1, 4, 16, 64, 256]}, sliders={"width": [8, 64, 512]})
 """
 VIEWER = 'Viewer(draw_slice, {"depth": range(8)})'
@@ -62,11 +63,8 @@ def eventually(lab, condition):
 
 
 def report(lab):
-    prompt = lab.cell(3).locator(".jp-InputPrompt")
-    before = prompt.inner_text()
-    lab.run_cell(3)
-    eventually(lab, lambda: prompt.inner_text() not in (before, "[*]:"))
-    return json.loads(lab.cell(3).locator(".jp-OutputArea-output").inner_text())
+    [output] = lab.run_cell(3)
+    return json.loads(output["text"])
 
 
 @pytest.mark.browser
@@ -113,8 +111,11 @@ def test_plot_grows_follows_a_slider_stops_and_survives_reopening(lab, folder):
     assert [output.data["image/png"] for output in outputs if "image/png" in output.data] == [
         final.split(",")[1]
     ]
+    lab.shut_down_kernels()
     lab.open("live.ipynb")
     assert lab.picture(1).get_attribute("src") == final
+    dead_widget = lab.cell(1).get_by_text("model not found")
+    assert "Run this cell" in dead_widget.evaluate("node => getComputedStyle(node, '::after').content")
 
 
 @pytest.mark.parametrize(("required", "outcome"), [("1", pytest.fail.Exception), ("", pytest.skip.Exception)])

@@ -35,11 +35,13 @@ def test_temporaries_count_and_inputs_and_views_do_not(device):
     x = torch.ones(MIB // 4, device=device)
     assert peak_bytes(lambda x: x.sin().cos().tan(), x) == 2 * MIB
     assert peak_bytes(lambda x: x[::2], x) == 0
+    torch.vmap(torch.sin)(x)  # The first vmap imports modules.
     assert peak_bytes(torch.vmap(torch.sin), x) == MIB
 
 
 def test_backward_allocates_its_gradient_every_time(device):
     x, upstream = torch.ones(MIB // 4, device=device, requires_grad=True), torch.ones(MIB // 4, device=device)
+    x.sin().backward(upstream)  # The first backward pass imports modules.
     # The result, cos(x) and their product with the upstream gradient.
     assert [peak_bytes(lambda x: x.sin().backward(upstream), x) for _ in range(2)] == [3 * MIB] * 2
 

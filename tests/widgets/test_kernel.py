@@ -98,7 +98,7 @@ def kinds(messages):
 
 def test_the_cell_ends_with_controls_and_a_first_picture_and_the_rest_follows(kernel):
     messages = kernel.run("s = small_sweep(torch.sin); seen = len(s.results); s")
-    controls, picture = [content["data"] for kind, content in messages if kind == "display_data"]
+    controls, _, picture = [content["data"] for kind, content in messages if kind == "display_data"]
     assert "application/vnd.jupyter.widget-view+json" in controls and "image/png" in picture
     assert "execute_result" not in kinds(messages)
     assert kernel.value("seen") == 1
@@ -150,6 +150,13 @@ def test_a_background_error_is_shown_as_text_and_the_queue_goes_on(kernel):
     assert kernel.value("a.state") == "failed"
     assert "ValueError: &lt;b&gt;" in kernel.value("a._controls._status.value")
     assert dict(kernel.run("a.wait()"))["error"]["ename"] == "ValueError"
+
+
+def test_background_steps_keep_the_back_end_that_their_cell_chose(kernel):
+    kernel.run("from labkit.runtime.backends import chosen_backend as backend")
+    kernel.run("with labkit.cpu_backend('source'): a = plot('a', 3, then=lambda: log.append(backend.get()))")
+    kernel.wait_for("a.state == 'done'")
+    assert kernel.value("log.count('source'), backend.get()") == (3, "tuned")
 
 
 @pytest.mark.parametrize(

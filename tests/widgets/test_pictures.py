@@ -1,5 +1,6 @@
 import io
 import json
+import math
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from labkit.widgets.viewer import Viewer
 
 def sweep(variants, **options):
     options = {"make_inputs": lambda n: torch.ones(n), "over": {"n": [100, 400, 1600]}, **options}
-    return labkit.sweep(variants, min_seconds=0, **options)
+    return labkit.sweep(variants, min_seconds=0, time_limit=math.inf, **options)
 
 
 def test_a_name_keeps_its_colour_and_one_plot_never_repeats_one():

@@ -11,7 +11,7 @@ from labkit.measuring import timing
 from labkit.runtime.counting import record_launch
 from labkit.widgets import sweep_steps
 
-sweep = functools.partial(labkit.sweep, min_seconds=0)
+sweep = functools.partial(labkit.sweep, min_seconds=0, time_limit=math.inf)
 
 
 def ones(n):
@@ -55,7 +55,7 @@ def test_throughput_leaves_out_the_first_call(clock, items, throughput):
         clock.now += 2 if len(x) in compiled else 1000
         compiled.add(len(x))
 
-    result = sweep({"a": variant}, ones, over={"n": [2, 8]}, items=items, time_limit=math.inf)
+    result = sweep({"a": variant}, ones, over={"n": [2, 8]}, items=items)
     assert column(result, "throughput", "a") == throughput
     assert column(result, "quartiles", "a") == [[2, 2]] * 2
 
@@ -135,7 +135,7 @@ def test_a_slow_variant_is_dropped_before_it_runs_and_another_becomes_the_baseli
         "a": costing(lambda n: 0.01),
         "b": costing(lambda n: 0.01),
     }
-    result = sweep(variants, ones, over={"n": [1, 4, 16, 64]})
+    result = sweep(variants, ones, over={"n": [1, 4, 16, 64]}, time_limit=0.5)
     assert column(result, "status", "loop") == ["ok", "ok", "too slow", "too slow"]
     assert "1.6 s" in column(result, "note", "loop")[2]
     assert column(result, "compared_with", "b") == ["loop", "loop", "a", "a"]
@@ -154,9 +154,7 @@ def test_what_would_not_fit_is_never_allocated(monkeypatch):
         return torch.outer(x, x)[0].clone()
 
     sizes = {"over": {"n": [10, 100, 1000, 10**6]}, "sliders": {"copies": [1, 10**6]}}
-    result = sweep(
-        {"pairs": pairs, "copy": torch.clone}, make_inputs, reference=pairs, time_limit=math.inf, **sizes
-    )
+    result = sweep({"pairs": pairs, "copy": torch.clone}, make_inputs, reference=pairs, **sizes)
     assert column(result, "status", "pairs") == ["ok", "ok", "too big", "too big"]
     assert column(result, "status", "copy") == ["ok", "ok", "ok", "too big"]
     assert {row["status"] for row in result.run(copies=10**6).results} == {"too big"}
@@ -208,3 +206,34 @@ def test_an_error_in_make_inputs_is_raised():
 def test_bad_arguments_are_named(changes, words):
     with pytest.raises((TypeError, ValueError), match=words):
         labkit.sweep(**{"variants": {"a": torch.sin}, "make_inputs": ones, "over": {"n": [1]}, **changes})
+
+
+def test_nothing_is_built_for_nobody_and_a_slow_reference_is_dropped(clock):
+    made = []
+
+    def costing(per_item):
+        def function(x):
+            clock.now += per_item * len(x)
+            return x
+
+        return function
+
+    variants = {"a": costing(0.01), "b": costing(0.01)}
+    result = sweep(
+        variants,
+        lambda n: made.append(n) or ones(n),
+        over={"n": [1, 10, 100]},
+        reference=costing(1),
+        time_limit=0.5,
+    )
+    assert made == [1, 10]
+    assert column(result, "compared_with", "b") == ["reference", "a", None]
+    assert column(result, "status", "b") == ["ok", "ok", "too slow"]
+
+
+def test_a_fixed_cost_is_not_mistaken_for_growth(clock):
+    def variant(x):
+        clock.now += 0.1
+
+    result = sweep({"a": variant}, ones, over={"n": [1, 16, 256]}, time_limit=0.5)
+    assert column(result, "status", "a") == ["ok"] * 3
