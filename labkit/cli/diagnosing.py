@@ -1,0 +1,174 @@
+"""From facts to findings: what works, what does not, and the fix."""
+
+import enum
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from labkit.cli.probing import Facts
+
+_OLDEST_TORCH = (2, 11)
+_FIRST_NUMPY_TOO_NEW = (2, 5)
+_OLDER_NUMPY = 'pip install "numpy<2.5"'
+# PyTorch's wheel index for each major version of CUDA.
+_TORCH_BUILDS = {12: "cu126", 13: "cu130"}
+_USE_THE_CPU = "To work on the CPU meanwhile, set the environment variable CUDA_VISIBLE_DEVICES=-1."
+
+
+class Level(enum.Enum):
+    OK = "ok"
+    NOTE = "note"  # Something optional is absent.
+    WARNING = "warning"  # Something that the user probably wants will not work.
+    FAILURE = "FAILED"  # The lessons cannot run.
+
+
+class Finding(NamedTuple):
+    level: Level
+    topic: str
+    text: str
+    fix: str = ""
+
+
+def diagnose(facts: Facts) -> list[Finding]:
+    findings = list(_packages(facts))
+    if facts.launched:
+        findings += [_cpu(facts), _gpu(facts), _nvidia_compiler(facts)]
+    return [*findings, _cxx(facts), _jupyter(facts), _widgets(facts)]
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _numpy_is_too_new(facts: Facts) -> bool:
+    return _release(facts.versions.get("numpy", "")) >= _FIRST_NUMPY_TOO_NEW
+
+
+def _packages(facts: Facts) -> Iterator[Finding]:
+    for name, fault in facts.import_faults.items():
+        if name.startswith("numba") and _numpy_is_too_new(facts):
+            fix = f"NumPy {facts.versions['numpy']} is too new: {_OLDER_NUMPY}"
+        elif name == "numba.cuda":
+            fix = "pip install --upgrade numba numba-cuda"
+        else:
+            fix = f"pip install {'--force-reinstall ' * (name in facts.versions)}{name}"
+        yield Finding(Level.FAILURE, name, f"It does not import. {fault}", fix)
+    if not facts.import_faults:
+        names = [name for name in ("torch", "numba", "numba_cuda", "numpy") if name in facts.versions]
+        listing = ", ".join(f"{name.replace('_', '-')} {facts.versions[name]}" for name in names)
+        yield Finding(Level.OK, "packages", listing)
+    if () < _release(facts.versions.get("torch", "")) < _OLDEST_TORCH:
+        text = f"{facts.versions['torch']} is older than the kit supports."
+        yield Finding(Level.WARNING, "torch", text, 'pip install "torch>={}.{}"'.format(*_OLDEST_TORCH))
+    if _numpy_is_too_new(facts) and "numba_cuda" in facts.versions:
+        text = f"{facts.versions['numpy']} is too new: numba-cuda cannot compile for a GPU with it."
+        yield Finding(Level.WARNING, "numpy", text, _OLDER_NUMPY)
+    if "ase" not in facts.versions:
+        yield Finding(Level.WARNING, "ase", "It is missing, so there are no molecules.", "pip install ase")
+
+
+def _cpu(facts: Facts) -> Finding:
+    if facts.cpu_fault:
+        fix = 'pip install --upgrade numba "numpy<2.5"'
+        return Finding(Level.FAILURE, "CPU kernel", f"The launch failed. {facts.cpu_fault}", fix)
+    return Finding(
+        Level.OK, "CPU kernel", "A @cuda.jit kernel compiled for the CPU and gave the right result."
+    )
+
+
+def why_no_gpu(facts: Facts) -> Finding:
+    def finding(level: Level, text: str, fix: str = "") -> Finding:
+        return Finding(level, "GPU", text, fix)
+
+    if facts.platform == "darwin":
+        return finding(Level.NOTE, "macOS has no CUDA.")
+    if facts.driver_cuda is None:
+        fix = "The lessons need none. If this machine has an NVIDIA GPU, install its driver and restart."
+        return finding(Level.NOTE, "There is no NVIDIA driver.", fix)
+    driver = "CUDA {}.{}".format(*facts.driver_cuda)
+    major = min(facts.driver_cuda[0], max(_TORCH_BUILDS))
+    if major not in _TORCH_BUILDS:
+        return finding(Level.WARNING, f"The driver stops at {driver}.", "Update the NVIDIA driver.")
+    version = facts.versions["torch"].partition("+")[0]
+    reinstall = (
+        f"pip uninstall torch\n"
+        f"pip install torch=={version} --index-url https://download.pytorch.org/whl/{_TORCH_BUILDS[major]}\n"
+        f'pip install torch "numba-cuda[cu{major}]"'
+    )
+    if facts.torch_cuda is None:
+        return finding(Level.WARNING, f"The driver has {driver}, but this torch has no CUDA.", reinstall)
+    if facts.torch_cuda[0] > facts.driver_cuda[0]:
+        text = "torch is built for CUDA {}.{}, but the driver stops at {}.".format(*facts.torch_cuda, driver)
+        return finding(Level.WARNING, text, f"Update the NVIDIA driver, or:\n{reinstall}")
+    if facts.visible_devices is not None:
+        text = f"CUDA_VISIBLE_DEVICES={facts.visible_devices} leaves torch no GPU."
+        return finding(Level.NOTE, text, "Unset it to use one.")
+    fix = "See whether nvidia-smi lists one. A Docker container needs --gpus all."
+    return finding(Level.WARNING, f"The driver has {driver}, but torch finds no GPU.", fix)
+
+
+def _compiler_fix(facts: Facts) -> str:
+    if _numpy_is_too_new(facts) and "numba_cuda" in facts.versions:
+        return _OLDER_NUMPY
+    # With torch in the same command, pip keeps the CUDA libraries that torch needs.
+    return f'pip install torch "numba-cuda[cu{facts.torch_cuda[0] if facts.torch_cuda else 13}]"'
+
+
+def _gpu(facts: Facts) -> Finding:
+    if facts.gpu is None:
+        return why_no_gpu(facts)
+    if facts.gpu_fault is None:
+        return Finding(Level.OK, "GPU", f"The same kernel gave the right result on {facts.gpu}.")
+    if facts.torch_cuda is None:
+        fix = "numba.cuda runs on NVIDIA GPUs only, and this torch is built for another kind."
+    else:
+        fix = f"NVIDIA's compiler must match torch's CUDA {facts.torch_cuda[0]}:\n{_compiler_fix(facts)}"
+    text = f"torch sees {facts.gpu}, but the launch failed. {facts.gpu_fault}"
+    return Finding(Level.FAILURE, "GPU", text, f"{fix}\n{_USE_THE_CPU}")
+
+
+def _nvidia_compiler(facts: Facts) -> Finding:
+    topic, loss = "CUDA compiler", "inspect_kernel shows memory sectors, but no registers or instructions."
+    if facts.nvidia_compiler_fault is None:
+        return Finding(Level.OK, topic, "NVIDIA's compiler made a cubin.")
+    if facts.platform == "darwin":
+        return Finding(Level.NOTE, topic, f"There is none for macOS, so {loss}")
+    cause = facts.nvidia_compiler_fault if "numba_cuda" in facts.versions else "numba-cuda is not installed."
+    return Finding(Level.NOTE, topic, f"Without it, {loss}\n{cause}", _compiler_fix(facts))
+
+
+def _cxx(facts: Facts) -> Finding:
+    topic, loss = "C++ compiler", "so torch.compile cannot build CPU code."
+    if not facts.has_cxx:
+        fix = {
+            "darwin": "xcode-select --install",
+            "win32": "Install Visual Studio's C++ Build Tools, and start from their x64 command prompt.",
+        }.get(facts.platform, "Install g++, for example: sudo apt install g++")
+        return Finding(Level.NOTE, topic, f"{facts.cxx} is not on PATH, {loss}", fix)
+    if not facts.has_python_headers:
+        fix = "Install Python's headers, for example: sudo apt install python3-dev"
+        return Finding(Level.NOTE, topic, f"Python.h is missing, {loss}", fix)
+    return Finding(Level.OK, topic, f"torch.compile has {facts.cxx}.")
+
+
+def _missing(facts: Facts, *names: str) -> list[str]:
+    return [name for name in names if name not in facts.versions]
+
+
+def _jupyter(facts: Facts) -> Finding:
+    if missing := _missing(facts, "jupyterlab", "ipykernel"):
+        text = f"Without {' and '.join(missing)}, `labkit start` cannot open the lessons."
+        return Finding(Level.WARNING, "JupyterLab", text, f"pip install {' '.join(missing)}")
+    return Finding(Level.OK, "JupyterLab", facts.versions["jupyterlab"])
+
+
+def _widgets(facts: Facts) -> Finding:
+    if missing := _missing(facts, "ipywidgets", "jupyterlab_widgets"):
+        text = f"Without {' and '.join(missing)}, plots have no sliders and no Stop button."
+        return Finding(
+            Level.WARNING, "widgets", text, f"pip install {' '.join(missing)}\nRestart JupyterLab."
+        )
+    if () < _release(facts.versions["ipywidgets"]) < (8, 1):
+        text = f"ipywidgets {facts.versions['ipywidgets']} is older than the kit supports."
+        return Finding(Level.WARNING, "widgets", text, 'pip install "ipywidgets>=8.1"\nRestart JupyterLab.')
+    return Finding(Level.OK, "widgets", f"ipywidgets {facts.versions['ipywidgets']}")

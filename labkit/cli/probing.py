@@ -1,0 +1,123 @@
+"""Finding out what works here. Any package may be missing or broken, so each is imported on its own."""
+
+import contextlib
+import ctypes
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_IMPORTED = ("numpy", "torch", "numba", "numba.cuda", "matplotlib")
+_LOOKED_FOR = ("numba_cuda", "ase", "jupyterlab", "ipykernel", "ipywidgets", "jupyterlab_widgets")
+
+
+@dataclass
+class Facts:
+    """A fault is an error's first line, and None where nothing went wrong."""
+
+    platform: str
+    versions: dict[str, str] = field(default_factory=dict)  # Of what is installed, by import name.
+    import_faults: dict[str, str] = field(default_factory=dict)
+    driver_cuda: tuple[int, int] | None = None  # The newest CUDA that NVIDIA's driver supports.
+    torch_cuda: tuple[int, int] | None = None  # The CUDA that torch was built for.
+    gpu: str | None = None
+    visible_devices: str | None = None
+    launched: bool = False
+    cpu_fault: str | None = None
+    gpu_fault: str | None = None
+    nvidia_compiler_fault: str | None = None
+    cxx: str = "g++"
+    has_cxx: bool = False
+    has_python_headers: bool = False
+
+
+def gather() -> Facts:
+    facts = Facts(sys.platform, driver_cuda=driver_cuda())
+    facts.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    # The compiler that torch.compile calls for CPU tensors.
+    facts.cxx = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    facts.has_cxx = shutil.which(facts.cxx) is not None
+    facts.has_python_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    for name in (*_IMPORTED, *_LOOKED_FOR):
+        if "." not in name and importlib.util.find_spec(name):
+            facts.versions[name] = _version(name)
+    for name in _IMPORTED:
+        if name.partition(".")[0] not in facts.import_faults and (
+            fault := _fault(importlib.import_module, name)
+        ):
+            facts.import_faults[name] = fault
+    if not facts.import_faults.keys() - {"matplotlib"}:
+        _try_kernels(facts)
+    return facts
+
+
+def _try_kernels(facts: Facts) -> None:
+    import torch
+
+    if torch.version.cuda:
+        major, minor = torch.version.cuda.split(".")[:2]
+        facts.torch_cuda = int(major), int(minor)
+    facts.launched = True
+    facts.cpu_fault = _fault(launch_a_kernel, "cpu")
+    facts.nvidia_compiler_fault = _nvidia_compiler_fault()
+    if torch.cuda.is_available():
+        facts.gpu = "the GPU"
+        with contextlib.suppress(RuntimeError):  # The launch below reports the same fault.
+            facts.gpu = torch.cuda.get_device_name()
+        facts.gpu_fault = _fault(launch_a_kernel, "cuda")
+
+
+def _fault(action: Callable[..., Any], *args: Any) -> str | None:
+    try:
+        action(*args)
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+    return None
+
+
+def _version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "(unknown version)"
+
+
+def driver_cuda() -> tuple[int, int] | None:
+    version = ctypes.c_int()
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        failed = driver.cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return None
+    return None if failed or not version.value else (version.value // 1000, version.value % 1000 // 10)
+
+
+def launch_a_kernel(device: str) -> None:
+    import torch
+    from numba import cuda
+
+    from labkit.runtime import launch
+
+    @cuda.jit
+    def add_index(x: Any, out: Any) -> None:
+        i = cuda.grid(1)
+        if i < x.size:
+            out[i] = x[i] + i
+
+    x = torch.arange(1000, dtype=torch.float32, device=device)
+    out = torch.zeros_like(x)
+    launch(add_index, 8, 128, x, out)
+    if not torch.equal(out, 2 * x):
+        raise ArithmeticError("the kernel ran, but its result is wrong")
+
+
+def _nvidia_compiler_fault() -> str | None:
+    name = "labkit.inspecting.compiling"
+    return _fault(importlib.import_module, name) or sys.modules[name].compiler_fault()
