@@ -23,6 +23,7 @@ _HOMES = {
     "from_jagged": "batching",
     "measure": "measuring",
     "sweep": "widgets",
+    "plot_benchmarks": "widgets.benchmarks",
     "check": "checking",
     "trace": "inspecting",
     "inspect_kernel": "inspecting",

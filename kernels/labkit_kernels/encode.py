@@ -25,7 +25,7 @@ ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
 
 @device_function
 def locate(u: Any, size: int) -> tuple[Any, Any, Any]:
-    """Along one axis: whether `u` is near any cell, the index of the cell above it, and that cell's weight."""
+    """Along one axis: whether `u` is near any cell, the cell above it, and that cell's weight."""
     radius = HALF * np.float32(size - 1)
     # One more than the usual position, so that truncation is a floor.
     position = u * radius + (radius + ONE)
@@ -159,7 +159,7 @@ def coordinate_gradient(
 ) -> None:
     """Adds into whichever gradients are not empty. `lanes` threads share the points of one item and grid.
 
-    Every point adds to the same 12 affine entries, so a thread sums its points first and then issues 12 atomics.
+    Every point adds to the same 12 affine entries, so a thread sums its points before its 12 atomics.
     """
     job, lane = divmod(cuda.grid(1), lanes)
     b, g = divmod(job, grids.shape[1])

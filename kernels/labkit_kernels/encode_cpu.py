@@ -1,8 +1,8 @@
-"""The encoder's kernels, reordered for a CPU's caches and vector units. Arrays are as in `encode`, contiguous.
+"""The encoder's kernels, reordered for a CPU. Arrays are as in `encode`, and contiguous.
 
-A job takes two channels of one grid and copies them, interleaved, into a zero-padded table that stays in cache.
-It then walks the points in tiles: one vectorised loop finds cells and weights, and a second loads four values
-at a time (two channels of two neighbouring cells), with no branch, since the padding stands in for missing corners.
+A job copies two channels of one grid, interleaved, into a zero-padded table that stays in cache. It then
+walks the points in tiles. One vectorised loop finds cells and weights. A second loads four values at a time
+(two channels of two neighbouring cells), with no branch, since the padding stands in for missing corners.
 
 `members[row]` lists the batch items that use a row of `grids`. When there are fewer tables than cores,
 `splits` jobs share the tiles of each.
@@ -255,7 +255,7 @@ def coordinate_gradient(
     first: int, last: int, points: Any, affines: Any, grids: Any, grad_out: Any, rows: Any, members: Any,
     splits: int, grad_points: Any, grad_affines: Any,
 ) -> None:  # fmt: skip
-    """Many jobs add to one point or affine, so here a range is of parts, each with its own zeroed gradients."""
+    """Many jobs add to one point or affine, so the range is of parts, each with its own zeroed sums."""
     channels, shape, n = grids.shape[2], grids.shape[3:], grad_out.shape[2]
     table, tiles = new_table(shape, grad_out.dtype), (n + TILE - 1) // TILE
     cells, fractions = np.empty(TILE, np.uint32), np.empty(3 * TILE, points.dtype)

@@ -1,7 +1,7 @@
 """CUDA kernels for the Lennard-Jones energy of each segment, and its first two derivatives.
 
-`positions` is `(B, T, 3)`. One thread takes one atom and visits the rest of its segment, so no pair is ever stored.
-With `s = (sigma / r)**6`, a pair's energy is `4 * epsilon * s * (s - 1)`.
+`positions` is `(B, T, 3)`. One thread takes one atom and visits the rest of its segment, so no pair is
+ever stored. With `s = (sigma / r)**6`, a pair's energy is `4 * epsilon * s * (s - 1)`.
 """
 
 from typing import Any

@@ -20,7 +20,7 @@ pair_slope = cpu_helper(pair_energy.pair_slope)
 
 @cpu_helper
 def load_atoms(flat: Any, first: int, count: int, scratch: Any) -> tuple[Any, Any, Any]:
-    """x, y and z of up to `LANES` atoms. Spare lanes hold later atoms or stale values, and are masked later."""
+    """x, y and z of up to `LANES` atoms. Spare lanes hold other values, which the caller masks."""
     if 3 * (first + LANES) <= len(flat):
         for k in range(LANES):  # A constant length compiles to a few shuffles.
             for axis in range(3):

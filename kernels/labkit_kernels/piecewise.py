@@ -16,7 +16,7 @@ KNOTS, VALUES = 0, 1
 
 @device_function
 def line_through(knots: Any, values: Any, piece: int, x: Any) -> tuple[Any, Any, Any]:
-    """At `x`: the piece's value, its slope, and how far along it `x` lies (outside 0 to 1 on an end piece)."""
+    """At `x`: the piece's value, its slope, and how far along it `x` lies (0 to 1, if inside)."""
     width, rise = knots[piece + 1] - knots[piece], values[piece + 1] - values[piece]
     along = (x - knots[piece]) / width
     return values[piece] + along * rise, rise / width, along

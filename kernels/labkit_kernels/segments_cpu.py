@@ -23,7 +23,7 @@ def sum_of_run(flat: Any, start: int, stop: int) -> float:
 
 
 @cpu_helper
-def reduce_column(flat: Any, start: int, length: int, step: int, mode: int) -> float:
+def reduce_column(flat: Any, start: int, length: int, step: int, mode: int) -> Any:
     if mode == MAX:
         best = LOWEST
         for t in range(length):

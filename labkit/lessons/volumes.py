@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def marschner_lobb(points: Tensor) -> Tensor:
-    """Marschner and Lobb's 1994 test signal, `(..., 3)` -> `(...)` in [0, 1]: ripples that punish interpolation."""
+    """Marschner and Lobb's 1994 test signal, `(..., 3)` -> `(...)` in [0, 1]. Its ripples are hard."""
     frequency, ripple = 6, 0.25
     x, y, z = points.unbind(-1)
     rings = torch.cos(2 * math.pi * frequency * torch.cos(math.pi * torch.hypot(x, y) / 2))
@@ -30,7 +30,7 @@ def lattice(size: int) -> Tensor:
 
 
 def orbital_points(count: int) -> Tensor:
-    """`(count, 3)` points drawn where the hydrogen orbital is dense, as an adaptive sampler would draw them."""
+    """`(count, 3)` points drawn where the hydrogen orbital is dense, as an adaptive sampler would."""
     size = 48
     cells = lattice(size).flatten(0, 2)
     chosen = torch.multinomial(hydrogen_orbital(cells), count, replacement=True)

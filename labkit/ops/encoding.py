@@ -16,9 +16,9 @@ MAX_AXIS = 2**22
 def encode(points: Tensor, rotations: Tensor, scales: Tensor, translations: Tensor, grids: Tensor) -> Tensor:
     """Look each point up in G grids: `(N,3)`, `(G,4)`, `(G,3)`, `(G,3)`, `(G,C,D,H,W)` -> `(N, G*C)`.
 
-    Grid g is read at `u = R(rotations[g]) @ (scales[g] * point) + translations[g]`, as `grid_sample` reads it with
-    `align_corners=True` and zero padding. Quaternions are `(x, y, z, w)` and are normalised here.
-    The result is a transposed view. It has the dtype of `grids`, or of the autocast region unless it is float64.
+    Grid g is read at `u = R(rotations[g]) @ (scales[g] * point) + translations[g]`, as `grid_sample` reads
+    it with `align_corners=True` and zero padding. Quaternions are `(x, y, z, w)` and are normalised here.
+    The result is a transposed view, in the dtype of `grids` or of the autocast region. float64 is left alone.
     """
     require_tensors(points=points, rotations=rotations, scales=scales, translations=translations, grids=grids)
     require_shape("points", points, "N", 3)
@@ -33,12 +33,11 @@ def encode(points: Tensor, rotations: Tensor, scales: Tensor, translations: Tens
     points, rotations, scales, translations = full_precision(
         points=points, rotations=rotations, scales=scales, translations=translations
     )
-    if grids.dtype not in SIXTEEN_BIT or points.dtype != torch.float32:
-        if grids.dtype != points.dtype:
-            raise TypeError(
-                f"grids is {grids.dtype}, but points is {points.dtype}. "
-                "Give them one dtype, or use 16-bit grids with float32 for the rest."
-            )
+    if grids.dtype not in (points.dtype, *(SIXTEEN_BIT if points.dtype == torch.float32 else ())):
+        raise TypeError(
+            f"grids is {grids.dtype}, but points is {points.dtype}. "
+            "Give them one dtype, or use 16-bit grids with float32 for the rest."
+        )
     storage = grids.dtype if grids.dtype == torch.float64 else autocast_dtype(grids) or grids.dtype
     if grids.dtype in SIXTEEN_BIT:
         grids = grids.to(storage)
@@ -49,7 +48,7 @@ def encode(points: Tensor, rotations: Tensor, scales: Tensor, translations: Tens
 
 
 def affines_of(rotations: Tensor, scales: Tensor, translations: Tensor) -> Tensor:
-    """`(G, 4, 3)`: the three scaled axes after rotation, then the translation. Autocast would round a matmul."""
+    """`(G, 4, 3)`: the scaled and rotated axes, then the translation. (Autocast would round a matmul.)"""
     length = torch.linalg.vector_norm(rotations, dim=1, keepdim=True)
     unit = (rotations / length.clamp_min(torch.finfo(rotations.dtype).tiny)).unsqueeze(1)
     vector, scalar = unit.split((3, 1), dim=2)

@@ -23,7 +23,7 @@ _PAIR_TYPES = dict(
 
 # A thread reads its point once for this many grids. With more, the grids in use would outgrow the L2 cache.
 _GRIDS_PER_THREAD = 4
-# With fewer points than one for this many cells, copying a grid into a better layout costs more than it saves.
+# With more cells than this for each point, copying a grid into a better layout costs more than it saves.
 _CELLS_PER_POINT = 48
 # The tuned kernels index their padded table with 32 bits.
 _MAX_TABLE_VALUES = 2**31

@@ -21,10 +21,11 @@ from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned
 def pair_energy(
     positions: Tensor, offsets: Tensor, sigma: float | Tensor = 1.0, epsilon: float | Tensor = 1.0
 ) -> Tensor:
-    """Sum `4 * epsilon * ((sigma/r)**12 - (sigma/r)**6)` over each segment's pairs: `(T, 3)`, `(B+1,)` -> `(B,)`.
+    """The Lennard-Jones energy of each segment: `(T, 3)`, `(B+1,)` -> `(B,)`.
 
+    Each pair adds `4 * epsilon * ((sigma/r)**12 - (sigma/r)**6)`. Under autocast it runs in float32.
     There is no cutoff, so time grows with pairs; memory grows with atoms. It is twice differentiable.
-    `sigma` and `epsilon` are numbers, or 0-d tensors to be learned or vmapped. Under autocast it runs in float32.
+    `sigma` and `epsilon` are numbers, or 0-d tensors to be learned or vmapped.
     """
     learned = {name: v for name, v in (("sigma", sigma), ("epsilon", epsilon)) if isinstance(v, Tensor)}
     require_tensors(positions=positions, offsets=offsets, **learned)
@@ -33,7 +34,7 @@ def pair_energy(
     for name, value in learned.items():
         require_shape(name, value)
     (positions,) = full_precision(positions=positions)
-    # The energy depends on positions / sigma and is linear in epsilon, so autograd can take tensors from here.
+    # The energy depends on positions / sigma and is linear in epsilon, so tensors need no kernel.
     if isinstance(sigma, Tensor):
         positions, sigma = positions / sigma, 1.0
     fixed_epsilon = 1.0 if isinstance(epsilon, Tensor) else finite_number("epsilon", epsilon)

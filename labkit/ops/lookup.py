@@ -124,7 +124,7 @@ _GRADIENT = Primitive(
     "piecewise's gradient",
     allocate_gradients,
     _backward,
-    "piecewise has no second derivative. For one, write it with torch.searchsorted and gather, as in lesson 3.",
+    "piecewise has no second derivative. For one, use torch.searchsorted and gather, as in lesson 3.",
 )
 _PIECEWISE = Primitive(
     "piecewise",

@@ -122,7 +122,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError(
-            f"{ctx.call.name} has no forward-mode derivative. Use reverse mode: backward, grad, vjp or jacrev."
+            f"{ctx.call.name} has no forward-mode derivative. Use backward, grad, vjp or jacrev."
         )
 
     @staticmethod

@@ -34,8 +34,8 @@ def sample_rays(
     """Sample rays inside a box: `(R, 3)` twice, `(3,)` twice -> `points (T, 3)`, `offsets (R+1,)`.
 
     Samples lie along the unit direction at `t_enter + (j + 0.5) * step < t_exit`, with `t_enter >= 0`.
-    A ray that misses, or has a NaN or infinite coordinate, has none. It is not differentiable and has no vmap rule.
-    Under autocast it runs in float32.
+    A ray that misses, or has a NaN or infinite coordinate, has none.
+    It is not differentiable and has no vmap rule. Under autocast it runs in float32.
     """
     named = {"origins": origins, "directions": directions, "box_min": box_min, "box_max": box_max}
     require_tensors(**named)
@@ -81,8 +81,9 @@ def _count(
         origins.is_cpu and size > _ALWAYS_FITS_BYTES and size > available_memory()
     ):
         raise ValueError(
-            f"step = {call.options[0]:g} gives at least {total:,} samples ({size / 2**30:,.1f} GiB). They must fit in "
-            f"memory and number under {kernels.MAX_SAMPLES:,}. Use a larger step, or fewer rays at a time."
+            f"step = {call.options[0]:g} gives at least {total:,} samples ({size / 2**30:,.1f} GiB). "
+            f"They must fit in memory and number under {kernels.MAX_SAMPLES:,}. "
+            "Use a larger step, or fewer rays at a time."
         )
 
 

@@ -21,7 +21,7 @@ def require_tensors(**named: Any) -> None:
             raise TypeError(f"{name} must be a dense tensor, but has layout {value.layout}. Use .to_dense().")
         if value.device != first.device:
             raise ValueError(
-                f"{name} is on {value.device}, but {first_name} is on {first.device}. Move them to one device."
+                f"{name} is on {value.device}, but {first_name} is on {first.device}. Use one device."
             )
     if not (first.is_cpu or first.is_cuda):
         raise ValueError(f"{first_name} must be on the CPU or a CUDA device, but is on {first.device}.")
@@ -54,14 +54,18 @@ def full_precision(**named: Tensor) -> list[Tensor]:
             raise TypeError(f"{name} must be float32 or float64, but is {tensor.dtype}. Use {name}.float().")
         if tensors and tensor.dtype != tensors[0].dtype:
             raise TypeError(
-                f"{name} is {tensor.dtype}, but {next(iter(named))} is {tensors[0].dtype}. Give them one dtype."
+                f"{name} is {tensor.dtype}, but {next(iter(named))} is {tensors[0].dtype}. Use one dtype."
             )
         tensors.append(tensor)
     return tensors
 
 
 def finite_number(name: str, value: Any, *, positive: bool = False) -> float:
-    if isinstance(value, str | bytes | bool) or not hasattr(value, "__float__") or getattr(value, "ndim", 0):
+    if (
+        isinstance(value, str | bytes | bool)
+        or not hasattr(value, "__float__")
+        or getattr(value, "ndim", 0) > 0
+    ):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     number = float(value)
     if not math.isfinite(number) or (positive and number <= 0):

@@ -46,7 +46,7 @@ def convert_arguments(
                 arg = as_array(arg.detach())
             except (RuntimeError, TypeError) as error:
                 raise RuntimeError(
-                    f"argument {position} of {kernel_name} has no plain memory to hand to a kernel ({error}). "
+                    f"argument {position} of {kernel_name} has no plain memory for a kernel ({error}). "
                     "Under vmap or torch.func.grad a tensor is a wrapper: launch from the forward of an "
                     "autograd.Function, give it a vmap rule, and give its backward kernel a Function too."
                 ) from None

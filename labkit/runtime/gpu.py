@@ -1,5 +1,6 @@
 """Launching on the tensors' GPU and torch's current stream."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +17,16 @@ def _device_array(tensor: torch.Tensor) -> Any:
     return cuda.as_cuda_array(tensor, sync=False)
 
 
+@functools.lru_cache(256)
+def _numba_stream(device_index: int, handle: int) -> Any:
+    # Kept, because numba files its launch configurations under the stream object.
+    return cuda.external_stream(handle)
+
+
 def launch_on_gpu(kernel: Any, grid: Dim3, block: Dim3, args: Sequence[Any], device: torch.device) -> None:
     # numba would use device 0 and stream 0, and backward runs on a thread where neither was ever chosen.
     with torch.cuda.device(device), cuda.gpus[device.index]:
-        stream = cuda.external_stream(torch.cuda.current_stream(device).cuda_stream)
+        stream = _numba_stream(device.index, torch.cuda.current_stream(device).cuda_stream)
         arrays = convert_arguments(kernel.py_func.__name__, args, _device_array)
         kernel[grid, block, stream](*arrays)
 

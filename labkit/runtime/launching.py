@@ -63,7 +63,7 @@ def _reason_to_simulate(kernel: Any, known: _Known, arrays: list[Any]) -> str | 
 def launch(kernel: Any, blocks: Extent, threads: Extent, *args: Any) -> None:
     """Run a `@cuda.jit` kernel on whatever its tensors are on.
 
-    CUDA tensors use their GPU and torch's current stream. CPU tensors use the same source compiled for the CPU,
+    CUDA tensors use their GPU and torch's current stream. CPU tensors use the same source, compiled
     with bounds checks, or numba's simulator if the kernel has barriers, shared memory or float16 arrays.
     `blocks` and `threads` are ints or tuples of up to three; `args` are tensors and numbers.
     """

@@ -42,7 +42,7 @@ def worker_count() -> int:
 def _openmp_parallel() -> Any:
     """The entry point of torch's OpenMP pool, where torch uses GNU's.
 
-    That pool's threads spin for milliseconds after each torch op, so a second pool would fight them for cores.
+    Its threads spin for milliseconds after each torch op, so a second pool would fight them for cores.
     """
     try:
         parallel = ctypes.CDLL(None).GOMP_parallel
@@ -57,11 +57,11 @@ def _python_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(usable_cores(), thread_name_prefix="labkit")
 
 
-def run_ranges(run: Callable[[int, int], None], count: int, expected_seconds: float) -> int:
-    """Call `run(first, last)` on ranges that cover `range(count)`; return the number of workers used."""
+def run_ranges(run: Callable[[int, int], None], count: int, expected_seconds: float) -> None:
+    """Call `run(first, last)` on ranges that cover `range(count)`, on several cores if that pays."""
     if expected_seconds < _WORTH_SHARING_SECONDS or count < 2:
         run(0, count)
-        return 1
+        return
     workers = min(worker_count(), count)
     wanted = workers if expected_seconds < 10 * _WORTH_SHARING_SECONDS else workers * _RANGES_PER_WORKER
     pieces = min(count, max(wanted, int(expected_seconds / _RANGE_SECONDS)))
@@ -86,4 +86,3 @@ def run_ranges(run: Callable[[int, int], None], count: int, expected_seconds: fl
         wait(others)
     if errors:
         raise errors[min(errors)]
-    return workers

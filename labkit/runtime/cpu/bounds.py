@@ -21,8 +21,9 @@ class OutOfRange(IndexError):
 def describe_fault(kernel_name: str, site: str, fault: np.ndarray) -> str:
     *position, axis, index, size = fault.tolist()
     return (
-        f"kernel {kernel_name}, thread {tuple(position[:3])} of block {tuple(position[3:])}: index {index} is "
-        f"out of range for axis {axis} (size {size}) of {site}. A GPU would touch other memory and say nothing. "
+        f"kernel {kernel_name}, thread {tuple(position[:3])} of block {tuple(position[3:])}: "
+        f"index {index} is out of range for axis {axis} (size {size}) of {site}. "
+        "A GPU would touch other memory and say nothing. "
         "The last block usually has spare threads: guard them with `if i < n`."
     )
 

@@ -1,5 +1,6 @@
 """Running a translated kernel: threads one after another, blocks spread over cores."""
 
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -19,13 +20,14 @@ from labkit.runtime.rebinding import rebind
 from labkit.runtime.workers import run_ranges
 
 _PLACEHOLDER: Any = object()
+_FIRST_GUESS_SECONDS = 2e-8
 
 
 def _run_blocks(first: int, last: int, fault: Any, grid: Any, block: Any, args: Any) -> None:
     # The masks change no value. They tell LLVM that indices are small and not negative.
     grid_dim = Dim3(grid[0] & 0x7FFFFFFF, grid[1] & 0xFFFF, grid[2] & 0xFFFF)
     block_dim = Dim3(block[0] & 0x7FF, block[1] & 0x7FF, block[2] & 0x7F)
-    address = np.int64(fault.ctypes.data)
+    address: Any = np.int64(fault.ctypes.data)
     for flat in range(first, last):
         row = flat // grid_dim.x
         block_idx = Dim3(
@@ -53,25 +55,26 @@ class CompiledKernel:
         self.seconds_per_thread = 0.0
 
     def __call__(self, grid: geometry.Dim3, block: geometry.Dim3, args: Sequence[Any]) -> None:
-        packed = tuple(args)
+        packed, paces = tuple(args), []
 
         def run(first: int, last: int) -> None:
-            fault = np.empty(FAULT_FIELDS, np.int64)
+            fault, start = np.empty(FAULT_FIELDS, np.int64), time.perf_counter()
             try:
                 self.run_blocks(first, last, fault, grid, block, packed)
             except OutOfRange as error:
                 raise IndexError(describe_fault(self.name, error.args[0], fault)) from None
             except NumbaError as error:
                 raise TypeError(self._explain(error, packed)) from None
+            paces.append((time.perf_counter() - start) / max(last - first, 1))
 
-        blocks = grid[0] * grid[1] * grid[2]
-        threads = blocks * block[0] * block[1] * block[2]
+        blocks, block_size = math.prod(grid), math.prod(block)
         if not self.seconds_per_thread:
-            run(0, 0)  # Compile on this thread, and outside the timing.
-            self.seconds_per_thread = 1e-7
-        start = time.perf_counter()
-        workers = run_ranges(run, blocks, self.seconds_per_thread * threads)
-        self.seconds_per_thread = (time.perf_counter() - start + 1e-9) * workers / threads
+            run(0, 0)  # Compile on this thread.
+            paces.clear()
+        run_ranges(run, blocks, (self.seconds_per_thread or _FIRST_GUESS_SECONDS) * blocks * block_size)
+        # The quickest range, not the whole launch: on a busy machine, waiting for a core would pass for work,
+        # and even tiny launches would go on being shared.
+        self.seconds_per_thread = max(min(paces) / block_size, 1e-12)
 
     def _explain(self, error: Exception, args: tuple[Any, ...]) -> str:
         """numba's complaint about the kernel itself, without the layers that the driver adds."""

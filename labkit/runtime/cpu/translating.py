@@ -30,11 +30,11 @@ _THREAD = "labkit_thread"
 _TAKE_THREAD = {"cuda.grid": thread.grid, "cuda.gridsize": thread.gridsize}
 _NEED_SIMULATOR = ("cuda.shared.array", "cuda.syncthreads")
 _NAMESPACES = {"cuda", *(f"cuda.{name}" for name in NAMESPACES)}
-_UNKNOWN = object()
+_UNKNOWN: Any = object()
 
 
 class NeedsSimulator(Exception):
-    """The kernel's threads cooperate, so they cannot run one after another. The argument names the feature."""
+    """The kernel's threads cooperate, so they cannot run one after another. Carries the feature."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class _Rewrite:
             return ir.Global(path, replacement, loc)
         raise NotImplementedError(
             f"{self.function.__name__} uses {path} (line {loc.line}), which has no CPU version. If the name "
-            "is spelled right, it needs CUDA tensors: warp-level, libdevice and fp16 functions run only on a GPU."
+            "is spelled right, it needs CUDA tensors: warp, libdevice and fp16 functions need a GPU."
         )
 
     def _call(self, call: Any) -> Any:

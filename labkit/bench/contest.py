@@ -1,0 +1,57 @@
+"""One row of the benchmark: a piece of work, and the ways of doing it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+LABKIT, EAGER, COMPILED, JAX = "labkit", "eager", "torch.compile", "JAX"
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    # Sizes are divided by this, for a trial run or a small machine.
+    shrink: int = 1
+    compile: bool = True
+    jax: bool = True
+
+    def sized(self, count: int) -> int:
+        return max(1, count // self.shrink)
+
+
+@dataclass
+class Entry:
+    call: Callable[[], Any]
+    # Puts the result in the common layout. It is not timed, so each peer returns the layout that suits it.
+    to_common: Callable[[Any], Any] = lambda result: result
+    # False where the allocator is not one that `measure` sees.
+    memory_is_visible: bool = True
+
+
+@dataclass
+class Contest:
+    """The first entry is labkit's, and the rest are its baselines."""
+
+    name: str
+    items: int
+    unit: str
+    entries: dict[str, Entry] = field(default_factory=dict)
+    # Inputs read once and outputs written once: the least traffic that any method needs.
+    least_bytes: int | None = None
+    tolerance: float | None = None
+
+    def add(self, name: str, function: Callable[..., Any], *args: Any) -> "Contest":
+        self.entries[name] = Entry(lambda: function(*args))
+        return self
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # A fresh start for each size, so that it gets static shapes and never meets the recompilation limit.
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def total_bytes(*tensors: torch.Tensor) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

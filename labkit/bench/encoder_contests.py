@@ -1,0 +1,102 @@
+"""`encode` against native PyTorch and JAX, in 16 bits, at other shapes, and under vmap."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from labkit.bench.contest import COMPILED, EAGER, JAX, LABKIT, Contest, Setup, compiled, total_bytes
+from labkit.lessons.encoders import encoder_parameters, native_encode
+from labkit.ops import encode
+
+Size = int | tuple[int, int, int]
+
+
+def encoder_inputs(setup: Setup, grids: int, channels: int, size: Size, points: int) -> list[Tensor]:
+    tensors = torch.rand(setup.sized(points), 3) * 2 - 1, *encoder_parameters(grids, channels, size)
+    return [tensor.to(setup.device) for tensor in tensors]
+
+
+def _title(args: list[Tensor]) -> str:
+    grids, channels, *shape = args[4].shape
+    cells = f"{shape[0]}^3" if len(set(shape)) == 1 else "x".join(map(str, shape))
+    return f"G={grids}, C={channels}, {cells}, {len(args[0]):,} points"
+
+
+def _with_grid_gradient(function: Callable[..., Tensor]) -> Callable[..., Any]:
+    def run(*args: Tensor) -> tuple[Tensor, Tensor]:
+        *pose, grids, upstream = args
+        features = function(*pose, grids := grids.detach().requires_grad_())
+        return features.detach(), torch.autograd.grad(features, grids, upstream)[0]
+
+    return run
+
+
+def _against_native(setup: Setup, args: list[Tensor], backward: bool = False) -> Contest:
+    points, grids = args[0], args[4]
+    upstream = [points.new_empty(len(points), grids.shape[0] * grids.shape[1]).normal_()] if backward else []
+    traffic = total_bytes(*args) + 4 * len(points) * grids.shape[0] * grids.shape[1]
+    name = f"encode {'forward and grid gradient' if backward else 'forward'}, {_title(args)}"
+    contest = Contest(name, len(points), "points", least_bytes=traffic * (1 + backward))
+    functions = {LABKIT: encode, EAGER: native_encode} | (
+        {COMPILED: compiled(native_encode)} if setup.compile else {}
+    )
+    for label, function in functions.items():
+        contest.add(label, _with_grid_gradient(function) if backward else function, *args, *upstream)
+    if setup.jax:
+        from labkit.bench import jax_peers
+
+        contest.entries[JAX] = jax_peers.encode(*args, *upstream)
+    return contest
+
+
+def headline(setup: Setup) -> Iterator[Contest]:
+    for sizes in [(64, 2, 8, 2**17), (32, 2, 64, 2**18)]:
+        for backward in (False, True):
+            yield _against_native(setup, encoder_inputs(setup, *sizes), backward)
+
+
+def other_shapes(setup: Setup) -> Iterator[Contest]:
+    shapes: list[tuple[int, int, Size, int]] = [(16, channels, 24, 2**16) for channels in (1, 3, 4, 8)]
+    shapes += [(1, 2, 64, 2**19), (16, 2, (5, 96, 33), 2**16), (32, 2, 64, 2**10)]
+    for sizes in shapes:
+        for backward in (False, True):
+            yield _against_native(
+                replace(setup, compile=False, jax=False), encoder_inputs(setup, *sizes), backward
+            )
+
+
+def _sixteen_bit(args: list[Tensor]) -> Iterator[Contest]:
+    for dtype in (torch.float16, torch.bfloat16):
+        name = f"encode forward, {str(dtype).removeprefix('torch.')} grids, {_title(args)}"
+        traffic = (
+            args[0].nbytes + args[4].nbytes // 2 + 2 * len(args[0]) * args[4].shape[0] * args[4].shape[1]
+        )
+        contest = Contest(name, len(args[0]), "points", least_bytes=traffic)
+        yield contest.add(LABKIT, encode, *args[:4], args[4].to(dtype)).add(
+            "labkit in float32", encode, *args
+        )
+
+
+def half_precision(setup: Setup) -> Iterator[Contest]:
+    yield from _sixteen_bit(encoder_inputs(setup, 32, 2, 64, 2**18))
+
+
+def forum(setup: Setup) -> Iterator[Contest]:
+    """The size of the question behind lesson 6. It needs about 16 GB."""
+    args = encoder_inputs(setup, 32, 2, 64, 2**23)
+    for backward in (False, True):
+        yield _against_native(replace(setup, jax=False), args, backward)
+    yield from _sixteen_bit(args)
+
+
+def ensemble(setup: Setup) -> Iterator[Contest]:
+    members = [encoder_inputs(replace(setup, shrink=1), 2, 2, 4, 32) for _ in range(setup.sized(256))]
+    stacked = [torch.stack(column) for column in zip(*members, strict=True)]
+    contest = Contest(
+        f"folded vmap rule: {len(members)} encoders, {_title(members[0])}", len(members), "encoders"
+    )
+    contest.add(LABKIT, torch.vmap(encode), *stacked)
+    yield contest.add("looped Function", lambda: torch.stack([encode(*member) for member in members]))

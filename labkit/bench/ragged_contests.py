@@ -1,0 +1,120 @@
+"""The ragged ops against pair lists, torch's own reductions, and the per-molecule loop."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from labkit.batching import batch_index_from, offsets_from_lengths, ragged_vmap
+from labkit.bench.contest import COMPILED, EAGER, JAX, LABKIT, Contest, Setup, compiled, total_bytes
+from labkit.lessons.molecules import clusters, g2_molecules
+from labkit.ops import pair_energy, sample_rays, segment_reduce
+
+
+def molecule_inputs(setup: Setup, count: int) -> list[Tensor]:
+    return [tensor.to(setup.device) for tensor in clusters(setup.sized(count), skew=0.5)]
+
+
+def _from_pair_list(positions: Tensor, first: Tensor, second: Tensor, owners: Tensor, count: int) -> Tensor:
+    s = (positions.index_select(0, first) - positions.index_select(0, second)).square().sum(
+        1
+    ).reciprocal() ** 3
+    return positions.new_zeros(count).index_add_(0, owners, 4 * s * (s - 1))
+
+
+def against_pair_list(setup: Setup) -> Iterator[Contest]:
+    positions, offsets = molecule_inputs(setup, 2048)
+    spans = zip(offsets.tolist(), offsets.diff().tolist(), strict=False)
+    first, second = torch.cat([start + torch.triu_indices(n, n, 1) for start, n in spans], 1).to(setup.device)
+    count = len(offsets) - 1
+    prebuilt = positions, first, second, batch_index_from(offsets)[first], count
+    name = f"pair_energy, {count:,} molecules, {len(first):,} pairs, against a prebuilt pair list"
+    contest = Contest(name, count, "molecules", least_bytes=total_bytes(positions, offsets) + 4 * count)
+    contest.add(LABKIT, pair_energy, positions, offsets).add(EAGER, _from_pair_list, *prebuilt)
+    if setup.compile:
+        contest.add(COMPILED, compiled(_from_pair_list), *prebuilt)
+    if setup.jax:
+        from labkit.bench import jax_peers
+
+        contest.entries[JAX] = jax_peers.pair_energy(*prebuilt)
+    yield contest
+
+
+def _index_add(values: Tensor, owners: Tensor, count: int) -> Tensor:
+    return values.new_zeros(count, *values.shape[1:]).index_add_(0, owners, values)
+
+
+def segment_inputs(setup: Setup, segments: int, *features: int) -> list[Tensor]:
+    offsets = offsets_from_lengths(torch.randint(41, (setup.sized(segments),)))
+    return [torch.randn(int(offsets[-1]), *features).to(setup.device), offsets.to(setup.device)]
+
+
+def against_reductions(setup: Setup) -> Iterator[Contest]:
+    for segments, *features in [(2**16,), (2**16, 3), (2**14, 32)]:
+        values, offsets = segment_inputs(setup, segments, *features)
+        prebuilt = values, batch_index_from(offsets), len(offsets) - 1
+        name = f"segment_reduce, sum of {tuple(values.shape)} over {prebuilt[2]:,} segments"
+        contest = Contest(
+            name, len(values), "rows", least_bytes=total_bytes(values, offsets, values[: prebuilt[2]])
+        )
+        contest.add(LABKIT, segment_reduce, values, offsets)
+        contest.add(
+            "torch.segment_reduce", lambda v, o: torch.segment_reduce(v, "sum", offsets=o), values, offsets
+        )
+        contest.add("index_add", _index_add, *prebuilt)
+        if setup.compile:
+            contest.add(COMPILED, compiled(_index_add), *prebuilt)
+        if setup.jax:
+            from labkit.bench import jax_peers
+
+            contest.entries[JAX] = jax_peers.segment_sum(*prebuilt)
+        yield contest
+
+
+def _repeat_rays(
+    origins: Tensor, directions: Tensor, low: Tensor, high: Tensor, step: float
+) -> tuple[Tensor, Tensor]:
+    units = torch.nn.functional.normalize(directions)
+    a, b = (low - origins) / units, (high - origins) / units
+    enter, leave = a.minimum(b).amax(1).clamp_min(0), a.maximum(b).amin(1)
+    counts = ((leave - enter) / step - 0.5).ceil().clamp_min(0).long()
+    offsets, owners = torch.nn.functional.pad(counts.cumsum(0), (1, 0)), torch.repeat_interleave(counts)
+    distances = (
+        enter[owners] + (torch.arange(len(owners), device=owners.device) - offsets[owners] + 0.5) * step
+    )
+    return origins.index_select(0, owners) + distances[:, None] * units.index_select(0, owners), offsets
+
+
+def against_repeats(setup: Setup) -> Iterator[Contest]:
+    # float64, so that both agree on whether a last sample falls just inside the box.
+    origins = torch.randn(setup.sized(2**14), 3, dtype=torch.float64, device=setup.device) * 2
+    args = origins, torch.rand_like(origins) - 0.5 - origins, -origins.new_ones(3), origins.new_ones(3), 0.03
+    points, _ = sample_rays(*args)
+    name = f"sample_rays, {len(origins):,} rays, {len(points):,} samples, float64"
+    contest = Contest(name, len(points), "samples", least_bytes=total_bytes(points, origins, origins))
+    contest.add(LABKIT, sample_rays, *args).add(EAGER, _repeat_rays, *args)
+    yield contest.add(COMPILED, compiled(_repeat_rays), *args) if setup.compile else contest
+
+
+def _molecule_energy(atoms: Tensor) -> Tensor:
+    first, second = torch.triu_indices(len(atoms), len(atoms), 1, device=atoms.device)
+    s = (atoms.index_select(0, first) - atoms.index_select(0, second)).square().sum(1) ** -3
+    return 4 * (s * (s - 1)).sum()
+
+
+def _loop(positions: Tensor, offsets: Tensor) -> Tensor:
+    return torch.stack([_molecule_energy(atoms) for atoms in positions.split(offsets.diff().tolist())])
+
+
+def against_loops(setup: Setup) -> Iterator[Contest]:
+    real = [tensor.to(setup.device) for tensor in g2_molecules(setup.sized(2000))]
+    for name, function, args in [
+        ("pair_energy, {:,} molecules", pair_energy, molecule_inputs(setup, 2048)),
+        ("ragged_vmap, G2 repeated to {:,} molecules", ragged_vmap(_molecule_energy), real),
+    ]:
+        count = len(args[1]) - 1
+        yield (
+            Contest(name.format(count), count, "molecules")
+            .add(LABKIT, function, *args)
+            .add("loop", _loop, *args)
+        )

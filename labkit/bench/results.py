@@ -1,0 +1,69 @@
+"""The saved form of a benchmark run. docs/performance.md describes it."""
+
+import datetime
+import json
+import math
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+FORMAT, VERSION = "labkit-bench", 1
+MAX_FILE_BYTES = 2**22
+
+_PACKAGES = ("vmap-labkit", "torch", "numba", "numba-cuda", "numpy", "jax")
+
+
+def new_run(label: str, hardware: dict[str, Any]) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "label": label,
+        "date": datetime.date.today().isoformat(),
+        "hardware": hardware | {"system": f"{platform.system()} {platform.machine()}"},
+        "versions": versions,
+        "contests": [],
+    }
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 < value < math.inf
+
+
+def _is_complete(contest: Any) -> bool:
+    return (
+        all(isinstance(contest[key], str) for key in ("group", "name", "unit"))
+        and _is_positive(contest["items"])
+        and bool(contest["variants"])
+        and all(isinstance(v["name"], str) and _is_positive(v["seconds"]) for v in contest["variants"])
+    )
+
+
+def load_run(path: str | Path) -> dict[str, Any]:
+    path = Path(path).expanduser()
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} has {size:,} bytes, but a saved run has at most {MAX_FILE_BYTES:,}.")
+    try:
+        # From bytes, json also reads the byte-order marks and UTF-16 that Windows tools write.
+        run = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON ({error}). Use a file from `labkit bench --output`.") from None
+    if not isinstance(run, dict) or run.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a saved run. Use a file from `labkit bench --output`.")
+    if run.get("version") != VERSION:
+        raise ValueError(f"{path} has format version {run.get('version')!r}, not {VERSION}. Upgrade labkit.")
+    try:
+        complete = isinstance(run["label"], str) and all(map(_is_complete, run["contests"]))
+    except (KeyError, TypeError):
+        complete = False
+    if not complete:
+        raise ValueError(
+            f"{path} is damaged: it lacks a label, or a name, count or time in one of its contests."
+        )
+    return run

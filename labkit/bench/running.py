@@ -1,0 +1,82 @@
+"""Running one contest: compare results, then time in turns, then measure memory."""
+
+import subprocess
+import sys
+import time
+from typing import Any
+
+import torch
+
+from labkit.bench.contest import LABKIT, Contest
+from labkit.measuring import compare, memory_bandwidth, peak_bytes
+from labkit.measuring.timing import Stopwatch
+
+ROUNDS = 5
+
+_FIRST_RESULT = """
+import time, torch
+from labkit.lessons.encoders import encoder_parameters
+from labkit.ops import encode
+args = [t.to({device!r}) for t in (torch.rand(4096, 3), *encoder_parameters(4, 2, 8))]
+start = time.perf_counter()
+encode(*args).sum().item()
+print(time.perf_counter() - start)
+"""
+
+
+class ResultsDiffer(Exception):
+    """A baseline computed something else, so no ratio against it would mean anything."""
+
+
+def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
+    """The entries that run, and the error of each baseline that does not (torch.compile needs a compiler)."""
+    expected, names, failures = contest.entries[LABKIT].call(), [LABKIT], {}
+    for name, entry in list(contest.entries.items())[1:]:
+        try:
+            result = entry.to_common(entry.call())
+        except Exception as error:
+            failures[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:160]}"
+            continue
+        if problem := compare(result, expected, contest.tolerance).problem:
+            raise ResultsDiffer(f"{contest.name}: {name} differs from labkit: {problem}.")
+        names.append(name)
+    return names, failures
+
+
+def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> dict[str, Any]:
+    names, failures = _agreeing(contest)
+    watches = {name: Stopwatch(contest.entries[name].call, device) for name in names}
+    # A turn is a burst of samples, not one. Each library's idle threads spin for a moment after its turn,
+    # and with single samples that moment would fall on every sample of the next.
+    for turn in range(1, ROUNDS + 1):
+        for watch in watches.values():
+            start = time.perf_counter()
+            while not watch.has_enough(0, turn) or time.perf_counter() - start < seconds_each / ROUNDS:
+                watch.sample()
+    variants = []
+    for name, watch in watches.items():
+        entry, timing = contest.entries[name], watch.timing
+        traffic = contest.least_bytes
+        variants.append(
+            {
+                "name": name,
+                "seconds": timing.seconds,
+                "quartiles": list(timing.quartiles),
+                "peak_bytes": peak_bytes(entry.call, device=device) if entry.memory_is_visible else None,
+                "bandwidth_share": traffic and traffic / timing.seconds / memory_bandwidth(device),
+            }
+        )
+    return {
+        "name": contest.name,
+        "items": contest.items,
+        "unit": contest.unit,
+        "variants": variants,
+        "failures": failures,
+    }
+
+
+def seconds_to_first_result(device: torch.device) -> float:
+    """From the end of imports to the first `encode` result, in a second process that finds the disk cache."""
+    command = [sys.executable, "-c", _FIRST_RESULT.format(device=str(device))]
+    outputs = [subprocess.run(command, capture_output=True, text=True, check=True).stdout for _ in range(2)]
+    return float(outputs[-1])

@@ -1,0 +1,38 @@
+"""A benchmark run as text."""
+
+from typing import Any
+
+from labkit.measuring import format_bytes, format_seconds
+
+_ROW = "  {:<22}{:>10}{:>9}{:>11}{:>13}{:>11}"
+
+LEGEND = (
+    "spread: between quartiles. ratio: this time over labkit's. peak: memory above the starting level.\n"
+    "bandwidth: the least traffic that the work needs, as a share of a measured copy (caches can pass 100%)."
+)
+
+
+def heading(run: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    bandwidth = format_bytes(run["hardware"]["bytes_per_second"])
+    columns = _ROW.format("", "median", "spread", "ratio", "peak", "bandwidth")
+    return f"{run['hardware']['device']}; a copy moves {bandwidth}/s\n{versions}\n{LEGEND}\n\n{columns}"
+
+
+def contest_table(contest: dict[str, Any]) -> str:
+    lines = [contest["name"]]
+    own = contest["variants"][0]["seconds"]
+    for variant in contest["variants"]:
+        low, high = variant["quartiles"]
+        ratio, peak, share = variant["seconds"] / own, variant["peak_bytes"], variant["bandwidth_share"]
+        cells = [
+            variant["name"],
+            format_seconds(variant["seconds"]).replace("µ", "u"),
+            f"{(high - low) / variant['seconds']:.0%}",
+            f"{ratio:,.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}x",
+            "not seen" if peak is None else format_bytes(peak),
+            "" if share is None else f"{share:.1%}",
+        ]
+        lines.append(_ROW.format(*cells).rstrip())
+    lines += [f"  {name} did not run: {error}" for name, error in contest["failures"].items()]
+    return "\n".join(lines)

@@ -1,0 +1,115 @@
+import json
+
+import pytest
+import torch
+
+import labkit
+from labkit.bench import command, main
+from labkit.bench.contest import LABKIT, Contest, Setup
+from labkit.bench.results import load_run
+from labkit.bench.running import ResultsDiffer, run_contest
+from labkit.widgets.figures import png_of
+
+CPU = torch.device("cpu")
+
+# Format 1 as released. Every later labkit must open this.
+SAVED_V1 = {
+    "format": "labkit-bench",
+    "version": 1,
+    "label": "_room $4$ <b>",
+    "date": "2026-12-25",
+    "hardware": {"device": "an example", "bytes_per_second": 1e9, "system": "Linux x86_64"},
+    "versions": {"python": "3.11.7"},
+    "contests": [
+        {
+            "group": "launch",
+            "name": r"made-up $\work",
+            "items": 10,
+            "unit": "rows",
+            "variants": [
+                {
+                    "name": name,
+                    "seconds": seconds,
+                    "quartiles": [seconds] * 2,
+                    "peak_bytes": 0,
+                    "bandwidth_share": None,
+                }
+                for name, seconds in [("labkit", 0.5), ("eager", 2.0), ("simulator", 9.0)]
+            ],
+            "failures": {},
+        }
+    ],
+}
+
+
+def saved(tmp_path, content, encoding="utf-8"):
+    path = tmp_path / "run.json"
+    path.write_text(content if isinstance(content, str) else json.dumps(content), encoding)
+    return path
+
+
+@pytest.mark.slow
+def test_a_quick_run_prints_tables_and_saves_them(tmp_path, capsys, request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    groups = [group for group in command.GROUPS if group not in ("forum", "startup")]
+    assert (
+        main([*groups, "--quick", "--device", "cpu", "--label", "mine", "--output", str(tmp_path / "a.json")])
+        == 0
+    )
+    run, printed = load_run(tmp_path / "a.json"), capsys.readouterr().out
+    assert run["label"] == "mine" and {contest["group"] for contest in run["contests"]} == set(groups)
+    for contest in run["contests"]:
+        assert contest["name"] in printed and len(contest["variants"]) > 1 and not contest["failures"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["encode", "piecewise", "ragged"])
+def test_the_jax_peers_compute_the_same(group):
+    pytest.importorskip("jax")
+    for contests in command.GROUPS[group]:
+        for contest in contests(Setup(CPU, shrink=256, compile=False)):
+            assert not run_contest(contest, CPU, 0)["failures"]
+
+
+def test_results_are_compared_before_timing():
+    contest = Contest("work", 1, "calls").add(LABKIT, torch.ones, 3).add("broken", lambda: 1 / 0)
+    assert run_contest(contest, CPU, 0)["failures"] == {"broken": "ZeroDivisionError: division by zero"}
+    with pytest.raises(ResultsDiffer, match="other differs"):
+        run_contest(contest.add("other", torch.zeros, 3), CPU, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["nothing"], "no group 'nothing'"), ([], "cannot create")]
+)
+def test_bad_arguments_overwrite_nothing(tmp_path, capsys, arguments, message):
+    path = saved(tmp_path, "mine")
+    with pytest.raises(SystemExit):
+        main([*arguments, "--output", str(path)])
+    assert message in capsys.readouterr().err and path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_saved_runs_are_overlaid_under_their_labels(tmp_path, encoding):
+    path = saved(tmp_path, SAVED_V1, encoding)
+    figure = labkit.plot_benchmarks(path, str(path)).figure()
+    assert [bar.get_width() for bar in figure.axes[0].patches] == [20, 5, 20, 5]
+    assert [text.get_text() for text in figure.legends[0].texts] == [r" _room \$4\$ <b>"] * 2
+    assert png_of(figure)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "not JSON"),
+        ([], "not a saved run"),
+        (SAVED_V1 | {"version": 2}, "Upgrade labkit"),
+        (SAVED_V1 | {"contests": [{"name": "x"}]}, "damaged"),
+        (SAVED_V1 | {"contests": []}, "no finished contest"),
+        (" " * 2**23, "at most"),
+    ],
+    ids=range(6),
+)
+def test_bad_files_are_named(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        labkit.plot_benchmarks(saved(tmp_path, content))

@@ -1,0 +1,109 @@
+"""Threads, machine limits, the disk cache, and the numba internals that the runtime leans on."""
+
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from labkit_kernels.caching import cache_on_disk
+from numba import cuda, njit
+
+from labkit.runtime import machine, numba_internals, workers
+from labkit.runtime.cuda_names import cuda_path
+
+
+@pytest.fixture(params=["openmp", "python threads"])
+def pool(request, monkeypatch):
+    monkeypatch.setattr(workers, "worker_count", lambda: 2)
+    if request.param == "python threads":
+        monkeypatch.setattr(workers, "_openmp_parallel", lambda: None)
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 1000])
+@pytest.mark.parametrize("seconds", [0, 5e-4, 100])
+def test_ranges_cover_every_job_once(pool, count, seconds):
+    seen = []
+    workers.run_ranges(lambda first, last: seen.extend(range(first, last)), count, seconds)
+    assert sorted(seen) == list(range(count))
+
+
+def test_an_interrupt_in_a_worker_reaches_the_caller(pool):
+    def run(first, last):
+        if first <= 50 < last:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        workers.run_ranges(run, 100, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores", "memory"),
+    [
+        ({"cpu.max": "150000 100000", "memory.max": "3000", "memory.stat": "anon 1000\nfile 1500"}, 2, 2000),
+        (
+            {
+                "cpu/cpu.cfs_quota_us": "50000",
+                "cpu/cpu.cfs_period_us": "100000",
+                "memory/memory.limit_in_bytes": "700",
+            },
+            1,
+            700,
+        ),
+        ({"cpu.max": "max 100000", "memory.max": "max", "cpu/cpu.cfs_quota_us": "-1"}, 8, 10**6),
+    ],
+)
+def test_container_limits(tmp_path, monkeypatch, files, cores, memory):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    monkeypatch.setattr(
+        machine, "os", mock.Mock(spec=["cpu_count", "environ"], cpu_count=lambda: 8, environ={})
+    )
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: mock.Mock(available=10**6))
+    assert (machine.usable_cores.__wrapped__(), machine.available_memory()) == (cores, memory)
+
+
+def test_numba_internals():
+    @cuda.jit(device=True, fastmath=True)
+    def first(x):
+        return x[0]
+
+    function = numba_internals.python_function(first)
+    assert function([5]) == 5 and numba_internals.python_function(function) is None
+    assert numba_internals.jit_option(first, "device") and numba_internals.jit_option(first, "fastmath")
+    pipeline = numba_internals.pipeline_from(lambda: numba_internals.intermediate_form(function))
+    assert njit(lambda x: None, pipeline_class=pipeline, **numba_internals.NO_ALLOCATOR)((7, 8)) == 7
+    assert [cuda_path(v) for v in (cuda, cuda.grid, cuda.atomic.add, torch)] == [
+        "cuda",
+        "cuda.grid",
+        "cuda.atomic.add",
+        None,
+    ]
+
+
+def test_kernels_still_compile_where_no_folder_is_writable():
+    def increment(x):
+        return x + 1
+
+    with mock.patch("tempfile.TemporaryFile", side_effect=PermissionError):
+        kernel = cache_on_disk(njit(increment))
+    assert kernel(1) == 2 and kernel.stats.cache_path is None
+
+
+@pytest.mark.slow
+def test_a_second_process_compiles_nothing(tmp_path):
+    script = """
+import torch, labkit
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    for backend in ("tuned", "source"):
+        with labkit.cpu_backend(backend):
+            assert labkit.ops.segment_reduce(torch.ones(3), torch.tensor([0, 3])).item() == 3
+print(len(recorder.buffer))
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    counts = [int(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(2)]
+    assert counts[0] > 0 == counts[1]
