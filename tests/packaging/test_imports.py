@@ -1,0 +1,84 @@
+"""Imports run one way, and the light parts of the kit stay light."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import labkit
+
+ROOT = Path(__file__).parents[2]
+# A package may import from its own layer and from those after it.
+LAYERS = [
+    {"cli"},
+    {"widgets", "lessons", "bench"},
+    {"measuring", "checking", "inspecting"},
+    {"ops", "batching"},
+    {"runtime"},
+]
+DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
+DRAWING = {"matplotlib", "ipywidgets", "IPython"}
+
+
+def imports(folder):
+    """Each dotted name imported anywhere in a folder, inside functions too."""
+    for path in folder.rglob("*.py"):
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((path.name, f"{module}.{alias.name}".split(".")) for alias in node.names)
+
+
+def test_every_package_has_a_layer():
+    assert {path.parent.name for path in (ROOT / "labkit").glob("*/__init__.py")} == set(DEPTH)
+
+
+@pytest.mark.parametrize("package", sorted(DEPTH))
+def test_no_package_imports_from_above(package):
+    upward = []
+    for file, name in imports(ROOT / "labkit" / package):
+        if name[0] == "labkit" and len(name) > 1 and name[1] != "__version__":
+            if DEPTH[labkit._HOMES.get(name[1], name[1])] < DEPTH[package]:
+                upward.append((file, name))
+        elif name[0] in DRAWING and DEPTH[package] >= DEPTH["ops"]:
+            upward.append((file, name))
+    assert upward == []
+
+
+def test_kernels_are_plain_numba():
+    used = {name[0] for _, name in imports(ROOT / "kernels" / "labkit_kernels")}
+    assert used - sys.stdlib_module_names <= {"labkit_kernels", "numba", "llvmlite", "numpy"}
+
+
+def test_run_py_needs_only_the_standard_library():
+    tree = ast.parse((ROOT / "run.py").read_bytes())
+    used = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
+    used |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
+    assert used <= sys.stdlib_module_names
+
+
+def loaded_by(code):
+    script = f"{code}\nimport sys\nprint(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split())
+
+
+@pytest.mark.slow
+def test_a_training_script_loads_no_plotting_stack():
+    loaded = loaded_by(
+        "import labkit, labkit.batching, torch\n"
+        "labkit.ops.segment_reduce(torch.ones(3, requires_grad=True), torch.tensor([0, 3])).sum().backward()"
+    )
+    assert "labkit_kernels" in loaded and not loaded & DRAWING
+
+
+def test_the_commands_start_without_torch_or_numba():
+    loaded = loaded_by(
+        "from labkit.cli import doctor, export, limits, start\nlimits.thread_settings()",
+    )
+    assert "labkit.cli.probing" in loaded and not loaded & {"torch", "numba", "jupyterlab"}

@@ -1,0 +1,55 @@
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+import labkit
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def pins(path):
+    lines = [line for line in (ROOT / path).read_text().splitlines() if line[:1].isalpha()]
+    return {name: Version(version) for name, version in (line.split("==") for line in lines)}
+
+
+def test_every_dependency_is_pinned_within_its_range():
+    pinned = pins("constraints.txt")
+    for group in (PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()):
+        for requirement in map(Requirement, group):
+            assert pinned[requirement.name] in requirement.specifier
+
+
+def test_the_version_is_the_same_in_both_places():
+    assert labkit.__version__ == PROJECT["version"]
+
+
+def test_binder_has_the_pinned_versions_and_a_cpu_torch():
+    pinned, binder = pins("constraints.txt"), pins("binder/requirements.txt")
+    assert binder["torch"].local == "cpu"
+    assert all(version.public == pinned[name].public for name, version in binder.items())
+    assert "--constraint constraints.txt" in (ROOT / "binder/postBuild").read_text()
+    python = (ROOT / "binder/runtime.txt").read_text().strip().removeprefix("python-")
+    assert python in SpecifierSet(PROJECT["requires-python"])
+
+
+def test_binder_opens_on_the_first_lesson():
+    opened = re.search(r"/lab/tree/lessons/([\w.]+)", (ROOT / "binder/postBuild").read_text())[1]
+    assert opened == min((ROOT / "notebooks").glob("*.ipynb")).name
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a shell script")
+def test_binder_limits_threads_to_the_containers_cores():
+    environment = {**os.environ, "CPU_LIMIT": "0.5", "OMP_NUM_THREADS": ""}
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = ["bash", "binder/start", "printenv", "OMP_NUM_THREADS"]
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("1\n", "")
