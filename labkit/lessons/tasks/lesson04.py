@@ -1,0 +1,163 @@
+# mypy: allow-untyped-defs
+"""Exercises for lesson 4: a kernel that reads by offsets, a reduction and gather, and a fill kernel."""
+
+import torch
+from numba import cuda
+from torch.overrides import TorchFunctionMode
+
+import labkit
+from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
+from labkit.lessons.task import Task, Wrong
+
+
+@cuda.jit
+def ragged_lookup_kernel(tables, offsets, labels, x, out):
+    # begin solution
+    i = cuda.grid(1)
+    if i < x.size:
+        start = offsets[labels[i]]
+        last = offsets[labels[i] + 1] - start - 1
+        position = min(max(x[i], 0), 1) * last
+        left = min(int(position), last - 1)
+        low, high = tables[start + left], tables[start + left + 1]
+        out[i] = low + (position - left) * (high - low)
+    # end solution
+
+
+def ragged_lookup(tables, offsets, labels, x):
+    out = torch.empty_like(x)
+    for i, label in enumerate(labels):
+        table = tables[offsets[label] : offsets[label + 1]]
+        position = x[i].clamp(0, 1) * (len(table) - 1)
+        left = min(int(position), len(table) - 2)
+        out[i] = table[left] + (position - left) * (table[left + 1] - table[left])
+    return out
+
+
+def _offsets(*lengths):
+    return labkit.offsets_from_lengths(torch.tensor(lengths))
+
+
+def _lookup_cases():
+    for samples, lengths in ((13, (5, 2, 9)), (1, (3,)), (37, (2, 11, 4, 3))):
+        labels, x = torch.randint(len(lengths), (samples,)), 1.4 * torch.rand(samples) - 0.2
+        labels[0], x[0] = len(lengths) - 1, 1
+        yield (samples + 7) // 8, 8, torch.randn(sum(lengths)), _offsets(*lengths), labels, x, EMPTY
+
+
+def centre(positions, offsets):
+    # begin solution
+    means = labkit.ops.segment_reduce(positions, offsets, "mean")
+    return positions - means[labkit.batch_index_from(offsets)]
+    # end solution
+
+
+def centre_in_a_loop(positions, offsets):
+    return torch.cat([atoms - atoms.mean(0) for atoms in positions.split(offsets.diff().tolist())])
+
+
+def _centre_cases():
+    for lengths in ((3, 1, 5), (4, 0, 2, 0), (7,)):
+        yield torch.randn(sum(lengths), 3), _offsets(*lengths)
+
+
+class _CallCounter(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def _check_no_loop(answer, specification):
+    molecules = 1000
+    positions, offsets = torch.randn(5 * molecules // 2, 3), _offsets(*(2, 3) * (molecules // 2))
+    with _CallCounter() as calls:
+        answer(positions, offsets)
+    require(
+        calls.count < molecules,
+        f"The values are right, but {molecules} molecules took {calls.count} torch calls. Remove the loop.",
+    )
+
+
+@cuda.jit
+def keep_positive_kernel(rows, offsets, out):
+    # begin solution
+    r = cuda.grid(1)
+    if r < rows.shape[0]:
+        slot = offsets[r]
+        for k in range(rows.shape[1]):
+            if rows[r, k] > 0:
+                out[slot] = rows[r, k]
+                slot += 1
+    # end solution
+
+
+def keep_positive(rows, offsets):
+    return torch.cat([row[row > 0] for row in rows])
+
+
+def _fill_cases():
+    for count, width in ((5, 7), (11, 3), (19, 4)):
+        rows = torch.randn(count, width)
+        rows[1], rows[2, 0] = -1, 0
+        yield (count + 7) // 8, 8, rows, labkit.offsets_from_lengths((rows > 0).sum(1)), EMPTY
+
+
+TASKS = [
+    Task(
+        name="04-lookup",
+        solution=ragged_lookup_kernel,
+        specification=ragged_lookup,
+        check=kernel_check(_lookup_cases),
+        hints=[
+            "One thread takes one x. Its table starts at offsets[labels[i]], and ends where the next starts.",
+            "With K entries, position = (x clamped to [0, 1]) * (K - 1), and left = int(position).",
+            "At x = 1, left + 1 would be in the next table. Keep left at most K - 2, then add the start.",
+        ],
+        wrong=[
+            Wrong("i < x.size", "True", "out of range"),
+            Wrong("min(int(position), last - 1)", "int(position)", "out of range"),
+            Wrong(
+                "tables[start + left], tables[start + left + 1]",
+                "tables[left], tables[left + 1]",
+                "Wrong values",
+            ),
+        ],
+    ),
+    Task(
+        name="04-centre",
+        solution=centre,
+        specification=centre_in_a_loop,
+        check=all_of(function_check(_centre_cases, gradients=True), _check_no_loop),
+        hints=[
+            'labkit.ops.segment_reduce(positions, offsets, "mean") has a row for each molecule.',
+            "You need that row once for each of the molecule's atoms. That is a gather by the batch index.",
+        ],
+        wrong=[
+            Wrong('"mean"', '"sum"', "Wrong values"),
+            Wrong("means[labkit", "means.detach()[labkit", "the gradient of positions"),
+            Wrong(
+                'labkit.ops.segment_reduce(positions, offsets, "mean")',
+                "torch.stack([atoms.mean(0) for atoms in positions.split(offsets.diff().tolist())])",
+                "Remove the loop",
+            ),
+        ],
+    ),
+    Task(
+        name="04-fill",
+        solution=keep_positive_kernel,
+        specification=keep_positive,
+        check=kernel_check(_fill_cases),
+        hints=[
+            "Thread r owns out[offsets[r]:offsets[r + 1]]. Guard against threads that have no row.",
+            "Start with slot = offsets[r], and walk along the row. Add 1 to slot after each write.",
+            "Use the test that counted, > 0. With >= 0, a zero would spill into the next row's slots.",
+        ],
+        wrong=[
+            Wrong("r < rows.shape[0]", "True", "out of range"),
+            Wrong("> 0", ">= 0", "both write"),
+            Wrong("out[slot]", "out[offsets[r] + k]", "The tracer found"),
+        ],
+    ),
+]
