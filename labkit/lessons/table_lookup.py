@@ -1,0 +1,73 @@
+# mypy: allow-untyped-defs
+"""The lookup as lesson 1 leaves it, so that lesson 2 and the exercises can start from there."""
+
+import math
+
+import torch
+from numba import cuda
+
+import labkit
+
+THREADS = 256
+
+
+def lookup_reference(table, x):
+    position = x.clamp(0, 1) * (len(table) - 1)
+    left = position.long().clamp(0, len(table) - 2)
+    weight = position - left
+    return (1 - weight) * table[left] + weight * table[left + 1]
+
+
+@cuda.jit(device=True, inline="always")
+def locate(x, size):
+    position = min(max(x, 0.0), 1.0) * (size - 1)
+    left = max(0, min(int(position), size - 2))  # In range even for x = 1, or NaN.
+    return left, position - left
+
+
+@cuda.jit
+def lookup_kernel(table, x, out):
+    i = cuda.grid(1)
+    if i < x.size:
+        left, weight = locate(x[i], table.size)
+        out[i] = (1 - weight) * table[left] + weight * table[left + 1]
+
+
+@cuda.jit
+def backward_kernel(table, x, grad, grad_table, grad_x):
+    i = cuda.grid(1)
+    if i < x.size:
+        left, weight = locate(x[i], table.size)
+        cuda.atomic.add(grad_table, left, (1 - weight) * grad[i])
+        cuda.atomic.add(grad_table, left + 1, weight * grad[i])
+        slope = (table[left + 1] - table[left]) * (table.size - 1)
+        grad_x[i] = slope * grad[i] if 0 <= x[i] <= 1 else 0
+
+
+def blocks_for(count):
+    return max(1, math.ceil(count / THREADS))  # A launch of no blocks is an error.
+
+
+def lookup_forward(table, x):
+    out = x.new_empty(x.shape)
+    labkit.launch(lookup_kernel, blocks_for(len(x)), THREADS, table, x, out)
+    return out
+
+
+class UnbatchedLookup(torch.autograd.Function):
+    """`(K,)`, `(N,)` -> `(N,)`, with gradients but no vmap rule."""
+
+    @staticmethod
+    def forward(table, x):
+        return lookup_forward(table, x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        table, x = ctx.saved_tensors
+        grads = table.new_zeros(table.shape), x.new_empty(x.shape)
+        labkit.launch(backward_kernel, blocks_for(len(x)), THREADS, table, x, grad, *grads)
+        return grads

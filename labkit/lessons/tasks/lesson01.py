@@ -1,0 +1,92 @@
+# mypy: allow-untyped-defs
+"""Exercises of lesson 1: a kernel that needs a guard, and its backward kernel, which needs an atomic."""
+
+import torch
+from numba import cuda
+
+from labkit.lessons.checks import EMPTY, ZEROS, kernel_check
+from labkit.lessons.table_lookup import locate
+from labkit.lessons.task import Task, Wrong
+
+
+@cuda.jit
+def nearest_kernel(table, x, out):
+    # begin solution
+    i = cuda.grid(1)
+    if i < x.size:
+        left, weight = locate(x[i], table.size)
+        out[i] = table[left] if weight < 0.5 else table[left + 1]
+    # end solution
+
+
+def nearest(table, x):
+    return table[(x.clamp(0, 1) * (len(table) - 1) + 0.5).long()]
+
+
+@cuda.jit
+def nearest_backward_kernel(table, x, grad, grad_table):
+    i = cuda.grid(1)
+    if i < x.size:
+        left, weight = locate(x[i], table.size)
+        # begin solution
+        entry = left if weight < 0.5 else left + 1
+        cuda.atomic.add(grad_table, entry, grad[i])
+        # end solution
+
+
+def nearest_backward(table, x, grad):
+    entries = (x.clamp(0, 1) * (len(table) - 1) + 0.5).long()
+    return torch.zeros_like(table).index_add(0, entries, grad)
+
+
+def _tables_and_positions():
+    for size, count in ((5, 13), (2, 1), (7, 33)):
+        x = 1.4 * torch.rand(count) - 0.2
+        x[-1] = 1
+        yield torch.randn(size), x
+
+
+def _forward_launches():
+    for table, x in _tables_and_positions():
+        yield (len(x) + 7) // 8, 8, table, x, EMPTY
+
+
+def _backward_launches():
+    for table, x in _tables_and_positions():
+        yield (len(x) + 7) // 8, 8, table, x, torch.randn(len(x)), ZEROS
+
+
+TASKS = [
+    Task(
+        name="01-nearest",
+        solution=nearest_kernel,
+        specification=nearest,
+        check=kernel_check(_forward_launches),
+        hints=[
+            "Start as lookup_kernel does: find this thread's number, and do nothing if it is a spare one.",
+            "locate(x[i], table.size) gives the entry on the left, and how far x[i] is towards the next.",
+            "Store table[left] if that weight is under 0.5, and table[left + 1] otherwise.",
+        ],
+        wrong=[
+            Wrong("i < x.size", "True", "out of range"),
+            Wrong("i < x.size", "i <= x.size", "out of range"),
+            Wrong("cuda.grid(1)", "cuda.threadIdx.x", "race"),
+            Wrong(" if weight < 0.5 else table[left + 1]", "", "Wrong values"),
+        ],
+    ),
+    Task(
+        name="01-nearest-backward",
+        solution=nearest_backward_kernel,
+        specification=nearest_backward,
+        check=kernel_check(_backward_launches),
+        hints=[
+            "out[i] was a copy of one entry, so that entry gets the whole of grad[i].",
+            "Several threads may pick the same entry, so = and += both lose contributions.",
+            "Choose between left and left + 1 as before, then cuda.atomic.add(grad_table, entry, grad[i]).",
+        ],
+        wrong=[
+            Wrong("cuda.atomic.add(grad_table, entry, grad[i])", "grad_table[entry] += grad[i]", "race"),
+            Wrong("entry, grad[i])", "entry, 1.0)", "Wrong values"),
+        ],
+    ),
+]

@@ -1,0 +1,93 @@
+# mypy: allow-untyped-defs
+"""Exercises of lesson 2: folding a batch into a kernel's grid, and into its data."""
+
+import torch
+from numba import cuda
+
+from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check
+from labkit.lessons.table_lookup import UnbatchedLookup, locate, lookup_reference
+from labkit.lessons.task import Task, Wrong
+
+
+@cuda.jit
+def two_axis_kernel(tables, x, out):
+    # begin solution
+    i, b = cuda.grid(2)
+    if b < x.shape[0] and i < x.shape[1]:
+        left, weight = locate(x[b, i], tables.shape[1])
+        out[b, i] = (1 - weight) * tables[b, left] + weight * tables[b, left + 1]
+    # end solution
+
+
+def lookup_each(tables, x):
+    return torch.stack([lookup_reference(table, row) for table, row in zip(tables, x, strict=True)])
+
+
+def _two_axis_launches():
+    for batch, size, count in ((3, 5, 7), (1, 2, 13), (5, 4, 1)):
+        x = 1.4 * torch.rand(batch, count) - 0.2
+        yield ((count + 3) // 4, (batch + 1) // 2), (4, 2), torch.randn(batch, size), x, EMPTY
+
+
+class SharedTableLookup(UnbatchedLookup):
+    @staticmethod
+    def vmap(info, in_dims, table, x):
+        if in_dims[0] is not None:
+            raise NotImplementedError("SharedTableLookup cannot vmap over the table.")
+        # begin solution
+        flat = SharedTableLookup.apply(table, x.flatten())
+        return flat.view(x.shape), in_dims[1]
+        # end solution
+
+
+def _check_under(transform, *shape):
+    def cases():
+        yield torch.randn(6), torch.rand(shape)
+
+    return function_check(cases, through=transform, gradients=True, max_launches=1)
+
+
+TASKS = [
+    Task(
+        name="02-two-axes",
+        solution=two_axis_kernel,
+        specification=lookup_each,
+        check=kernel_check(_two_axis_launches),
+        hints=[
+            "i, b = cuda.grid(2) takes the place of divmod. The position comes first.",
+            "Each axis was rounded up to whole blocks, so each needs its own guard.",
+            "Under `if b < x.shape[0] and i < x.shape[1]`, use the last two lines of folded_kernel.",
+        ],
+        wrong=[
+            Wrong("b < x.shape[0] and i < x.shape[1]", "True", "out of range"),
+            Wrong("b < x.shape[0] and ", "", "out of range"),
+            Wrong(" and i < x.shape[1]", "", "out of range"),
+            Wrong("i, b = ", "b, i = ", "never written"),
+        ],
+    ),
+    Task(
+        name="02-shared-table",
+        solution=SharedTableLookup,
+        specification=lookup_reference,
+        check=all_of(
+            _check_under(lambda f: torch.vmap(f, (None, 0)), 3, 7),
+            # Square, so that a wrong axis changes the values and not the shape.
+            _check_under(lambda f: torch.vmap(f, (None, 1)), 5, 5),
+            _check_under(lambda f: torch.vmap(torch.vmap(f, (None, 0)), (None, 2)), 3, 5, 2),
+        ),
+        hints=[
+            "With one table, B rows of N positions are just B * N positions. Flatten x.",
+            "Call SharedTableLookup.apply, not the kernel, and give the result the shape of x.",
+            "Return the result and its batch axis. If you moved nothing, that is where x had it: in_dims[1].",
+        ],
+        wrong=[
+            Wrong("flat.view(x.shape), in_dims[1]", "flat.view(x.shape), 0", "Wrong values"),
+            Wrong("SharedTableLookup.apply(", "SharedTableLookup.forward(", "No gradient"),
+            Wrong(
+                "SharedTableLookup.apply(table, x.flatten())",
+                "torch.stack([SharedTableLookup.apply(table, row) for row in x])",
+                "launches",
+            ),
+        ],
+    ),
+]
