@@ -24,7 +24,8 @@ _PAIR_TYPES = dict(
 # A thread reads its point once for this many grids. With more, the grids in use would outgrow the L2 cache.
 _GRIDS_PER_THREAD = 4
 # With more cells than this for each point, copying a grid into a better layout costs more than it saves.
-_CELLS_PER_POINT = 48
+# The CPU's figure is where the two ways were measured to break even; the GPU's is an estimate from sectors.
+_CELLS_PER_POINT_TUNED, _CELLS_PER_POINT_CUDA = 512, 32
 # The tuned kernels index their padded table with 32 bits.
 _MAX_TABLE_VALUES = 2**31
 _POINTS_PER_SUM = 64
@@ -50,10 +51,11 @@ class _Problem:
         grid_rows, self.grid_count, channels, depth, height, width = self.grids.shape
         self.threads = batch.size * points.shape[-2]
         self.blocks_y = min(math.ceil(self.grid_count / _GRIDS_PER_THREAD), MAX_BLOCKS[1])
-        self.dense = self.threads * _CELLS_PER_POINT >= grid_rows * depth * height * width
+        cells_per_point = grid_rows * depth * height * width / self.threads
+        self.dense = cells_per_point <= _CELLS_PER_POINT_CUDA
         self.tuned = (
             runs_tuned(points)
-            and self.dense
+            and cells_per_point <= _CELLS_PER_POINT_TUNED
             and 2 * (depth + 3) * (height + 2) * (width + 2) < _MAX_TABLE_VALUES
         )
         if self.tuned:

@@ -54,6 +54,11 @@ def test_any_shape(backend, n, g, c, shape):
             torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
 
 
+def test_few_points_in_large_grids(op_device):
+    args = inputs(op_device, n=9, shape=(20, 21, 22))
+    assert_all_close(gradients(ops.encode, args), expected_gradients(args))
+
+
 def test_one_grid_split_over_threads(op_device):
     args = inputs(op_device, n=100_001, g=1, c=1)
     assert_all_close(gradients(ops.encode, args), expected_gradients(args))
