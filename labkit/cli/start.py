@@ -40,7 +40,9 @@ def main(argv: Sequence[str]) -> int:
 
 def split_arguments(arguments: Sequence[str], flags: Collection[str]) -> tuple[str, list[str]]:
     """DIR, wherever it stands, and JupyterLab's options. `flags` are the options that take no value."""
-    folders, options, awaiting_value = [], [], False
+    folders: list[str] = []
+    options: list[str] = []
+    awaiting_value = False
     for argument in arguments:
         is_option = argument.startswith("-")
         if is_option and _option_name(argument) in _FOLDER_OPTIONS:
