@@ -82,7 +82,7 @@ def library_launch(inputs, monkeypatch):
     launches = []
     monkeypatch.setattr("labkit.runtime.jobs.launch", lambda *arguments: launches.append(arguments))
     # A trace is too short for the op to think repacking worthwhile.
-    monkeypatch.setattr("labkit.ops.encoding_launches._CELLS_PER_POINT", 2**30)
+    monkeypatch.setattr("labkit.ops.encoding_launches._CELLS_PER_POINT_CUDA", 2**30)
     with labkit.cpu_backend("source"), torch.autocast("cpu", torch.float16):
         labkit.ops.encode(inputs.points, *inputs.parameters)
     (arguments,) = launches
