@@ -9,6 +9,9 @@ import nbformat
 from nbconvert import SlidesExporter
 
 _FENCE = re.compile(r" {0,3}(`{3,}|~{3,})")
+_HEIGHT = 960
+# nbconvert's own scrolling ignores the slides' scale, and hides plots on a small screen.
+_SCROLLING = f"<style>.reveal section > section {{ max-height: {_HEIGHT}px; overflow-y: auto; }}</style>"
 
 
 def _sections(markdown: str) -> list[str]:
@@ -51,7 +54,8 @@ def cut_into_slides(notebook: Any) -> Any:
 def slides_html(path: Path) -> str:
     """The lesson with its saved outputs and its exercises unsolved. Pictures are embedded."""
     exporter = SlidesExporter(
-        reveal_scroll=True,
+        reveal_width="1280",  # Room for 110 columns of code.
+        reveal_height=str(_HEIGHT),
         reveal_number="c/t",
         reveal_transition="none",
         embed_images=True,
@@ -60,4 +64,4 @@ def slides_html(path: Path) -> str:
     )
     deck = cut_into_slides(nbformat.read(path, as_version=4))
     resources = {"metadata": {"name": path.stem, "path": str(path.parent)}}
-    return exporter.from_notebook_node(deck, resources)[0]
+    return exporter.from_notebook_node(deck, resources)[0].replace("</head>", f"{_SCROLLING}</head>", 1)
