@@ -156,7 +156,7 @@ TASKS = [
         ],
         wrong=[
             Wrong("r < rows.shape[0]", "True", "out of range"),
-            Wrong("> 0", ">= 0", "both write"),
+            Wrong("> 0", ">= 0", "write-write race"),
             Wrong("out[slot]", "out[offsets[r] + k]", "The tracer found"),
         ],
     ),
