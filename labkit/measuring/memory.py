@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from labkit.batching.torch_internals import profiler_is_on
 from labkit.measuring.devices import device_of
 from labkit.measuring.tensors import fresh_gradients
 
@@ -50,7 +51,7 @@ def _cuda_peak(call: Callable[[], Any], device: torch.device) -> int:
 
 def _cpu_peak(call: Callable[[], Any]) -> int:
     """torch's peak plus that of NumPy and numba: exact for either, an upper bound when a call uses both."""
-    if torch.autograd._profiler_enabled():
+    if profiler_is_on():
         raise RuntimeError(
             "Peak memory on the CPU comes from torch's profiler, which is already running. "
             "Measure outside the profiled block, and not from inside a measured function."

@@ -15,8 +15,9 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,8 +107,9 @@ def _wait_until_serving(server, process, log):
     while process.poll() is None and time.monotonic() < deadline:
         # The log proves that the port is this server's before anything is sent to it.
         if server.url in log.read_text(errors="replace"):
-            server.request("api/status")
-            return
+            with suppress(urllib.error.URLError):  # The address is logged just before it listens.
+                server.request("api/status")
+                return
         time.sleep(0.1)
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text(errors='replace')}")
 

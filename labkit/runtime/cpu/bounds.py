@@ -24,7 +24,7 @@ def describe_fault(kernel_name: str, site: str, fault: np.ndarray) -> str:
         f"kernel {kernel_name}, thread {tuple(position[:3])} of block {tuple(position[3:])}: "
         f"index {index} is out of range for axis {axis} (size {size}) of {site}. "
         "A GPU would touch other memory and say nothing. "
-        "The last block usually has spare threads: guard them with `if i < n`."
+        "Guard spare threads with `if i < n`, and clamp indices that come from data."
     )
 
 
