@@ -45,7 +45,15 @@ def sample_rays(
     require_shape("box_max", box_max, 3)
     origins, directions, box_min, box_max = full_precision(**named)
     options = (finite_number("step", step, positive=True),)
-    units, entries, offsets = _COUNT(origins, directions, torch.stack([box_min, box_max]), options=options)
+    return _count_and_fill(origins, directions, torch.stack([box_min, box_max]), options)
+
+
+# The data-dependent size breaks a graph, and torch 2.11 then fails as it traces into these calls.
+@torch.compiler.disable
+def _count_and_fill(
+    origins: Tensor, directions: Tensor, box: Tensor, options: tuple[float]
+) -> tuple[Tensor, Tensor]:
+    units, entries, offsets = _COUNT(origins, directions, box, options=options)
     return _FILL(origins, units, entries, offsets, options=options)[0], offsets
 
 
