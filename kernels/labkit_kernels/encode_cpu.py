@@ -43,7 +43,7 @@ def describe_job(job: int, shape: Any, splits: int, tiles: int) -> tuple[int, in
     """The row, the grid, two channels (an odd last one comes twice) and the range of tiles."""
     job, split = divmod(job, splits)
     job, pair = divmod(job, (shape[2] + 1) // 2)
-    row, g = divmod(job, shape[1])
+    g, row = divmod(job, shape[0])
     return (
         row,
         g,
@@ -102,29 +102,35 @@ def forward(
     row, plane, _ = table_strides(shape)
     table, tiles = new_table(shape, out.dtype), (n + TILE - 1) // TILE
     cells, fractions = np.empty(TILE, np.uint32), np.empty(3 * TILE, points.dtype)
-    edges = np.empty(4 * TILE, points.dtype)
+    edges, unused = np.empty(4 * TILE, points.dtype), np.empty(TILE, out.dtype)
     for job in range(first, last):
         r, g, c0, c1, first_tile, last_tile = describe_job(job, grids.shape, splits, members.shape[1] * tiles)
         fill_table(table, grids[r, g, c0], grids[r, g, c1])
         for tile in range(first_tile, last_tile):
             b, start = members[r, tile // tiles], tile % tiles * TILE
             stop = min(start + TILE, n)
-            locate_tile(
-                points[rows[POINTS, b], 3 * start : 3 * stop],
-                affines[rows[AFFINES, b], g],
-                shape,
-                cells,
-                fractions,
-            )
+            coordinates = points[rows[POINTS, b], 3 * start : 3 * stop]
+            locate_tile(coordinates, affines[rows[AFFINES, b], g], shape, cells, fractions)
             for k in range(stop - start):
                 i, fy = cells[k], fractions[TILE + k]
                 below = lerp(load(table, i, 4), load(table, i + row, 4), fy)
                 above = lerp(load(table, i + plane, 4), load(table, i + plane + row, 4), fy)
                 store(edges, 4 * k, lerp(below, above, fractions[2 * TILE + k]))
-            for lane in range(c1 - c0 + 1):
-                column = out[b, g * channels + c0 + lane, start:stop]
-                for k in range(stop - start):
-                    column[k] = narrow(lerp(edges[4 * k + lane], edges[4 * k + lane + 2], fractions[k]), out)
+            # One loop that uses all four values compiles to shuffles. One a channel would need gathers.
+            even = out[b, g * channels + c0, start:stop]
+            odd = out[b, g * channels + c1, start:stop] if c1 > c0 else unused
+            for k in range(stop - start):
+                left_0, left_1, right_0, right_1 = (
+                    edges[4 * k],
+                    edges[4 * k + 1],
+                    edges[4 * k + 2],
+                    edges[4 * k + 3],
+                )
+                fx = fractions[k]
+                even[k], odd[k] = (
+                    narrow(lerp(left_0, right_0, fx), out),
+                    narrow(lerp(left_1, right_1, fx), out),
+                )
 
 
 @cpu_helper
@@ -133,20 +139,34 @@ def add_to(table: Any, i: int, vector: Any) -> None:
 
 
 @cpu_helper
-def drain_table(table: Any, lane: int, channel: Any) -> None:
-    row, plane, _ = table_strides(channel.shape)
-    for z in range(channel.shape[0]):
-        for y in range(channel.shape[1]):
-            start = (z + 1) * plane + (y + 1) * row + 2 + lane
-            for x in range(channel.shape[2]):
-                channel[z, y, x] = table[np.uint64(start + 2 * x)]
+def drain_table(table: Any, even: Any, odd: Any) -> None:
+    row, plane, _ = table_strides(even.shape)
+    for z in range(even.shape[0]):
+        for y in range(even.shape[1]):
+            start = (z + 1) * plane + (y + 1) * row + 2
+            for x in range(even.shape[2]):
+                even[z, y, x], odd[z, y, x] = (
+                    table[np.uint64(start + 2 * x)],
+                    table[np.uint64(start + 2 * x + 1)],
+                )
 
 
 @cpu_kernel
 def grid_gradient(
-    first: int, last: int, points: Any, affines: Any, grad_out: Any, rows: Any, members: Any, grad_grids: Any
+    first: int,
+    last: int,
+    points: Any,
+    affines: Any,
+    grad_out: Any,
+    first_grid: int,
+    rows: Any,
+    members: Any,
+    grad_grids: Any,
 ) -> None:
-    """`grad_grids` is `(splits, rows, G, C, D, H, W)`. A job owns its table, so it needs no atomics."""
+    """`grad_grids` is `(splits, rows, G, C, D, H, W)`. A job owns its table, so it needs no atomics.
+
+    `grad_out` has the columns of some of the grids, from `first_grid` on, and the jobs are theirs.
+    """
     splits, channels, shape, n = len(grad_grids), grad_grids.shape[3], grad_grids.shape[4:], grad_out.shape[2]
     row, plane, _ = table_strides(shape)
     table, tiles = new_table(shape, points.dtype), (n + TILE - 1) // TILE
@@ -161,13 +181,8 @@ def grid_gradient(
         for tile in range(first_tile, last_tile):
             b, start = members[r, tile // tiles], tile % tiles * TILE
             stop = min(start + TILE, n)
-            locate_tile(
-                points[rows[POINTS, b], 3 * start : 3 * stop],
-                affines[rows[AFFINES, b], g],
-                shape,
-                cells,
-                fractions,
-            )
+            coordinates = points[rows[POINTS, b], 3 * start : 3 * stop]
+            locate_tile(coordinates, affines[rows[AFFINES, b], first_grid + g], shape, cells, fractions)
             even, odd = grad_out[b, g * channels + c0, start:stop], grad_out[b, g * channels + c1, start:stop]
             for k in range(stop - start):
                 g0, g1, fx = widen(even[k]), widen(odd[k]), fractions[k]
@@ -181,8 +196,8 @@ def grid_gradient(
                 add_to(table, cell + row, below * fy)
                 add_to(table, cell + plane, above * (ONE - fy))
                 add_to(table, cell + plane + row, above * fy)
-        for lane in range(c1 - c0 + 1):
-            drain_table(table, lane, grad_grids[job % splits, r, g, c0 + lane])
+        grid = grad_grids[job % splits, r, first_grid + g]
+        drain_table(table, grid[c0], grid[c1])
 
 
 @cpu_helper
@@ -252,27 +267,39 @@ def add_point_gradient(affine: Any, slopes: Any, gradient: Any) -> None:
 
 @cpu_kernel
 def coordinate_gradient(
-    first: int, last: int, points: Any, affines: Any, grids: Any, grad_out: Any, rows: Any, members: Any,
-    splits: int, grad_points: Any, grad_affines: Any,
-) -> None:  # fmt: skip
+    first: int,
+    last: int,
+    points: Any,
+    affines: Any,
+    grids: Any,
+    grad_out: Any,
+    first_grid: int,
+    rows: Any,
+    members: Any,
+    splits: int,
+    jobs: int,
+    grad_points: Any,
+    grad_affines: Any,
+) -> None:
     """Many jobs add to one point or affine, so the range is of parts, each with its own zeroed sums."""
     channels, shape, n = grids.shape[2], grids.shape[3:], grad_out.shape[2]
     table, tiles = new_table(shape, grad_out.dtype), (n + TILE - 1) // TILE
     cells, fractions = np.empty(TILE, np.uint32), np.empty(3 * TILE, points.dtype)
     edges, slopes = np.empty(12 * TILE, points.dtype), np.empty(3 * TILE, points.dtype)
-    jobs, parts = grids.shape[0] * grids.shape[1] * ((channels + 1) // 2) * splits, len(grad_affines)
+    parts = len(grad_affines)
     for job in range(jobs * first // parts, jobs * last // parts):
         r, g, c0, c1, first_tile, last_tile = describe_job(job, grids.shape, splits, members.shape[1] * tiles)
-        fill_table(table, grids[r, g, c0], grids[r, g, c1])
+        fill_table(table, grids[r, first_grid + g, c0], grids[r, first_grid + g, c1])
         for tile in range(first_tile, last_tile):
             b, start = members[r, tile // tiles], tile % tiles * TILE
             stop = min(start + TILE, n)
-            coordinates, affine = points[rows[POINTS, b], 3 * start : 3 * stop], affines[rows[AFFINES, b], g]
+            coordinates = points[rows[POINTS, b], 3 * start : 3 * stop]
+            affine = affines[rows[AFFINES, b], first_grid + g]
             locate_tile(coordinates, affine, shape, cells, fractions)
             differentiate_tile(table, shape, cells, fractions, stop - start, edges)
             even, odd = grad_out[b, g * channels + c0, start:stop], grad_out[b, g * channels + c1, start:stop]
             weigh_slopes(edges, fractions, shape, even, odd, c1 > c0, slopes)
-            gradient = grad_affines[first, rows[AFFINES, b], g]
+            gradient = grad_affines[first, rows[AFFINES, b], first_grid + g]
             add_affine_gradient(coordinates, cells, table_strides(shape)[2], slopes, gradient)
             if grad_points.size:
                 add_point_gradient(affine, slopes, grad_points[first, rows[POINTS, b], 3 * start : 3 * stop])

@@ -79,9 +79,8 @@ def _repeat_rays(
     enter, leave = a.minimum(b).amax(1).clamp_min(0), a.maximum(b).amin(1)
     counts = ((leave - enter) / step - 0.5).ceil().clamp_min(0).long()
     offsets, owners = torch.nn.functional.pad(counts.cumsum(0), (1, 0)), torch.repeat_interleave(counts)
-    distances = (
-        enter[owners] + (torch.arange(len(owners), device=owners.device) - offsets[owners] + 0.5) * step
-    )
+    numbers = torch.arange(len(owners), dtype=enter.dtype, device=enter.device)
+    distances = enter[owners] + (numbers - offsets[owners] + 0.5) * step
     return origins.index_select(0, owners) + distances[:, None] * units.index_select(0, owners), offsets
 
 

@@ -5,9 +5,10 @@ One thread handles point `n` in grid `g`. The lesson prints the differences, so 
 
 # mypy: allow-untyped-defs
 
+from numba import cuda
+
 from labkit_kernels.encode import ZERO, corner, find_cell
 from labkit_kernels.storage import narrow, widen, widen_pair
-from numba import cuda
 
 
 @cuda.jit

@@ -3,15 +3,15 @@
 import math
 
 import torch
-from labkit_kernels import encode, encode_cpu
-from labkit_kernels.encode import AFFINES, GRIDS, POINTS
 from torch import Tensor
 
 from labkit.ops.batch import Batch
+from labkit.ops.encoding_tuned import TunedEncoder
 from labkit.ops.primitive import Call
 from labkit.runtime.geometry import MAX_BLOCKS
-from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned, use_huge_pages
-from labkit.runtime.workers import worker_count
+from labkit.runtime.jobs import launch_over, runs_tuned
+from labkit_kernels import encode
+from labkit_kernels.encode import AFFINES, GRIDS, POINTS
 
 STORAGE_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -58,14 +58,6 @@ class _Problem:
             and cells_per_point <= _CELLS_PER_POINT_TUNED
             and 2 * (depth + 3) * (height + 2) * (width + 2) < _MAX_TABLE_VALUES
         )
-        if self.tuned:
-            pairs = self.grid_count * math.ceil(channels / 2)
-            tables, workers = grid_rows * pairs, worker_count()
-            self.nanoseconds = 3 * self.threads * pairs + tables * (100 + depth * height * width)
-            self.splits = 1 if tables >= 4 * workers else workers // math.gcd(tables, workers)
-            self.jobs = tables * self.splits
-            self.members = self.rows[GRIDS].argsort(stable=True).view(grid_rows, -1)
-            self.points = self.points.flatten(1)
 
 
 def forward(
@@ -75,8 +67,7 @@ def forward(
         return
     p, storage, out = _Problem(batch, points, affines, grids), outputs[0].dtype, bits(batch.flat(outputs[0]))
     if p.tuned:
-        arrays = p.points, p.affines, bits(p.grids.contiguous()), p.rows, p.members, p.splits, out
-        run_jobs(encode_cpu.forward, p.jobs, *arrays, nanoseconds=p.nanoseconds)
+        TunedEncoder(p.points, p.affines, bits(p.grids), p.rows).forward(out)
         return
     if p.dense and p.grids.shape[2] % 2 == 0:
         kernel, stored = encode.forward_paired, channel_pairs(p.grids, storage)
@@ -101,13 +92,12 @@ def backward(
     p, storage = _Problem(batch, points, affines, grids), STORAGE_TYPES[int(call.options[0])]
     gradients = {position: batch.flat(output) for position, output in zip(call.wanted, outputs, strict=True)}
     upstream = bits(batch.each(upstream.to(storage)))
-    if p.tuned and not upstream.is_contiguous():
-        upstream = _points_last(upstream)
+    if p.tuned:
+        TunedEncoder(p.points, p.affines, bits(p.grids), p.rows).backward(upstream, gradients)
+        return
     if GRIDS in gradients:
-        (_tuned_grid_gradient if p.tuned else _grid_gradient)(p, upstream, gradients.pop(GRIDS))
-    if gradients and p.tuned:
-        _tuned_coordinate_gradient(p, upstream, gradients)
-    elif gradients:
+        _grid_gradient(p, upstream, gradients.pop(GRIDS))
+    if gradients:
         _coordinate_gradient(p, bits(p.grids.to(storage)), upstream, gradients)
 
 
@@ -127,32 +117,3 @@ def _coordinate_gradient(p: _Problem, grids: Tensor, upstream: Tensor, gradients
     lanes = max(min(n, 32), n // _POINTS_PER_SUM // 32 * 32)
     arrays = p.points, p.affines, grids, upstream, p.rows, lanes, by_point, by_affine
     launch_over(encode.coordinate_gradient, len(upstream) * p.grid_count * lanes, *arrays)
-
-
-def _points_last(upstream: Tensor) -> Tensor:
-    copy = upstream.new_empty(upstream.shape)
-    use_huge_pages([copy])
-    tiles = len(copy) * math.ceil(copy.shape[2] / encode_cpu.COPY_TILE)
-    # A copy, like `.contiguous()` but faster, so it does not count as a launch.
-    run_jobs(encode_cpu.gather_columns, tiles, upstream, copy, nanoseconds=copy.numel() / 2, counted=False)
-    return copy
-
-
-def _tuned_grid_gradient(p: _Problem, upstream: Tensor, out: Tensor) -> None:
-    sums = out.unsqueeze(0) if p.splits == 1 else out.new_empty(p.splits, *out.shape)
-    arrays = p.points, p.affines, upstream, p.rows, p.members, sums
-    run_jobs(encode_cpu.grid_gradient, p.jobs, *arrays, nanoseconds=p.nanoseconds)
-    if p.splits > 1:
-        torch.sum(sums, 0, out=out)
-
-
-def _tuned_coordinate_gradient(p: _Problem, upstream: Tensor, gradients: dict[int, Tensor]) -> None:
-    parts = min(worker_count(), p.jobs)
-    sums = {
-        POINTS: p.points.new_zeros(parts, *(p.points.shape if POINTS in gradients else (0, 0))),
-        AFFINES: p.affines.new_zeros(parts, *p.affines.shape, dtype=torch.float64),
-    }
-    arrays = p.points, p.affines, bits(p.grids.contiguous()), upstream, p.rows, p.members, p.splits
-    run_jobs(encode_cpu.coordinate_gradient, parts, *arrays, *sums.values(), nanoseconds=2 * p.nanoseconds)
-    for position, gradient in gradients.items():
-        gradient.copy_(sums[position].sum(0).view(gradient.shape))

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from labkit_kernels import pair_energy as kernels
-from labkit_kernels import pair_energy_cpu
 from torch import Tensor
 
 from labkit.batching.offsets import require_offsets, require_offsets_form
@@ -15,6 +13,8 @@ from labkit.ops.primitive import Call, Gradients, Primitive
 from labkit.ops.segments import plain_offsets, spread
 from labkit.ops.validating import finite_number, full_precision, require_shape, require_tensors
 from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned
+from labkit_kernels import pair_energy as kernels
+from labkit_kernels import pair_energy_cpu
 
 
 @torch.compiler.allow_in_graph

@@ -1,8 +1,6 @@
 """`piecewise`: a different tabulated function for each label."""
 
 import torch
-from labkit_kernels import piecewise as kernels
-from labkit_kernels import piecewise_cpu
 from torch import Tensor
 
 from labkit.ops.batch import Batch
@@ -10,6 +8,8 @@ from labkit.ops.primitive import Call, Primitive, allocate_gradients, gradients_
 from labkit.ops.validating import full_precision, require_shape, require_tensors
 from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned
 from labkit.runtime.workers import worker_count
+from labkit_kernels import piecewise as kernels
+from labkit_kernels import piecewise_cpu
 
 _X, _KNOTS, _VALUES = 0, 2, 3
 _NANOSECONDS_PER_SAMPLE = 5

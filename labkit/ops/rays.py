@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from labkit_kernels import rays as kernels
 from torch import Tensor
 
 from labkit.ops.batch import Batch
@@ -12,6 +11,7 @@ from labkit.ops.primitive import Call, Primitive
 from labkit.ops.validating import finite_number, full_precision, require_shape, require_tensors
 from labkit.runtime.jobs import launch_over
 from labkit.runtime.machine import available_memory
+from labkit_kernels import rays as kernels
 
 # Asking how much memory is left takes longer than filling a small output.
 _ALWAYS_FITS_BYTES = 2**26

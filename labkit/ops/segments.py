@@ -4,9 +4,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-from labkit_kernels import segments as kernels
-from labkit_kernels import segments_cpu
-from labkit_kernels.segments import MAX, MEAN, SUM
 from torch import Tensor
 
 from labkit.batching.offsets import require_offsets, require_offsets_form
@@ -14,6 +11,9 @@ from labkit.ops.batch import Batch
 from labkit.ops.primitive import Call, Gradients, Primitive
 from labkit.ops.validating import full_precision, require_tensors
 from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned
+from labkit_kernels import segments as kernels
+from labkit_kernels import segments_cpu
+from labkit_kernels.segments import MAX, MEAN, SUM
 
 _MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
 

@@ -5,11 +5,11 @@ import importlib
 import pkgutil
 from unittest import mock
 
-import labkit_kernels
 import pytest
 import torch
 
 import labkit
+import labkit_kernels
 from labkit import ops
 from labkit.inspecting.compiling import compile_report, compiler_available
 from labkit.runtime import jobs

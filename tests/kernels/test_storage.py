@@ -5,10 +5,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from labkit_kernels.storage import narrow, widen
 from numba import njit
 
 from labkit.ops.encoding_launches import bits
+from labkit_kernels.storage import narrow, widen
 
 
 def convert(stored, wide, values, narrowed):

@@ -1,12 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from labkit_kernels import encode
 
 import labkit
 from labkit.inspecting.compiling import compile_report, compiler_available
 from labkit.lessons import ladder
 from labkit.lessons.fake_cuda import fake_cuda_autocast
+from labkit_kernels import encode
 from tests.ops.cases import encode_inputs, encode_reference
 
 each_rung = pytest.mark.parametrize("rung", ladder.RUNGS, ids=lambda rung: rung.name)

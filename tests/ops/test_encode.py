@@ -59,6 +59,21 @@ def test_few_points_in_large_grids(op_device):
     assert_all_close(gradients(ops.encode, args), expected_gradients(args))
 
 
+@pytest.mark.parametrize("c", [2, 3])
+def test_a_row_major_gradient_taken_a_few_grids_at_a_time(monkeypatch, c):
+    monkeypatch.setattr("labkit.ops.encoding_tuned._WHOLE_COPY_BYTES", 0)
+    monkeypatch.setattr("labkit.ops.encoding_tuned.worker_count", lambda: 2)
+    points, *parameters = inputs("cpu", n=600, g=19, c=c)
+    with labkit.count_launches() as launches:
+        out, *grads = gradients(
+            vmap(ops.encode, (0, None, None, None, None)), [points.view(2, 300, 3), *parameters]
+        )
+    assert launches.count == 3
+    assert_all_close(
+        [out.flatten(0, 1), grads[0].flatten(0, 1), *grads[1:]], expected_gradients([points, *parameters])
+    )
+
+
 def test_one_grid_split_over_threads(op_device):
     args = inputs(op_device, n=100_001, g=1, c=1)
     assert_all_close(gradients(ops.encode, args), expected_gradients(args))

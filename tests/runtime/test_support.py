@@ -7,11 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
-from labkit_kernels.caching import cache_on_disk
 from numba import cuda, njit
 
 from labkit.runtime import machine, numba_internals, workers
 from labkit.runtime.cuda_names import cuda_path
+from labkit_kernels.caching import cache_on_disk
 
 
 @pytest.fixture(params=["openmp", "python threads"])

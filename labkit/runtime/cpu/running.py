@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from labkit_kernels.caching import cache_on_disk
 from numba import njit, typeof, types
 from numba.core.errors import NumbaError
 
@@ -18,6 +17,7 @@ from labkit.runtime.cpu.translating import translate
 from labkit.runtime.numba_internals import NO_ALLOCATOR
 from labkit.runtime.rebinding import rebind
 from labkit.runtime.workers import run_ranges
+from labkit_kernels.caching import cache_on_disk
 
 _PLACEHOLDER: Any = object()
 _FIRST_GUESS_SECONDS = 2e-8
