@@ -9,9 +9,10 @@ from torch import Tensor
 from labkit.ops.batch import Batch
 from labkit.ops.primitive import Call, Primitive
 from labkit.ops.validating import finite_number, full_precision, require_shape, require_tensors
-from labkit.runtime.jobs import launch_over
+from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned
 from labkit.runtime.machine import available_memory
 from labkit_kernels import rays as kernels
+from labkit_kernels import rays_cpu
 
 # Asking how much memory is left takes longer than filling a small output.
 _ALWAYS_FITS_BYTES = 2**26
@@ -96,9 +97,12 @@ def _count(
 
 
 def _fill(call: Call, batch: Batch, outputs: list[Tensor], origins: Tensor, *per_ray: Tensor) -> None:
-    launch_over(
-        kernels.fill, len(outputs[0]), origins.contiguous(), *per_ray, _step(call, origins), outputs[0]
-    )
+    (points,) = outputs
+    arrays = origins.contiguous(), *per_ray, _step(call, origins), points
+    if not runs_tuned(points):
+        launch_over(kernels.fill, len(points), *arrays)
+    elif len(points):
+        run_jobs(rays_cpu.fill, len(origins), *arrays, nanoseconds=len(points) + 10 * len(origins))
 
 
 _COUNT = Primitive("sample_rays", _allocate_count, _count, _NO_GRADIENT, _NO_VMAP)

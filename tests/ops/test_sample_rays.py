@@ -42,9 +42,9 @@ def assert_matches(args, step=0.07):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_matches_marching(device, dtype):
+def test_matches_marching(op_device, dtype):
     with labkit.count_launches() as launches:
-        assert_matches(rays(dtype=dtype, device=device))
+        assert_matches(rays(dtype=dtype, device=op_device))
     assert launches.count == 2
 
 
@@ -53,22 +53,22 @@ def test_in_the_simulator():
         assert_matches(rays(12, torch.float32), step=0.1)
 
 
-def test_any_strides(device):
-    assert_matches([torch.stack([t, t], -1)[..., 0] for t in rays(device=device)])
+def test_any_strides(op_device):
+    assert_matches([torch.stack([t, t], -1)[..., 0] for t in rays(device=op_device)])
 
 
-def test_a_sample_on_the_exit_is_left_out(device):
-    box = torch.zeros(3, device=device), torch.tensor([1.25, 1, 1], device=device)
-    origin, direction = torch.tensor([[[-1.0, 0.5, 0.5]], [[1e-30, 0, 0]]], device=device)
+def test_a_sample_on_the_exit_is_left_out(op_device):
+    box = torch.zeros(3, device=op_device), torch.tensor([1.25, 1, 1], device=op_device)
+    origin, direction = torch.tensor([[[-1.0, 0.5, 0.5]], [[1e-30, 0, 0]]], device=op_device)
     assert ops.sample_rays(origin, direction, *box, 0.5)[0][:, 0].tolist() == [0.25, 0.75]
 
 
-def test_no_rays_and_wild_rays(device):
-    origins, directions, *box = rays(0, device=device)
+def test_no_rays_and_wild_rays(op_device):
+    origins, directions, *box = rays(0, device=op_device)
     points, offsets = ops.sample_rays(origins, directions, *box, 0.1)
     assert points.shape == (0, 3) and offsets.tolist() == [0]
     for wild in (torch.nan, torch.inf, -torch.inf):
-        bad = torch.ones(3, 3, dtype=torch.float64, device=device).fill_diagonal_(wild)
+        bad = torch.ones(3, 3, dtype=torch.float64, device=op_device).fill_diagonal_(wild)
         for args in [(bad, torch.ones_like(bad)), (torch.zeros_like(bad), bad)]:
             assert ops.sample_rays(*args, *box, 0.1)[1].tolist() == [0] * 4
 

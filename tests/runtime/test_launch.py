@@ -280,3 +280,31 @@ def test_launch_inside_a_compiled_function_breaks_the_graph(device):
         return out
 
     assert quadruple(torch.ones(5, device=device)).tolist() == [4] * 5
+
+
+@pytest.mark.parametrize("shift", [1, 64, -65])
+def test_other_indices_are_checked_where_every_array_covers_the_block(shift):
+    @cuda.jit
+    def shifted(x, out, by):
+        i = cuda.grid(1)
+        out[i] = x[i + by]
+
+    x, out = torch.arange(64.0), torch.empty(64)
+    launch(shifted, 2, 32, x, out, -1)
+    assert torch.equal(out, x.roll(1))
+    with pytest.raises(IndexError, match="of `x`"):
+        launch(shifted, 2, 32, x, out, shift)
+
+
+def test_a_kernel_with_no_arguments_and_a_zero_dimensional_tensor():
+    @cuda.jit
+    def idle():
+        pass
+
+    @cuda.jit
+    def put(out):
+        out[()] = 2
+
+    launch(idle, 1, 1)
+    launch(put, 1, 1, out := torch.zeros(()))
+    assert out == 2

@@ -76,3 +76,40 @@ def check_index(typing_context: Any, thread: Any, site: Any, array: Any, index: 
         return context.get_dummy_value()
 
     return types.none(thread, site, array, index), generate
+
+
+def _lengths(context: Any, builder: Any, kinds: Any, args: Any) -> Iterator[Any]:
+    for kind, value in zip(kinds, cgutils.unpack_tuple(builder, args, len(kinds)), strict=True):
+        if isinstance(kind, types.Array):
+            array = context.make_array(kind)(context, builder, value)
+            yield from (array.nitems, builder.extract_value(array.shape, 0))
+
+
+@intrinsic
+def all_reach(typing_context: Any, args: Any, end: Any) -> Any:
+    """Whether every array among a kernel's arguments is 1-D with at least `end` elements."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if any(isinstance(kind, types.Array) and kind.ndim != 1 for kind in args):
+            return cgutils.false_bit
+        result = cgutils.true_bit
+        for length in _lengths(context, builder, args, values[0]):
+            result = builder.and_(result, builder.icmp_signed(">=", length, values[1]))
+        return result
+
+    return types.boolean(args, types.int64), generate
+
+
+@intrinsic
+def promise_inside(typing_context: Any, args: Any, index: Any) -> Any:
+    """Tell LLVM what `all_reach` found: `index` is inside every array, so its checks can go."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if all(kind.ndim == 1 for kind in args if isinstance(kind, types.Array)):
+            builder.assume(builder.icmp_signed(">=", values[1], values[1].type(0)))
+            for length in _lengths(context, builder, args, values[0]):
+                builder.assume(builder.icmp_signed("<", values[1], length))
+                builder.assume(builder.icmp_unsigned("<", values[1], length))
+        return context.get_dummy_value()
+
+    return types.none(args, types.int64), generate

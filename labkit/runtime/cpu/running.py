@@ -11,7 +11,7 @@ from numba import njit, typeof, types
 from numba.core.errors import NumbaError
 
 from labkit.runtime import geometry
-from labkit.runtime.cpu.bounds import FAULT_FIELDS, OutOfRange, describe_fault
+from labkit.runtime.cpu.bounds import FAULT_FIELDS, OutOfRange, all_reach, describe_fault, promise_inside
 from labkit.runtime.cpu.thread import Dim3, Thread
 from labkit.runtime.cpu.translating import translate
 from labkit.runtime.numba_internals import NO_ALLOCATOR
@@ -19,8 +19,16 @@ from labkit.runtime.rebinding import rebind
 from labkit.runtime.workers import run_ranges
 from labkit_kernels.caching import cache_on_disk
 
-_PLACEHOLDER: Any = object()
+# Each kernel gets a copy of the driver, with itself in this place.
+_KERNEL: Any = object()
 _FIRST_GUESS_SECONDS = 2e-8
+
+
+@njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _thread(index: Dim3, registers: tuple[Dim3, Dim3, Dim3], fault_address: int) -> Thread:
+    block_idx, block_dim, grid_dim = registers
+    lane = ((index.z * block_dim.y + index.y) * block_dim.x + index.x) & 31
+    return Thread(index, block_idx, block_dim, grid_dim, lane, 32, fault_address)
 
 
 def _run_blocks(first: int, last: int, fault: Any, grid: Any, block: Any, args: Any) -> None:
@@ -33,12 +41,19 @@ def _run_blocks(first: int, last: int, fault: Any, grid: Any, block: Any, args: 
         block_idx = Dim3(
             flat % grid_dim.x & 0x7FFFFFFF, row % grid_dim.y & 0xFFFF, row // grid_dim.y & 0xFFFF
         )
+        registers, start = (block_idx, block_dim, grid_dim), block_idx.x * block_dim.x
+        elementwise = all_reach(args, start + block_dim.x)
         for z in range(block_dim.z):
             for y in range(block_dim.y):
-                for x in range(block_dim.x):
-                    lane = ((z * block_dim.y + y) * block_dim.x + x) & 31
-                    thread = Thread(Dim3(x & 0x3FF, y, z), block_idx, block_dim, grid_dim, lane, 32, address)
-                    _PLACEHOLDER(thread, *args)
+                # The same loop twice. In the first, `if i < x.size` and the checks on `x[i]` fold away,
+                # which lets LLVM vectorise an elementwise kernel. Every other index is still checked.
+                if elementwise:
+                    for x in range(block_dim.x):
+                        promise_inside(args, start + x)
+                        _KERNEL(_thread(Dim3(x, y, z), registers, address), *args)
+                else:
+                    for x in range(block_dim.x):
+                        _KERNEL(_thread(Dim3(x, y, z), registers, address), *args)
 
 
 class CompiledKernel:
@@ -46,7 +61,7 @@ class CompiledKernel:
         self.name: str = kernel.py_func.__name__
         self.parameters = kernel.py_func.__code__.co_varnames[: kernel.py_func.__code__.co_argcount]
         self.body = translate(kernel)
-        driver = rebind(_run_blocks, lambda value: self.body if value is _PLACEHOLDER else value)
+        driver = rebind(_run_blocks, lambda value: self.body if value is _KERNEL else value)
         driver.__qualname__ = f"blocks_of_{self.name}"
         self.run_blocks = njit(driver, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **NO_ALLOCATOR)
         # A learner's kernel can change through any global, so only the library's are safe to cache.
