@@ -56,7 +56,7 @@ def draw_accesses(kernel: str, recording: Recording, problems: list[Problem], ar
     for panel in panels[len(arrays) :]:
         panel.set_visible(False)
     for panel in panels[::columns]:
-        panel.set_ylabel("thread (lines part the blocks)", fontsize=9, color=INK)
+        panel.set_ylabel("thread (lines separate blocks)", fontsize=9, color=INK)
     if legend:
         figure.legend(
             list(legend.values()),
