@@ -18,7 +18,7 @@ COUNT_CEILING = np.float32(MAX_SAMPLES)
 
 @device_function
 def distance_to(sample: int, enter: Any, step: Any) -> Any:
-    return enter + (np.float32(sample) + HALF) * step
+    return enter + (type(step)(sample) + HALF) * step
 
 
 @cuda.jit

@@ -42,7 +42,7 @@ def reduce(values: Any, offsets: Any, mode: int, out: Any) -> None:
         rounded = total + term
         lost = term - (rounded - total) if rounded - rounded == ZERO else ZERO  # Infinities lose nothing.
         total = rounded
-    out[b, s, f] = total / np.float32(stop - start) if mode == MEAN else total
+    out[b, s, f] = total / out.dtype.type(stop - start) if mode == MEAN else total
 
 
 @cuda.jit

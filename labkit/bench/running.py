@@ -12,6 +12,7 @@ from labkit.measuring import compare, memory_bandwidth, peak_bytes
 from labkit.measuring.timing import Stopwatch
 
 ROUNDS = 5
+_LONGEST_REWARMED_SECONDS = 3
 
 _FIRST_RESULT = """
 import time, torch
@@ -49,7 +50,10 @@ def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> 
     # A turn is a burst of samples, not one. Each library's idle threads spin for a moment after its turn,
     # and with single samples that moment would fall on every sample of the next.
     for turn in range(1, ROUNDS + 1):
-        for watch in watches.values():
+        for name, watch in watches.items():
+            # Other turns empty the caches, and a virtual machine takes back memory that lay idle meanwhile.
+            if turn == 1 or watch.timing.seconds < _LONGEST_REWARMED_SECONDS:
+                contest.entries[name].call()
             start = time.perf_counter()
             while not watch.has_enough(0, turn) or time.perf_counter() - start < seconds_each / ROUNDS:
                 watch.sample()

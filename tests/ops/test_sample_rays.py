@@ -63,6 +63,15 @@ def test_a_sample_on_the_exit_is_left_out(op_device):
     assert ops.sample_rays(origin, direction, *box, 0.5)[0][:, 0].tolist() == [0.25, 0.75]
 
 
+@pytest.mark.slow
+def test_float64_samples_stay_evenly_spaced_past_float32s_whole_numbers(op_device):
+    origin, direction, *box = (
+        torch.tensor([[0.0, 0, 0], [1, 0, 0], [0, 0, 0], [2**23 + 8, 0, 0]]).double().to(op_device)
+    )
+    points, _ = ops.sample_rays(origin[None], direction[None], *box, 1.0)
+    assert points[-2:, 0].tolist() == [2**23 + 6.5, 2**23 + 7.5]
+
+
 def test_no_rays_and_wild_rays(op_device):
     origins, directions, *box = rays(0, device=op_device)
     points, offsets = ops.sample_rays(origins, directions, *box, 0.1)

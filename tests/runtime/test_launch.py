@@ -85,6 +85,16 @@ def test_index_registers_in_three_dimensions(device):
     assert torch.equal(out.cpu(), torch.stack([x, y, z, *sizes, lane], -1))
 
 
+def test_every_block_of_a_threaded_launch_runs_once(device):
+    @cuda.jit
+    def visit(counts):
+        cuda.atomic.add(counts, (cuda.blockIdx.z, cuda.blockIdx.y, cuda.blockIdx.x), 1)
+
+    counts = torch.zeros(13, 7, 11, device=device)
+    launch(visit, (11, 7, 13), 128, counts)
+    assert (counts == 128).all()
+
+
 def test_device_functions_local_arrays_and_math(device):
     x, out = torch.randn(50, 4, device=device), torch.empty(50, device=device)
     launch(norms, 2, 32, x, out)
@@ -237,8 +247,25 @@ def test_floor_is_a_float_as_on_a_gpu():
     def float_index(x):
         x[0] = x[math.floor(x[0])]
 
-    with pytest.raises(TypeError, match="does not compile"):
+    with pytest.raises(TypeError, match=r"getitem\(array\(float32, 1d, C\), float32\)") as caught:
         launch(float_index, 1, 1, torch.zeros(1))
+    message = str(caught.value)
+    assert "x[0] = x[math.floor(x[0])]" in message and "int()" in message
+    assert "candidate" not in message and "running.py" not in message
+
+
+def test_a_kernel_may_neither_return_a_value_nor_allocate():
+    @cuda.jit
+    def returns(x):
+        return x[0]
+
+    @cuda.jit
+    def allocates(x):
+        x[0] = (x + x)[0]
+
+    for kernel, message in [(returns, "cannot return a value"), (allocates, "cannot allocate")]:
+        with pytest.raises(TypeError, match=message):
+            launch(kernel, 1, 1, torch.zeros(1))
 
 
 def test_barriers_use_the_simulator_with_one_warning():

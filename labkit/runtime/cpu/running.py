@@ -1,17 +1,17 @@
 """Running a translated kernel: threads one after another, blocks spread over cores."""
 
 import math
-import re
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit, typeof, types
+from numba import njit
 from numba.core.errors import NumbaError
 
 from labkit.runtime import geometry
 from labkit.runtime.cpu.bounds import FAULT_FIELDS, OutOfRange, all_reach, describe_fault, promise_inside
+from labkit.runtime.cpu.complaints import expect_none, explain
 from labkit.runtime.cpu.thread import Dim3, Thread
 from labkit.runtime.cpu.translating import translate
 from labkit.runtime.numba_internals import NO_ALLOCATOR
@@ -36,11 +36,16 @@ def _run_blocks(first: int, last: int, fault: Any, grid: Any, block: Any, args: 
     grid_dim = Dim3(grid[0] & 0x7FFFFFFF, grid[1] & 0xFFFF, grid[2] & 0xFFFF)
     block_dim = Dim3(block[0] & 0x7FF, block[1] & 0x7FF, block[2] & 0x7F)
     address: Any = np.int64(fault.ctypes.data)
-    for flat in range(first, last):
-        row = flat // grid_dim.x
-        block_idx = Dim3(
-            flat % grid_dim.x & 0x7FFFFFFF, row % grid_dim.y & 0xFFFF, row // grid_dim.y & 0xFFFF
-        )
+    # Counted up like an odometer: dividing for each block would cost as much as a vectorised block's work.
+    row, next_x = divmod(first, grid_dim.x)
+    next_z, next_y = divmod(row, grid_dim.y)
+    for _ in range(first, last):
+        block_idx = Dim3(next_x & 0x7FFFFFFF, next_y & 0xFFFF, next_z & 0xFFFF)
+        next_x += 1
+        if next_x == grid_dim.x:
+            next_x, next_y = 0, next_y + 1
+            if next_y == grid_dim.y:
+                next_y, next_z = 0, next_z + 1
         registers, start = (block_idx, block_dim, grid_dim), block_idx.x * block_dim.x
         elementwise = all_reach(args, start + block_dim.x)
         for z in range(block_dim.z):
@@ -50,18 +55,18 @@ def _run_blocks(first: int, last: int, fault: Any, grid: Any, block: Any, args: 
                 if elementwise:
                     for x in range(block_dim.x):
                         promise_inside(args, start + x)
-                        _KERNEL(_thread(Dim3(x, y, z), registers, address), *args)
+                        expect_none(_KERNEL(_thread(Dim3(x, y, z), registers, address), *args))
                 else:
                     for x in range(block_dim.x):
-                        _KERNEL(_thread(Dim3(x, y, z), registers, address), *args)
+                        expect_none(_KERNEL(_thread(Dim3(x, y, z), registers, address), *args))
 
 
 class CompiledKernel:
     def __init__(self, kernel: Any) -> None:
         self.name: str = kernel.py_func.__name__
         self.parameters = kernel.py_func.__code__.co_varnames[: kernel.py_func.__code__.co_argcount]
-        self.body = translate(kernel)
-        driver = rebind(_run_blocks, lambda value: self.body if value is _KERNEL else value)
+        body = translate(kernel)
+        driver = rebind(_run_blocks, lambda value: body if value is _KERNEL else value)
         driver.__qualname__ = f"blocks_of_{self.name}"
         self.run_blocks = njit(driver, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **NO_ALLOCATOR)
         # A learner's kernel can change through any global, so only the library's are safe to cache.
@@ -79,7 +84,7 @@ class CompiledKernel:
             except OutOfRange as error:
                 raise IndexError(describe_fault(self.name, error.args[0], fault)) from None
             except NumbaError as error:
-                raise TypeError(self._explain(error, packed)) from None
+                raise TypeError(explain(self.name, self.parameters, packed, error)) from None
             paces.append((time.perf_counter() - start) / max(last - first, 1))
 
         blocks, block_size = math.prod(grid), math.prod(block)
@@ -90,20 +95,3 @@ class CompiledKernel:
         # The quickest range, not the whole launch: on a busy machine, waiting for a core would pass for work,
         # and even tiny launches would go on being shared.
         self.seconds_per_thread = max(min(paces) / block_size, 1e-12)
-
-    def _explain(self, error: Exception, args: tuple[Any, ...]) -> str:
-        """numba's complaint about the kernel itself, without the layers that the driver adds."""
-        kinds = [typeof(arg) for arg in args]
-        origin = Dim3(0, 0, 0)
-        try:
-            self.body.compile((typeof(Thread(origin, origin, origin, origin, 0, 0, 0)), *kinds))
-        except NumbaError as direct:
-            error = direct
-        text = re.sub(r"\x1b\[[0-9;]*m|Failed in nopython mode pipeline.*\n|During: Pass .*", "", str(error))
-        if "NRT" in text:
-            text = "A kernel cannot allocate or use whole-array expressions. Use scalars or cuda.local.array."
-        given = ", ".join(
-            f"{name}: {kind.ndim}-D {kind.dtype}" if isinstance(kind, types.Array) else f"{name}: {kind}"
-            for name, kind in zip(self.parameters, kinds, strict=False)
-        )
-        return f"kernel {self.name}({given}) does not compile.\n{text.strip()}"
