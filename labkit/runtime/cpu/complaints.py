@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 _CLUTTER = [
     r"\x1b\[[0-9;]*m",
     r"(?s)There are \d+ candidate implementations:.*?(?=\nDuring: )",
+    r"(?s)During: resolving callee type: type\(CPUDispatcher.*",
     r"(?m)^(Failed in nopython mode pipeline|During: |\s*<source elided>).*$",
 ]
 
