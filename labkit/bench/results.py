@@ -56,14 +56,18 @@ def load_run(path: str | Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not JSON ({error}). Use a file from `labkit bench --output`.") from None
     if not isinstance(run, dict) or run.get("format") != FORMAT:
         raise ValueError(f"{path} is not a saved run. Use a file from `labkit bench --output`.")
-    if run.get("version") != VERSION:
+    if isinstance(run.get("version"), int) and run["version"] > VERSION:
         raise ValueError(f"{path} has format version {run.get('version')!r}, not {VERSION}. Upgrade labkit.")
     try:
-        complete = isinstance(run["label"], str) and all(map(_is_complete, run["contests"]))
+        complete = (
+            run["version"] == VERSION
+            and isinstance(run["label"], str)
+            and all(map(_is_complete, run["contests"]))
+        )
     except (KeyError, TypeError):
         complete = False
     if not complete:
         raise ValueError(
-            f"{path} is damaged: it lacks a label, or a name, count or time in one of its contests."
+            f"{path} is damaged: it lacks its version or label, or a name, count or time in a contest."
         )
     return run

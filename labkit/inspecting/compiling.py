@@ -98,7 +98,8 @@ def compile_report(kernel: Any, args: Sequence[Any], cc: tuple[int, int] = (8, 0
         ptx = None
     if ptx is None:  # Fail again on the original, so that the error quotes true line numbers.
         ptx = _to_ptx(function, signature, cc, options)
-    log, cubin_bytes = _to_cubin(ptx, cc)
+    libraries = _libraries(function, signature, cc, options) if ".extern .func" in ptx else []
+    log, cubin_bytes = _to_cubin(ptx, cc, libraries)
 
     def logged(pattern: str) -> list[int]:
         return [int(number) for number in re.findall(pattern, log)]
@@ -216,16 +217,25 @@ def _to_ptx(function: Any, signature: tuple, cc: tuple[int, int], options: dict[
         return cuda.compile_ptx(function, signature, lineinfo=True, cc=cc, **options)[0]
 
 
-def _to_cubin(ptx: str, cc: tuple[int, int]) -> tuple[str, int]:
+def _libraries(function: Any, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> list[bytes]:
+    """The C++ that a kernel calls, such as float16 arithmetic. With no driver it compiles only to LTO-IR."""
+    with _pretend_device(cc):
+        modules, _ = cuda.compile_all(function, signature, device=False, abi="numba", cc=cc, **options)
+    return [bytes(module.code) for module in modules[1:]]
+
+
+def _to_cubin(ptx: str, cc: tuple[int, int], libraries: Sequence[bytes] = ()) -> tuple[str, int]:
     """The assembler's log and the cubin's size. nvJitLink matches the compiler; a system ptxas may not."""
     from cuda.bindings import nvjitlink
 
     # A cached result would come back without its log.
-    options = [f"-arch=sm_{cc[0]}{cc[1]}", "-verbose", "-no-cache"]
+    options = [f"-arch=sm_{cc[0]}{cc[1]}", "-verbose", "-no-cache", *["-lto"] * bool(libraries)]
     linker = nvjitlink.create(len(options), options)
     try:
         data = ptx.encode()
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "kernel")
+        for library in libraries:
+            nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, library, len(library), "library")
         nvjitlink.complete(linker)
         log = bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_info_log(linker, log)

@@ -143,3 +143,14 @@ def test_without_a_compiler_the_tracer_half_works_and_the_rest_says_how_to_get_i
 def test_cc_is_validated():
     with pytest.raises(TypeError, match="cc must be a pair"):
         labkit.inspect_kernel(scale, 1, 1, *pair(), 2.0, cc=80)
+
+
+@pytest.mark.slow
+def test_true_float16_arithmetic_links(compiler):
+    @cuda.jit
+    def square(x, out):
+        i = cuda.grid(1)
+        out[i] = x[i] * x[i]
+
+    report = compile_report(square, pair(torch.float16))
+    assert set(report.loads) == set(report.stores) == {2} and report.cubin_bytes > 0 and not report.float64

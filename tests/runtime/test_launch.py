@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from numba import cuda, float32
-from numba.cuda import atomic, grid, threadIdx
+from numba.cuda import grid
 
 from labkit import count_launches, cpu_backend, launch
 
@@ -105,10 +105,10 @@ def test_atomics_lose_no_update(device):
     @cuda.jit
     def tally(bins, sums, counts, extremes):
         i = grid(1)
-        atomic.add(sums, (bins[i], 0), 1.0)
+        cuda.atomic.add(sums, (bins[i], 0), 1.0)
         cuda.atomic.sub(counts, bins[i], 1)
         cuda.atomic.max(extremes, 0, i)
-        cuda.atomic.min(extremes, 1, -threadIdx.x)
+        cuda.atomic.min(extremes, 1, -cuda.threadIdx.x)
 
     bins = torch.randint(3, (2**18,), device=device)
     sums, extremes = torch.zeros(3, 1, device=device), torch.zeros(2, device=device)
