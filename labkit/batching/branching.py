@@ -1,7 +1,7 @@
 """`switch`: a different function for each sample of a vmap."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,8 +13,9 @@ from labkit.batching import torch_internals as internals
 from labkit.batching.arguments import require_callable
 from labkit.batching.closures import SwapTensors
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
-from labkit.batching.results import Flat, flatten_result, line_up
+from labkit.batching.results import Flat, flatten_result, line_up, unflatten_result
 from labkit.batching.samples import Samples
+from labkit_kernels.grouping_cpu import group_rows
 
 Branch = Callable[..., Any]
 
@@ -65,51 +66,55 @@ def _switch_per_sample(
     rows = order.split_with_sizes(counts)
     modes = {vmap.randomness for vmap in samples.vmaps}
     randomness = modes.pop() if len(modes) == 1 else "error"
-
-    def run(number: int, own_rows: Tensor) -> Flat:
-        level = internals.enter_vmap(own_rows.shape[0], randomness)
-        try:
-            for position, pieces in shares.items():
-                leaves[position] = internals.add_batch_dim(pieces[number], 0, level)
-            own = leaves if structure is None else internals.tree_unflatten(leaves, structure)
-            return _Group(samples, own_rows, level, enclosing).run(branches[number], number, own)
-        finally:
-            internals.leave_vmap()
-
     # An empty batch still needs the shapes of the outputs, and the first branch supplies them.
     used = [number for number, count in enumerate(counts) if count] or [0]
+
+    def run_branches() -> list[Flat]:
+        results, group = [], _Group(samples, enclosing)
+        # One group moves from branch to branch, so that these contexts are entered only once.
+        with _Running(group), SwapTensors(group.swap):
+            for number in used:
+                size = counts[number]
+                level = internals.enter_vmap(size, randomness)
+                try:
+                    group.move_to(rows[number], level)
+                    for position, pieces in shares.items():
+                        leaves[position] = internals.add_batch_dim(pieces[number], 0, level)
+                    own = leaves if structure is None else internals.tree_unflatten(leaves, structure)
+                    tensors, nesting = flatten_result(branches[number](*own), f"branches[{number}]")
+                    tables = [internals.remove_batch_dim(group.localise(t), level, size, 0) for t in tensors]
+                finally:
+                    internals.leave_vmap()
+                results.append((tables, nesting))
+        return results
+
     with internals.shared_randomness(samples.vmaps) if randomness == "different" else nullcontext():
         try:
-            results = [run(number, rows[number]) for number in used]
+            results = run_branches()
         except EMPTY_VMAP_ERRORS:
             if samples.count:
                 raise
             shares = {position: (placeholder_row(pieces[0], 0),) for position, pieces in shares.items()}
-            results = [run(0, placeholder_row(order, 0))]
+            rows, counts = (placeholder_row(order, 0),), [1]
+            results = run_branches()
 
     advice = "Every branch must return the same structure, shapes and dtypes."
     outputs = line_up(results, lambda turn: f"branches[{used[turn]}]", 1, advice)
     merged = [samples.unstack(torch.cat(pieces).index_select(0, inverse)) for pieces in outputs]
-    return internals.tree_unflatten(merged, results[0][1])
+    return unflatten_result(merged, results[0][1])
 
 
 class _Group:
-    """The samples that picked one branch, under a vmap level of their own."""
+    """The samples that picked the running branch, under a vmap level of their own."""
 
-    def __init__(self, samples: Samples, rows: Tensor, level: int, enclosing: "_Group | None") -> None:
+    def __init__(self, samples: Samples, enclosing: "_Group | None") -> None:
         self._samples = samples
-        self._rows = rows
-        self._level = level
         self._enclosing = enclosing
+
+    def move_to(self, rows: Tensor, level: int) -> None:
+        self._rows, self._level = rows, level
         # Each entry keeps the original alive, so that its id is not reused.
         self._localised: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def run(self, branch: Branch, number: int, operands: Sequence[Any]) -> Flat:
-        with _Running(self), SwapTensors(self._swap):
-            result = branch(*operands)
-        leaves, structure = flatten_result(result, f"branches[{number}]")
-        size = self._rows.shape[0]
-        return [internals.remove_batch_dim(self.localise(t), self._level, size, 0) for t in leaves], structure
 
     def localise(self, tensor: Tensor) -> Tensor:
         """This group's rows of a tensor that the branch closes over; any other tensor as it is."""
@@ -132,7 +137,7 @@ class _Group:
             self._localised[id(tensor)] = tensor, local
         return self._localised[id(tensor)][1]
 
-    def _swap(self, tensor: Tensor) -> Tensor:
+    def swap(self, tensor: Tensor) -> Tensor:
         # A switch inside this branch takes over, and asks for what it needs through `localise`.
         return self.localise(tensor) if _running.get() is self else tensor
 
@@ -157,19 +162,17 @@ def _sort_rows(labels: Tensor, branch_count: int) -> tuple[Tensor, Tensor, list[
     """The stable order that sorts `labels`, its inverse, and how often each label occurs."""
     with internals.transforms_paused():
         labels = torch.func.debug_unwrap(labels)
+        if labels.is_cpu:
+            # A label out of range falls through to the check below, which names it.
+            with suppress(IndexError):
+                keys = np.ascontiguousarray(labels.numpy(), np.int64)
+                rows, inverse, counts = group_rows(keys, branch_count)
+                return torch.from_numpy(rows), torch.from_numpy(inverse), counts.tolist()
         if labels.shape[0]:
             lowest, highest = torch.aminmax(labels)
             _require_in_range(int(lowest), int(highest), branch_count)
-        if labels.device.type != "cpu":
-            order = labels.argsort(stable=True)
-            return order, order.argsort(), labels.bincount(minlength=branch_count).tolist()
-        # NumPy sorts 8- and 16-bit keys by radix, about ten times as fast as torch's comparison sort.
-        keys = labels.numpy().astype(np.min_scalar_type(branch_count))
-        rows = keys.argsort(kind="stable")
-        inverse = np.empty_like(rows)
-        inverse[rows] = np.arange(len(rows))
-        starts = keys.searchsorted(np.arange(branch_count + 1, dtype=keys.dtype), sorter=rows)
-        return torch.from_numpy(rows), torch.from_numpy(inverse), (starts[1:] - starts[:-1]).tolist()
+        order = labels.argsort(stable=True)
+        return order, order.argsort(), labels.bincount(minlength=branch_count).tolist()
 
 
 def _checked_branches(branches: Any) -> list[Branch]:
@@ -181,8 +184,9 @@ def _checked_branches(branches: Any) -> list[Branch]:
     functions = list(branches)
     if not functions:
         raise ValueError("branches must hold at least one function, but is empty.")
-    for number, branch in enumerate(functions):
-        require_callable(f"branches[{number}]", branch)
+    if not all(map(callable, functions)):
+        for number, branch in enumerate(functions):
+            require_callable(f"branches[{number}]", branch)
     return functions
 
 

@@ -26,6 +26,10 @@ def flatten_result(result: Any, source: str) -> Flat:
     return leaves, structure
 
 
+def unflatten_result(leaves: list[Tensor], structure: TreeSpec) -> Any:
+    return leaves[0] if structure is _ONE_LEAF else tree_unflatten(leaves, structure)
+
+
 def line_up(
     results: Sequence[Flat], describe: Callable[[int], str], free_dims: int, advice: str
 ) -> list[tuple[Tensor, ...]]:
