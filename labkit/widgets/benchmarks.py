@@ -14,7 +14,16 @@ MAX_RUNS = 8
 MAX_BARS = 48
 
 
-def _draw(runs: list[dict[str, Any]], name: str) -> Figure:
+def _legend_labels(runs: list[dict[str, Any]], paths: tuple[str | Path, ...]) -> list[str]:
+    """Each run's label, with its file's name where another run has the same label."""
+    labels = [run["label"][:90] for run in runs]
+    return [
+        label if labels.count(label) == 1 else f"{label} ({Path(path).name[-40:]})"
+        for label, path in zip(labels, paths, strict=True)
+    ]
+
+
+def _draw(runs: list[dict[str, Any]], labels: list[str], name: str) -> Figure:
     bars = [
         (number, contest, variant)
         for number, run in enumerate(runs)
@@ -36,8 +45,8 @@ def _draw(runs: list[dict[str, Any]], name: str) -> Figure:
         axes.set(xscale="log", xlim=(min(rates) / 3, max(rates) * 2))
         axes.set_xlabel(literal(f"{bars[0][1]['unit'][:30]} per second"))
     # The space keeps matplotlib from hiding a label that starts with an underscore.
-    labels = [" " + literal(runs[number]["label"][:90]) for number in handles]
-    figure.legend(list(handles.values()), labels, loc="outside lower center", frameon=False)
+    shown = [" " + literal(labels[number]) for number in handles]
+    figure.legend(list(handles.values()), shown, loc="outside lower center", frameon=False)
     return figure
 
 
@@ -52,7 +61,9 @@ def plot_benchmarks(*paths: str | Path) -> Viewer:
     names = list(dict.fromkeys(contest["name"] for run in runs for contest in run["contests"]))
     if not names:
         raise ValueError("These files hold no finished contest. Run `labkit bench` again.")
-    numbers = range(1, len(names) + 1)
+    labels, numbers = _legend_labels(runs, paths), range(1, len(names) + 1)
     return Viewer(
-        lambda contest: _draw(runs, names[contest - 1]), {"contest": numbers}, description="Benchmarks"
+        lambda contest: _draw(runs, labels, names[contest - 1]),
+        {"contest": numbers},
+        description="Benchmarks",
     )

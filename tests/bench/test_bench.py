@@ -92,10 +92,20 @@ def test_bad_arguments_overwrite_nothing(tmp_path, capsys, arguments, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_saved_runs_are_overlaid_under_their_labels(tmp_path, encoding):
     path = saved(tmp_path, SAVED_V1, encoding)
-    figure = labkit.plot_benchmarks(path, str(path)).figure()
+    other = tmp_path / "other.json"
+    other.write_text(json.dumps(SAVED_V1 | {"label": "laptop"}))
+    figure = labkit.plot_benchmarks(path, str(other)).figure()
     assert [bar.get_width() for bar in figure.axes[0].patches] == [20, 5, 20, 5]
-    assert [text.get_text() for text in figure.legends[0].texts] == [r" _room \$4\$ <b>"] * 2
+    assert [text.get_text() for text in figure.legends[0].texts] == [r" _room \$4\$ <b>", " laptop"]
     assert png_of(figure)
+
+
+def test_runs_with_one_label_are_told_apart_by_file(tmp_path):
+    paths = [tmp_path / "before.json", tmp_path / "after.json"]
+    for path in paths:
+        path.write_text(json.dumps(SAVED_V1 | {"label": "laptop"}))
+    legend = labkit.plot_benchmarks(*paths).figure().legends[0]
+    assert [text.get_text() for text in legend.texts] == [" laptop (before.json)", " laptop (after.json)"]
 
 
 @pytest.mark.parametrize(
