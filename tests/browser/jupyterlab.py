@@ -96,13 +96,13 @@ def serve(folder, scratch):
             command, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file
         )
     try:
-        _wait_until_serving(server, process, log)
+        wait_until_serving(server, process, log)
         yield server
     finally:
         _shut_down(process)
 
 
-def _wait_until_serving(server, process, log):
+def wait_until_serving(server, process, log):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         # The log proves that the port is this server's before anything is sent to it.

@@ -6,13 +6,12 @@ import secrets
 import socket
 import subprocess
 import sys
-import time
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.browser.jupyterlab import HOST, PATIENCE_SECONDS, Server
+from tests.browser.jupyterlab import HOST, PATIENCE_SECONDS, Server, wait_until_serving
 
 pytestmark = pytest.mark.slow
 
@@ -63,10 +62,8 @@ def test_the_installed_wheel_serves_the_tour(wheel, tmp_path):
             command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, stdout=file, stderr=file
         )
     try:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while f"{server.url}lab/tree/00_tour.ipynb" not in log.read_text(errors="replace"):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text(errors="replace")
-            time.sleep(0.1)
+        wait_until_serving(server, process, log)
+        assert f"{server.url}lab/tree/00_tour.ipynb" in log.read_text(errors="replace")
         assert b"jupyter-config-data" in server.request("lab/tree/00_tour.ipynb")
         served = json.loads(server.request("api/contents/00_tour.ipynb"))["content"]
         kernels = json.loads(server.request("api/kernelspecs"))["kernelspecs"]
