@@ -8,6 +8,7 @@ from numba import njit
 from labkit_kernels.caching import cache_on_disk
 
 
+# Not `cpu_kernel`: its module imports numba.cuda, which would add over a second to the first `switch`.
 @cache_on_disk
 @njit(nogil=True, no_cfunc_wrapper=True)
 def group_rows(labels: Any, label_count: int) -> tuple[Any, Any, Any]:
@@ -21,7 +22,10 @@ def group_rows(labels: Any, label_count: int) -> tuple[Any, Any, Any]:
         if label >= np.uint64(label_count):
             raise IndexError("A label is out of range.")
         counts[label] += 1
-    places = counts.cumsum() - counts
+    # A loop, because cumsum and array arithmetic are slow to compile.
+    places = np.zeros(label_count, np.int64)
+    for previous in range(label_count - 1):
+        places[previous + 1] = places[previous] + counts[previous]
     order, inverse = np.empty(len(labels), np.int64), np.empty(len(labels), np.int64)
     for row in range(len(labels)):
         label = np.uint64(labels[row])

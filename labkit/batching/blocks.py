@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from labkit.batching.arguments import require_callable, whole_number
-from labkit.batching.results import flatten_result, line_up
-from labkit.batching.torch_internals import tree_unflatten
+from labkit.batching.results import flatten_result, line_up, unflatten_result
 
 
 def map_blocks(fn: Callable[[Tensor], Any], x: Tensor, block_size: int) -> Any:
@@ -32,4 +31,4 @@ def map_blocks(fn: Callable[[Tensor], Any], x: Tensor, block_size: int) -> Any:
             )
     advice = "Those are the shapes of one row, and they must agree for blocks to be concatenated."
     outputs = line_up(results, lambda number: f"fn on block {number}", 1, advice)
-    return tree_unflatten([torch.cat(pieces) for pieces in outputs], results[0][1])
+    return unflatten_result([torch.cat(pieces) for pieces in outputs], results[0][1])

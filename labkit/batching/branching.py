@@ -15,7 +15,6 @@ from labkit.batching.closures import SwapTensors
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.results import Flat, flatten_result, line_up, unflatten_result
 from labkit.batching.samples import Samples
-from labkit_kernels.grouping_cpu import group_rows
 
 Branch = Callable[..., Any]
 
@@ -69,34 +68,32 @@ def _switch_per_sample(
     # An empty batch still needs the shapes of the outputs, and the first branch supplies them.
     used = [number for number, count in enumerate(counts) if count] or [0]
 
-    def run_branches() -> list[Flat]:
-        results, group = [], _Group(samples, enclosing)
-        # One group moves from branch to branch, so that these contexts are entered only once.
-        with _Running(group), SwapTensors(group.swap):
-            for number in used:
-                size = counts[number]
-                level = internals.enter_vmap(size, randomness)
-                try:
-                    group.move_to(rows[number], level)
-                    for position, pieces in shares.items():
-                        leaves[position] = internals.add_batch_dim(pieces[number], 0, level)
-                    own = leaves if structure is None else internals.tree_unflatten(leaves, structure)
-                    tensors, nesting = flatten_result(branches[number](*own), f"branches[{number}]")
-                    tables = [internals.remove_batch_dim(group.localise(t), level, size, 0) for t in tensors]
-                finally:
-                    internals.leave_vmap()
-                results.append((tables, nesting))
-        return results
+    # One group moves from branch to branch, so that its contexts are entered only once.
+    group = _Group(samples, enclosing)
+
+    def run(number: int, own_rows: Tensor, size: int) -> Flat:
+        level = internals.enter_vmap(size, randomness)
+        try:
+            group.move_to(own_rows, level)
+            for position, pieces in shares.items():
+                leaves[position] = internals.add_batch_dim(pieces[number], 0, level)
+            own = leaves if structure is None else internals.tree_unflatten(leaves, structure)
+            tensors, nesting = flatten_result(branches[number](*own), f"branches[{number}]")
+            return [internals.remove_batch_dim(group.localise(t), level, size, 0) for t in tensors], nesting
+        finally:
+            internals.leave_vmap()
 
     with internals.shared_randomness(samples.vmaps) if randomness == "different" else nullcontext():
         try:
-            results = run_branches()
+            with _Running(group), SwapTensors(group.swap):
+                results = [run(number, rows[number], counts[number]) for number in used]
         except EMPTY_VMAP_ERRORS:
             if samples.count:
                 raise
             shares = {position: (placeholder_row(pieces[0], 0),) for position, pieces in shares.items()}
-            rows, counts = (placeholder_row(order, 0),), [1]
-            results = run_branches()
+            own_rows = placeholder_row(order, 0)
+            with _Running(group), SwapTensors(group.swap):
+                results = [run(0, own_rows, 1)]
 
     advice = "Every branch must return the same structure, shapes and dtypes."
     outputs = line_up(results, lambda turn: f"branches[{used[turn]}]", 1, advice)
@@ -163,6 +160,8 @@ def _sort_rows(labels: Tensor, branch_count: int) -> tuple[Tensor, Tensor, list[
     with internals.transforms_paused():
         labels = torch.func.debug_unwrap(labels)
         if labels.is_cpu:
+            from labkit_kernels.grouping_cpu import group_rows  # Here, so that only switch loads numba.
+
             # A label out of range falls through to the check below, which names it.
             with suppress(IndexError):
                 keys = np.ascontiguousarray(labels.numpy(), np.int64)
@@ -184,9 +183,8 @@ def _checked_branches(branches: Any) -> list[Branch]:
     functions = list(branches)
     if not functions:
         raise ValueError("branches must hold at least one function, but is empty.")
-    if not all(map(callable, functions)):
-        for number, branch in enumerate(functions):
-            require_callable(f"branches[{number}]", branch)
+    for number, branch in enumerate(functions):
+        require_callable(f"branches[{number}]", branch)
     return functions
 
 

@@ -52,7 +52,7 @@ class Server:
             return response.read()
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return probe.getsockname()[1]
@@ -77,7 +77,7 @@ def _private_environment(scratch):
 @contextmanager
 def serve(folder, scratch):
     """Serve the notebooks in `folder`. Jupyter's own files and its log go in `scratch`."""
-    port = _free_port()
+    port = free_port()
     server = Server(f"http://{HOST}:{port}/", secrets.token_hex(16))
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", f"--ip={HOST}", f"--port={port}"),

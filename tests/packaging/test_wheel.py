@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import zipfile
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.browser.jupyterlab import HOST, PATIENCE_SECONDS, Server, wait_until_serving
+from tests.browser.jupyterlab import HOST, PATIENCE_SECONDS, Server, free_port, wait_until_serving
 
 pytestmark = pytest.mark.slow
 
@@ -46,9 +45,7 @@ def test_the_installed_wheel_serves_the_tour(wheel, tmp_path):
     notebook["metadata"]["from_the_wheel"] = True
     tour.write_text(json.dumps(notebook))
 
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     server = Server(f"http://{HOST}:{port}/", secrets.token_hex(16))
     private = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "DATA", "RUNTIME")}
     environment = {**os.environ, **private, "PYTHONPATH": str(site), "JUPYTER_TOKEN": server.token}
