@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.batching import torch_internals as internals
+from labkit.base import torch_internals as internals
 from labkit.batching.arguments import require_callable
 from labkit.batching.closures import SwapTensors
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row

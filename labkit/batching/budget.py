@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.batching import torch_internals as internals
+from labkit.base import torch_internals as internals
 from labkit.batching.chunks import ChunkedCall
 from labkit.batching.recomputing import ChunkGradients, Closure, sum_dtype
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from labkit.batching import torch_internals as internals
+from labkit.base import torch_internals as internals
 from labkit.batching.arguments import require_callable, require_randomness, whole_number
 from labkit.batching.budget import rows_within
 from labkit.batching.chunks import ChunkedCall

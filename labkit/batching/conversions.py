@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from labkit.batching import torch_internals as internals
+from labkit.base import torch_internals as internals
 from labkit.batching.arguments import whole_number
 from labkit.batching.offsets import require_integer_vector, require_offsets, require_offsets_form
 

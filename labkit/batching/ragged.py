@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from labkit.base.torch_internals import tree_flatten, tree_unflatten
 from labkit.batching.arguments import require_callable, require_randomness
 from labkit.batching.conversions import from_jagged, require_ragged, rows_of
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.results import Flat, flatten_result, line_up
-from labkit.batching.torch_internals import tree_flatten, tree_unflatten
 
 
 def ragged_vmap(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.batching import torch_internals as internals
+from labkit.base import torch_internals as internals
 from labkit.batching.chunks import ChunkedCall, Swap
 from labkit.batching.closures import leaves_behind
 

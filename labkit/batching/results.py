@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from labkit.batching.torch_internals import TreeSpec, tree_flatten, tree_unflatten
+from labkit.base.torch_internals import TreeSpec, tree_flatten, tree_unflatten
 
 Flat = tuple[list[Tensor], TreeSpec]
 

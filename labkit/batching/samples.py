@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from labkit.batching import torch_internals as internals
+from labkit.base import torch_internals as internals
 from labkit.batching.closures import leaves_behind
 
 UNSEEN_CLOSURE = (

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from labkit.base.machine import usable_cores
 from labkit.bench import (
     encoder_contests,
     launch_contests,
@@ -25,7 +26,6 @@ from labkit.bench.results import new_run
 from labkit.bench.running import ResultsDiffer, run_contest, seconds_to_first_result
 from labkit.measuring import device_label, format_bytes, format_seconds, memory_bandwidth
 from labkit.measuring.devices import free_memory
-from labkit.runtime.machine import usable_cores
 
 GROUPS: dict[str, list[Callable[[Setup], Iterator[Contest]]]] = {
     "encode": [encoder_contests.headline],

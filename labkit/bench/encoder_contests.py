@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from labkit.bench.contest import COMPILED, EAGER, JAX, LABKIT, Contest, Setup, compiled, total_bytes
-from labkit.lessons.encoders import encoder_parameters, native_encode
 from labkit.ops import encode
+from labkit.workloads.encoders import encoder_parameters, native_encode
 
 Size = int | tuple[int, int, int]
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from labkit.batching import batch_index_from, offsets_from_lengths, ragged_vmap
 from labkit.bench.contest import COMPILED, EAGER, JAX, LABKIT, Contest, Setup, compiled, total_bytes
-from labkit.lessons.molecules import clusters, g2_molecules
 from labkit.ops import pair_energy, sample_rays, segment_reduce
+from labkit.workloads.molecules import clusters, g2_molecules
 
 
 def molecule_inputs(setup: Setup, count: int) -> list[Tensor]:

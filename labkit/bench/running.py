@@ -16,7 +16,7 @@ _LONGEST_REWARMED_SECONDS = 3
 
 _FIRST_RESULT = """
 import time, torch
-from labkit.lessons.encoders import encoder_parameters
+from labkit.workloads.encoders import encoder_parameters
 from labkit.ops import encode
 args = [t.to({device!r}) for t in (torch.rand(4096, 3), *encoder_parameters(4, 2, 8))]
 start = time.perf_counter()

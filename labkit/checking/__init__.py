@@ -1,6 +1,6 @@
 """`check`: an audit of any tensor function, with a cause for each fault."""
 
-from .audit import check
-from .report import Finding, Report
+from labkit.checking.audit import check
+from labkit.checking.report import Finding, Report
 
 __all__ = ["Finding", "Report", "check"]

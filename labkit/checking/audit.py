@@ -6,11 +6,18 @@ from typing import Any
 
 import torch
 
-from . import gradient_rows, loop_rows, transform_rows, value_rows, vmap_gradient_rows, vmap_rows
-from .isolation import isolated
-from .report import Finding, Report
-from .subject import Subject, TooLarge
-from .verdicts import Verdict, errors_are_unsupported, errors_fail
+from labkit.checking import (
+    gradient_rows,
+    loop_rows,
+    transform_rows,
+    value_rows,
+    vmap_gradient_rows,
+    vmap_rows,
+)
+from labkit.checking.isolation import isolated
+from labkit.checking.report import Finding, Report
+from labkit.checking.subject import Subject, TooLarge
+from labkit.checking.verdicts import Verdict, errors_are_unsupported, errors_fail
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from .comparing import TensorFunction, Tensors
-from .subject import ROWS, InDims, Subject
-from .verdicts import Verdict
+from labkit.checking.comparing import TensorFunction, Tensors
+from labkit.checking.subject import ROWS, InDims, Subject
+from labkit.checking.verdicts import Verdict
 
 _ALL_SUBSETS_UP_TO = 5
 

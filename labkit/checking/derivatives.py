@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .comparing import TensorFunction, Tensors, copies
-from .subject import Subject, replaced
+from labkit.checking.comparing import TensorFunction, Tensors, copies
+from labkit.checking.subject import Subject, replaced
 
 
 def weights_for(outputs: Tensors, seed: int = 0) -> list[Tensor]:

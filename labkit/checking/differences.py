@@ -12,9 +12,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .comparing import TensorFunction, Tensors, coarsest, copies, finite_part, same_shapes, wide
-from .subject import Subject, replaced
-from .variation import is_symmetric, nudge, spread
+from labkit.checking.comparing import (
+    TensorFunction,
+    Tensors,
+    coarsest,
+    copies,
+    finite_part,
+    same_shapes,
+    wide,
+)
+from labkit.checking.subject import Subject, replaced
+from labkit.checking.variation import is_symmetric, nudge, spread
 
 # Steps, as fractions of an argument's spread. The first usually settles the matter.
 _STEPS = {

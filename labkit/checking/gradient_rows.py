@@ -4,15 +4,15 @@ from functools import partial
 
 import torch
 
-from .comparing import compare, copies, far_apart, identical, typical_size
-from .derivatives import gradient_of, pull_back, smooth, tracked, weights_for
-from .differences import Slopes, generic_points, random_direction
-from .isolation import first_uninitialised
-from .layouts import one_value_expanded, strided_views
-from .structure import named_tensors
-from .subject import Subject, replaced
-from .value_rows import in_float64, precision_limit, strided_inputs
-from .verdicts import Verdict, errors_fail, skipped, wrong
+from labkit.checking.comparing import compare, copies, far_apart, identical, typical_size
+from labkit.checking.derivatives import gradient_of, pull_back, smooth, tracked, weights_for
+from labkit.checking.differences import Slopes, generic_points, random_direction
+from labkit.checking.isolation import first_uninitialised
+from labkit.checking.layouts import one_value_expanded, strided_views
+from labkit.checking.structure import named_tensors
+from labkit.checking.subject import Subject, replaced
+from labkit.checking.value_rows import in_float64, precision_limit, strided_inputs
+from labkit.checking.verdicts import Verdict, errors_fail, skipped, wrong
 
 
 def _text(subject: Subject, inputs: list[torch.Tensor] | None = None) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .comparing import Tensors, same_shapes
-from .torch_internals import vmap_fallback_is_quiet
+from labkit.base.torch_internals import vmap_fallback_is_quiet
+from labkit.checking.comparing import Tensors, same_shapes
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable
 
+from labkit.base.torch_internals import FALLBACK_ERROR, OpCounter, vmap_fallback_raises
+from labkit.checking.batches import batch, main_patterns, vmapped
+from labkit.checking.comparing import TensorFunction, Tensors
+from labkit.checking.derivatives import func_gradient_of, gradient_of, smooth, weights_for
+from labkit.checking.subject import ROWS, InDims, Subject
+from labkit.checking.verdicts import Verdict, errors_fail, noting_unsupported
 from labkit.runtime.counting import count_launches
-
-from .batches import batch, main_patterns, vmapped
-from .comparing import TensorFunction, Tensors
-from .derivatives import func_gradient_of, gradient_of, smooth, weights_for
-from .subject import ROWS, InDims, Subject
-from .torch_internals import FALLBACK_ERROR, OpCounter, vmap_fallback_raises
-from .verdicts import Verdict, errors_fail, noting_unsupported
 
 # Every size repeats the same rows, so work that depends on the data (one call a label) stays level.
 _SIZES = (ROWS, 2 * ROWS, 3 * ROWS)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any, Literal
 
-from .causes import LESSONS
+from labkit.checking.causes import LESSONS
 
 Status = Literal["pass", "fail", "unsupported", "skipped"]
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .comparing import Tensors, copies, identical, same_shapes
-from .structure import argument_names, function_name, named_tensors, refill
-from .torch_internals import CustomCodeDetector
-from .variation import describes_segments, variations
+from labkit.base.torch_internals import CustomCodeDetector
+from labkit.checking.comparing import Tensors, copies, identical, same_shapes
+from labkit.checking.structure import argument_names, function_name, named_tensors, refill
+from labkit.checking.variation import describes_segments, variations
 
 MAX_ELEMENTS = 1_000_000
 ROWS = 6

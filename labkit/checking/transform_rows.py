@@ -7,9 +7,17 @@ from types import FunctionType
 import torch
 from torch import Tensor
 
-from .batches import batch, batch_size, vmapped
-from .comparing import TensorFunction, Tensors, compare, copies, far_apart, finite_part, typical_size
-from .derivatives import (
+from labkit.checking.batches import batch, batch_size, vmapped
+from labkit.checking.comparing import (
+    TensorFunction,
+    Tensors,
+    compare,
+    copies,
+    far_apart,
+    finite_part,
+    typical_size,
+)
+from labkit.checking.derivatives import (
     func_gradient_of,
     gradient_of,
     of_one_input,
@@ -18,10 +26,10 @@ from .derivatives import (
     tracked,
     weights_for,
 )
-from .differences import Slopes, generic_points, random_direction
-from .subject import Subject
-from .variation import spread
-from .verdicts import Verdict, errors_are_unsupported, noting_unsupported, skipped, wrong
+from labkit.checking.differences import Slopes, generic_points, random_direction
+from labkit.checking.subject import Subject
+from labkit.checking.variation import spread
+from labkit.checking.verdicts import Verdict, errors_are_unsupported, noting_unsupported, skipped, wrong
 
 _AUTOCAST_VALUE_LIMIT = 0.1
 _AUTOCAST_GRADIENT_LIMIT = 0.3  # Rounding moves some inputs across kinks, where gradients jump.

@@ -4,12 +4,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .comparing import TensorFunction, Tensors, coarsest, compare, copies, far_apart, identical, typical_size
-from .isolation import first_uninitialised, random_state
-from .layouts import strided_views
-from .structure import leaves, named_tensors
-from .subject import Subject, real_outputs, replaced, require_small
-from .verdicts import Verdict, errors_fail, noting_unsupported, quote, skipped, wrong
+from labkit.checking.comparing import (
+    TensorFunction,
+    Tensors,
+    coarsest,
+    compare,
+    copies,
+    far_apart,
+    identical,
+    typical_size,
+)
+from labkit.checking.isolation import first_uninitialised, random_state
+from labkit.checking.layouts import strided_views
+from labkit.checking.structure import leaves, named_tensors
+from labkit.checking.subject import Subject, real_outputs, replaced, require_small
+from labkit.checking.verdicts import Verdict, errors_fail, noting_unsupported, quote, skipped, wrong
 
 
 class BadReference(ValueError):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor
 
-from .comparing import Tensors, finite_part, wide
+from labkit.checking.comparing import Tensors, finite_part, wide
 
 Variation = Callable[[Tensor, Generator], Tensor]
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import TracebackType
 
-from .causes import CAUSES
-from .comparing import Mismatch
-from .report import Finding, Status
-from .torch_internals import CUSTOM_OP_MODULES
+from labkit.base.torch_internals import CUSTOM_OP_MODULES
+from labkit.checking.causes import CAUSES
+from labkit.checking.comparing import Mismatch
+from labkit.checking.report import Finding, Status
 
 _KNOWN_ERRORS = {
     "setup_context": "no-setup-context",

@@ -6,11 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .batches import batch, batch_size, looped, main_patterns, on_last_axes, vmapped, with_smallest_batch
-from .comparing import Tensors, compare, copies
-from .derivatives import func_gradient_of, gradient_of, smooth, weighted_sum, weights_for
-from .subject import InDims, Subject, replaced
-from .verdicts import Verdict, errors_fail, noting_unsupported, wrong
+from labkit.checking.batches import (
+    batch,
+    batch_size,
+    looped,
+    main_patterns,
+    on_last_axes,
+    vmapped,
+    with_smallest_batch,
+)
+from labkit.checking.comparing import Tensors, compare, copies
+from labkit.checking.derivatives import func_gradient_of, gradient_of, smooth, weighted_sum, weights_for
+from labkit.checking.subject import InDims, Subject, replaced
+from labkit.checking.verdicts import Verdict, errors_fail, noting_unsupported, wrong
 
 
 def _for_each_pattern(subject: Subject, attempt: Callable[[InDims, int], None], cases: list[InDims]) -> None:

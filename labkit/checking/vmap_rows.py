@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 
-from .batches import (
+from labkit.base.torch_internals import CUSTOM_OP_MODULES, CUSTOM_RULE_MODULES
+from labkit.checking.batches import (
     batch,
     batch_size,
     batched_indices,
@@ -17,10 +18,9 @@ from .batches import (
     vmapped,
     with_smallest_batch,
 )
-from .comparing import compare
-from .subject import InDims, Subject
-from .torch_internals import CUSTOM_OP_MODULES, CUSTOM_RULE_MODULES
-from .verdicts import Verdict, errors_fail, noting_unsupported, passed_through, skipped, wrong
+from labkit.checking.comparing import compare
+from labkit.checking.subject import InDims, Subject
+from labkit.checking.verdicts import Verdict, errors_fail, noting_unsupported, passed_through, skipped, wrong
 
 
 def _against_loop(subject: Subject, dims: InDims, cause: str, size: int, batch_major: bool = False) -> None:

@@ -34,12 +34,12 @@ def main(argv: Sequence[str]) -> int:
 def _machine() -> str:
     system = f"{platform.system()} {platform.machine()}"
     try:
-        from labkit.cli.limits import machine
+        from labkit.base import machine
 
-        cores, free = machine().usable_cores(), machine().available_memory()
+        cores, free = machine.usable_cores(), machine.available_memory()
     except ImportError as error:
         return f"{system}. Its cores and memory are unknown: {error}"
-    return f"{system}, {machine().cpu_name()}; usable cores: {cores}; free memory: {free / 1e9:.1f} GB"
+    return f"{system}, {machine.cpu_name()}; usable cores: {cores}; free memory: {free / 1e9:.1f} GB"
 
 
 def _format(finding: Finding) -> str:

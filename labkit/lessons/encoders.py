@@ -1,40 +1,5 @@
-"""The multi-grid encoder as a module, and the plain-PyTorch version that `ops.encode` is measured against."""
+"""Where learners' notebooks find `labkit.workloads.encoders`."""
 
-from collections.abc import Callable
+from labkit.workloads.encoders import Encoder, encoder_parameters, native_encode
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-
-from labkit.ops import encode
-from labkit.ops.encoding import affines_of
-
-
-def native_encode(
-    points: Tensor, rotations: Tensor, scales: Tensor, translations: Tensor, grids: Tensor
-) -> Tensor:
-    """`ops.encode` as a matmul, an add and `grid_sample`. It too returns a transposed view."""
-    affines = affines_of(rotations, scales, translations)
-    u = points @ affines[:, :3] + affines[:, 3:]
-    return F.grid_sample(grids, u[:, None, None], align_corners=True).flatten(0, 3).mT
-
-
-def encoder_parameters(grids: int, channels: int, size: int | tuple[int, int, int]) -> tuple[Tensor, ...]:
-    """Random rotations, scales, translations and grids. Each grid covers most of the cube [-1, 1]^3."""
-    shape = (size,) * 3 if isinstance(size, int) else size
-    rotations = torch.tensor([0.0, 0, 0, 1]) + 0.1 * torch.randn(grids, 4)
-    scales = 0.8 + 0.2 * torch.rand(grids, 3)
-    return rotations, scales, 0.05 * torch.randn(grids, 3), torch.randn(grids, channels, *shape)
-
-
-class Encoder(nn.Module):
-    def __init__(
-        self, grids: int, channels: int, size: int, function: Callable[..., Tensor] = encode
-    ) -> None:
-        super().__init__()
-        parameters = map(nn.Parameter, encoder_parameters(grids, channels, size))
-        self.rotations, self.scales, self.translations, self.grids = parameters
-        self.function = function
-
-    def forward(self, points: Tensor) -> Tensor:
-        return self.function(points, self.rotations, self.scales, self.translations, self.grids)
+__all__ = ["Encoder", "encoder_parameters", "native_encode"]

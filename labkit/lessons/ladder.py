@@ -12,9 +12,9 @@ from torch import Tensor
 import labkit
 from labkit.inspecting.sectors import Sectors
 from labkit.lessons import ladder_kernels as kernels
-from labkit.lessons.encoders import encoder_parameters
 from labkit.ops.encoding import affines_of
 from labkit.ops.encoding_launches import bits, channel_pairs
+from labkit.workloads.encoders import encoder_parameters
 
 THREADS = 256
 

@@ -1,37 +1,5 @@
-"""Two volumes given by closed formulas, so they are exact at any point of the cube [-1, 1]^3."""
+"""Where learners' notebooks find `labkit.workloads.volumes`."""
 
-import math
+from labkit.workloads.volumes import hydrogen_orbital, lattice, marschner_lobb, orbital_points
 
-import torch
-from torch import Tensor
-
-
-def marschner_lobb(points: Tensor) -> Tensor:
-    """Marschner and Lobb's 1994 test signal, `(..., 3)` -> `(...)` in [0, 1]. Its ripples are hard."""
-    frequency, ripple = 6, 0.25
-    x, y, z = points.unbind(-1)
-    rings = torch.cos(2 * math.pi * frequency * torch.cos(math.pi * torch.hypot(x, y) / 2))
-    return (1 - torch.sin(math.pi * z / 2) + ripple * (1 + rings)) / (2 * (1 + ripple))
-
-
-def hydrogen_orbital(points: Tensor) -> Tensor:
-    """The density of hydrogen's 3d orbital with m = 0, peak 1. The cube's faces are 20 Bohr radii away."""
-    position = 20 * points
-    radius = position.norm(dim=-1)
-    amplitude = (3 * position[..., 2] ** 2 - radius**2) * torch.exp(-radius / 3)
-    return (amplitude / (72 * math.exp(-2))) ** 2
-
-
-def lattice(size: int) -> Tensor:
-    """`(size, size, size, 3)` points of the cube, laid out like a grid: x runs along the last axis."""
-    axis = torch.linspace(-1, 1, size)
-    z, y, x = torch.meshgrid(axis, axis, axis, indexing="ij")
-    return torch.stack([x, y, z], dim=-1)
-
-
-def orbital_points(count: int) -> Tensor:
-    """`(count, 3)` points drawn where the hydrogen orbital is dense, as an adaptive sampler would."""
-    size = 48
-    cells = lattice(size).flatten(0, 2)
-    chosen = torch.multinomial(hydrogen_orbital(cells), count, replacement=True)
-    return (cells[chosen] + (2 * torch.rand(count, 3) - 1) / (size - 1)).clamp(-1, 1)
+__all__ = ["hydrogen_orbital", "lattice", "marschner_lobb", "orbital_points"]

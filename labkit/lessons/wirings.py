@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.func import grad, jacrev, jvp, vmap
 
-from labkit.checking.torch_internals import vmap_fallback_is_quiet
+from labkit.base.torch_internals import vmap_fallback_is_quiet
 
 Op = Callable[[Tensor, Tensor], Tensor]
 # (op, tables, positions) -> tensors. Both arguments are batched on axis 0.

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from labkit.base.machine import available_memory, cpu_name, usable_cores
 from labkit.measuring.tensors import tensors_in
 from labkit.measuring.timing import time_interleaved
-from labkit.runtime.machine import available_memory, cpu_name, usable_cores
 
 # Larger than the last-level cache of most CPUs and GPUs.
 BANDWIDTH_BUFFER_BYTES = 128 * 2**20

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from labkit.batching.torch_internals import profiler_is_on
+from labkit.base.torch_internals import profiler_is_on
 from labkit.measuring.devices import device_of
 from labkit.measuring.tensors import fresh_gradients
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from labkit.base.machine import available_memory
 from labkit.ops.batch import Batch
 from labkit.ops.primitive import Call, Primitive
 from labkit.ops.validating import finite_number, full_precision, require_shape, require_tensors
 from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned
-from labkit.runtime.machine import available_memory
 from labkit_kernels import rays as kernels
 from labkit_kernels import rays_cpu
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from labkit.runtime.machine import usable_cores
+from labkit.base.machine import usable_cores
 
 # Below this, waking a second core costs more than it saves.
 _WORTH_SHARING_SECONDS = 100e-6

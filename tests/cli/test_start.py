@@ -154,7 +154,7 @@ def test_the_kernel_is_this_interpreter_whatever_is_registered(lessons, launches
     [(1, 32, None, "1"), (2, None, None, "2"), (16, 8, None, None), (1, 32, "4", "4")],
 )
 def test_threads_follow_the_cpu_limit(lessons, launches, monkeypatch, usable, physical, own, expected):
-    monkeypatch.setattr(limits.machine(), "usable_cores", lambda: usable)
+    monkeypatch.setattr(limits.machine, "usable_cores", lambda: usable)
     monkeypatch.setattr(limits.psutil, "cpu_count", lambda logical: physical)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     if own:

@@ -12,7 +12,7 @@ import torch
 from labkit.lessons import fitting
 from labkit.lessons.fitting import Record, Run, accuracy_table, psnr, take_turns
 from labkit.lessons.pictures.lesson07 import LiveFit, camera, draw_slice, plane
-from labkit.lessons.volumes import marschner_lobb
+from labkit.workloads.volumes import marschner_lobb
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "07_capstone.ipynb"
 

@@ -9,7 +9,7 @@ from torch.func import grad, vmap
 
 import labkit
 from labkit import ops
-from labkit.lessons.molecules import g2_molecules
+from labkit.workloads.molecules import g2_molecules
 from tests.ops.cases import OFFSETS, assert_all_close, gradients, molecule_inputs, pair_energy_reference
 
 REDUCTIONS = ["sum", "mean", "max"]

@@ -15,9 +15,11 @@ ROOT = Path(__file__).parents[2]
 LAYERS = [
     {"cli"},
     {"widgets", "lessons", "bench"},
+    {"workloads"},
     {"measuring", "checking", "inspecting"},
     {"ops", "batching"},
     {"runtime"},
+    {"base"},
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 DRAWING = {"matplotlib", "ipywidgets", "IPython"}

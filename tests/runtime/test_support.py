@@ -9,7 +9,8 @@ import pytest
 import torch
 from numba import cuda, njit
 
-from labkit.runtime import machine, numba_internals, workers
+from labkit.base import machine
+from labkit.runtime import numba_internals, workers
 from labkit.runtime.cuda_names import cuda_path
 from labkit_kernels.caching import cache_on_disk
 

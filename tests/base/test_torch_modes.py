@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from labkit.checking import torch_internals
+from labkit.base import torch_internals
 from labkit.checking.isolation import isolated
 from labkit.checking.verdicts import passed_through
 from tests.checking.right_ops import Scale, scale, scale_arguments

@@ -4,8 +4,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 
-from labkit.batching import torch_internals as internals
-from labkit.batching.torch_internals import Transform
+from labkit.base import torch_internals as internals
+from labkit.base.torch_internals import Transform
 
 
 def test_running_transforms_and_their_wrappers():

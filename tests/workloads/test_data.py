@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from labkit import ops
-from labkit.lessons.encoders import Encoder, native_encode
-from labkit.lessons.molecules import clusters, g2_molecules
-from labkit.lessons.volumes import hydrogen_orbital, lattice, marschner_lobb, orbital_points
+from labkit.workloads.encoders import Encoder, native_encode
+from labkit.workloads.molecules import clusters, g2_molecules
+from labkit.workloads.volumes import hydrogen_orbital, lattice, marschner_lobb, orbital_points
 
 
 def test_volumes_at_known_points():

@@ -1,4 +1,4 @@
-"""Every private torch name that batching relies on. tests/batching/test_torch_internals.py pins each one."""
+"""Every private torch name that the kit relies on. The tests in tests/base pin each one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,9 @@ from torch._C import _functorch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 TreeSpec = _pytree.TreeSpec
 tree_flatten = _pytree.tree_flatten
@@ -117,3 +119,50 @@ def allocations(run: Callable[[], object], on_gpu: bool) -> list[int]:
     events = (event for thread in threads for event in thread)
     sizes = (event.cuda_memory_usage() if on_gpu else event.cpu_memory_usage() for event in events)
     return [size for size in sizes if size]
+
+
+# An error whose traceback passes through one of these came from a custom vmap rule, not from torch's own.
+CUSTOM_RULE_MODULES = ("torch._functorch.autograd_function",)
+CUSTOM_OP_MODULES = ("torch._library",)
+FALLBACK_ERROR = r"(\S+) hit the vmap fallback"
+
+
+class OpCounter(TorchDispatchMode):
+    """Counts the ops that reach the dispatcher below vmap, but not what each does inside."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+class CustomCodeDetector(TorchFunctionMode):
+    """Notices a call to a custom op, or work inside an autograd.Function, where grad mode is off."""
+
+    found = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        custom_op = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        self.found |= custom_op or not torch.is_grad_enabled()
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def vmap_fallback_raises() -> Iterator[None]:
+    before = _functorch._is_vmap_fallback_enabled()
+    _functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_enabled(before)
+
+
+@contextmanager
+def vmap_fallback_is_quiet() -> Iterator[None]:
+    # For a custom op the warning goes straight to stderr, past Python's filters. It has no getter.
+    _functorch._set_vmap_fallback_warning_enabled(False)
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_warning_enabled(True)

@@ -10,8 +10,8 @@ import torch
 from numpy.lib import format as npy
 from scipy.ndimage import map_coordinates
 
-from labkit.lessons import loading
-from labkit.lessons.loading import load_volume
+from labkit.workloads import loading
+from labkit.workloads.loading import load_volume
 
 VOXELS = np.random.default_rng(0).permutation(60).reshape(3, 4, 5)
 

@@ -1,0 +1,1 @@
+"""What every other part stands on: machine limits, private torch names, trees and comparisons."""
