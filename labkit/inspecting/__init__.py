@@ -1,6 +1,17 @@
 """What a kernel does to memory and what it compiles to, found with no GPU."""
 
+from labkit.inspecting.compiling import compile_report, compiler_available, compiler_fault
 from labkit.inspecting.inspection import inspect_kernel
-from labkit.inspecting.tracing import trace
+from labkit.inspecting.sectors import SECTOR_BYTES, Sectors
+from labkit.inspecting.tracing import Trace, trace
 
-__all__ = ["inspect_kernel", "trace"]
+__all__ = [
+    "SECTOR_BYTES",
+    "Sectors",
+    "Trace",
+    "compile_report",
+    "compiler_available",
+    "compiler_fault",
+    "inspect_kernel",
+    "trace",
+]
