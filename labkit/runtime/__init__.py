@@ -1,7 +1,36 @@
 """Running one `@cuda.jit` kernel on a GPU, compiled for the CPU, or in numba's simulator."""
 
-from labkit.runtime.backends import cpu_backend
-from labkit.runtime.counting import count_launches
+from labkit.runtime.arguments import host_arguments
+from labkit.runtime.backends import chosen_backend, cpu_backend
+from labkit.runtime.counting import count_launches, record_launch
+from labkit.runtime.cuda_names import cuda_path
+from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
+from labkit.runtime.geometry import MAX_BLOCKS, launch_shape
+from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned, use_huge_pages
 from labkit.runtime.launching import launch
+from labkit.runtime.numba_internals import jit_option, python_function
+from labkit.runtime.rebinding import rebind
+from labkit.runtime.workers import worker_count
 
-__all__ = ["count_launches", "cpu_backend", "launch"]
+__all__ = [
+    "MAX_BLOCKS",
+    "CompileError",
+    "DeadlockError",
+    "InvalidKernelWarning",
+    "chosen_backend",
+    "count_launches",
+    "cpu_backend",
+    "cuda_path",
+    "host_arguments",
+    "jit_option",
+    "launch",
+    "launch_over",
+    "launch_shape",
+    "python_function",
+    "rebind",
+    "record_launch",
+    "run_jobs",
+    "runs_tuned",
+    "use_huge_pages",
+    "worker_count",
+]
