@@ -20,6 +20,10 @@ class Setup:
     def sized(self, count: int) -> int:
         return max(1, count // self.shrink)
 
+    def past_cache(self, count: int) -> int:
+        """`sized`, times 16 on a GPU, whose cache (50 MB on an H100) would hold the CPU's sizes."""
+        return self.sized(count * (16 if self.device.type == "cuda" else 1))
+
 
 @dataclass
 class Entry:

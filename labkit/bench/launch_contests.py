@@ -54,3 +54,6 @@ def elementwise(setup: Setup) -> Iterator[Contest]:
             yield contest.add("prange by hand", _multiply_add_by_hand, *(tensor.numpy() for tensor in args))
         contest, args = _start(setup, "against the simulator", setup.sized(2048))
         yield contest.add(SIMULATOR, _simulated, *args)
+
+
+GROUPS = {"launch": [elementwise]}

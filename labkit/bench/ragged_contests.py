@@ -117,3 +117,6 @@ def against_loops(setup: Setup) -> Iterator[Contest]:
             .add(LABKIT, function, *args)
             .add("loop", _loop, *args)
         )
+
+
+GROUPS = {"ragged": [against_pair_list, against_reductions, against_repeats], "loops": [against_loops]}

@@ -3,6 +3,7 @@
 import datetime
 import json
 import math
+import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -30,6 +31,16 @@ def new_run(label: str, hardware: dict[str, Any]) -> dict[str, Any]:
         "versions": versions,
         "contests": [],
     }
+
+
+def save_run(run: dict[str, Any], path: Path) -> None:
+    """Replace the file in one step, so that it is whole however the process ends."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(run, indent=1), encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _is_positive(value: Any) -> bool:

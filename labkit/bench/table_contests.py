@@ -68,3 +68,6 @@ def against_loops(setup: Setup) -> Iterator[Contest]:
     yield contest.add(
         "loop", lambda: torch.stack([BRANCHES[k](s) for s, k in zip(x, picks.tolist(), strict=True)])
     )
+
+
+GROUPS = {"piecewise": [against_search], "loops": [against_loops]}

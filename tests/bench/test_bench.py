@@ -52,7 +52,7 @@ def saved(tmp_path, content, encoding="utf-8"):
 def test_a_quick_run_prints_tables_and_saves_them(tmp_path, capsys, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
-    groups = [group for group in command.GROUPS if group not in ("forum", "startup")]
+    groups = [name for name, group in command.GROUPS.items() if group.contests and not group.gpu_only]
     assert (
         main([*groups, "--quick", "--device", "cpu", "--label", "mine", "--output", str(tmp_path / "a.json")])
         == 0
@@ -67,7 +67,7 @@ def test_a_quick_run_prints_tables_and_saves_them(tmp_path, capsys, request):
 @pytest.mark.parametrize("group", ["encode", "piecewise", "ragged"])
 def test_the_jax_peers_compute_the_same(group):
     pytest.importorskip("jax")
-    for contests in command.GROUPS[group]:
+    for contests in command.GROUPS[group].contests:
         for contest in contests(Setup(CPU, shrink=256, compile=False)):
             assert not run_contest(contest, CPU, 0)["failures"]
 
