@@ -1,30 +1,33 @@
-from unittest import mock
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from labkit import launch, ops
-from labkit.runtime import gpu
+from labkit.inspecting import compiler_available
 from tests.ops.cases import CASES, assert_all_close, gradients
 from tests.runtime.test_launch import block_sums, double
 
 
-def test_the_launch_uses_the_tensors_device_and_its_current_stream():
-    """With stand-ins for the driver: this checks the order of calls, not that a GPU accepts them."""
-    calls, device = mock.MagicMock(), torch.device("cuda", 1)
-    calls.torch.current_stream.return_value.cuda_stream = 1234
-    calls.kernel.py_func.__name__ = "kernel"
-    with mock.patch.object(gpu, "cuda", calls.numba), mock.patch.object(torch, "cuda", calls.torch):
-        gpu.launch_on_gpu(calls.kernel, (2, 1, 1), (8, 1, 1), [torch.ones(1, requires_grad=True), 3], device)
-    gpu._numba_stream.cache_clear()
-    calls.numba.gpus.__getitem__.assert_called_once_with(1)
-    calls.torch.current_stream.assert_called_once_with(device)
-    calls.numba.external_stream.assert_called_once_with(1234)
-    calls.kernel.__getitem__.assert_called_once_with(((2, 1, 1), (8, 1, 1), calls.numba.external_stream()))
-    assert not calls.numba.as_cuda_array.call_args.args[0].requires_grad
-    names = [name for name, _, _ in calls.mock_calls]
-    entered, left = (names.index(f"numba.gpus.__getitem__().__{step}__") for step in ("enter", "exit"))
-    assert entered < names.index("numba.as_cuda_array") < names.index("kernel.__getitem__()") < left
+@pytest.mark.slow
+@pytest.mark.parametrize("tests", ["launches.py"])
+def test_the_launch_path_against_a_driver_that_runs_nothing(tests, tmp_path):
+    """No evidence of results or speed: see stub_driver/conftest.py."""
+    c_compiler, folder = shutil.which("cc"), Path(__file__).with_name("stub_driver")
+    if sys.platform != "linux" or torch.version.cuda or not c_compiler or not compiler_available():
+        pytest.skip("needs Linux, a C compiler, NVIDIA's compiler and a CPU build of torch")
+    library = tmp_path / "libcuda.so.1"
+    subprocess.run([c_compiler, "-shared", "-fPIC", "-o", library, folder / "driver.c"], check=True)
+    environment = os.environ | {
+        "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', tmp_path)}"
+    }
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", folder / tests]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1500)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.gpu
