@@ -1,36 +1,97 @@
-"""Every private torch name that the kit relies on. The tests in tests/base pin each one."""
+"""Every private torch name that the kit relies on. The tests in tests/base pin each one.
 
+A name that the installed torch lacks raises when it is used, so it fails only the features that need it.
+"""
+
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
-from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-TreeSpec = _pytree.TreeSpec
-tree_flatten = _pytree.tree_flatten
-tree_unflatten = _pytree.tree_unflatten
-broadcast_to_leaves = _pytree._broadcast_to_and_flatten
+_missing: list[str] = []
 
-is_wrapped = _functorch.is_functorch_wrapped_tensor
-is_batched = _functorch.is_batchedtensor
-unwrap_once = _functorch.get_unwrapped
-level_of = _functorch.maybe_get_level
-batch_dim_of = _functorch.maybe_get_bdim
-add_batch_dim = _functorch._add_batch_dim  # (tensor, dim, level)
-remove_batch_dim = _functorch._remove_batch_dim  # (tensor, level, batch size, dim)
-transforms_paused = torch._C._DisableFuncTorch
 
-# A vmap by hand, for switch: torch.vmap's own checks cost more than a cheap branch.
-enter_vmap = _functorch._vmap_increment_nesting  # (batch size, randomness) -> level
-leave_vmap = _functorch._vmap_decrement_nesting
+class MissingTorchName(RuntimeError):
+    def __init__(self, path: str) -> None:
+        super().__init__(
+            f"This feature of labkit needs {path}, which torch {torch.__version__} does not have. "
+            "Run `labkit doctor` to see which versions of torch are tested."
+        )
+
+
+def missing_names() -> list[str]:
+    """The private names that the installed torch lacks."""
+    return list(_missing)
+
+
+def _private(path: str) -> Any:
+    """The object at a dotted path, or else a class that raises when it is called."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        _missing.append(path)
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            raise MissingTorchName(path)
+
+        return type("Missing", (), {"__new__": refuse})
+
+
+# Nested tuples, lists and dicts.
+TreeSpec = _private("torch.utils._pytree.TreeSpec")
+tree_flatten = _private("torch.utils._pytree.tree_flatten")
+tree_flatten_with_path = _private("torch.utils._pytree.tree_flatten_with_path")
+tree_unflatten = _private("torch.utils._pytree.tree_unflatten")
+tree_map = _private("torch.utils._pytree.tree_map")
+broadcast_to_leaves = _private("torch.utils._pytree._broadcast_to_and_flatten")
+
+# The wrappers that torch.func puts around tensors.
+is_wrapped = _private("torch._C._functorch.is_functorch_wrapped_tensor")
+is_batched = _private("torch._C._functorch.is_batchedtensor")
+unwrap_once = _private("torch._C._functorch.get_unwrapped")
+level_of = _private("torch._C._functorch.maybe_get_level")
+batch_dim_of = _private("torch._C._functorch.maybe_get_bdim")
+add_batch_dim = _private("torch._C._functorch._add_batch_dim")  # (tensor, dim, level)
+remove_batch_dim = _private("torch._C._functorch._remove_batch_dim")  # (tensor, level, batch size, dim)
+
+# The stack of running transforms.
+transforms_paused = _private("torch._C._DisableFuncTorch")
+enter_vmap = _private("torch._C._functorch._vmap_increment_nesting")  # (batch size, randomness) -> level
+leave_vmap = _private("torch._C._functorch._vmap_decrement_nesting")
+_transform_stack = _private("torch._C._functorch.get_interpreter_stack")
+_transform_depth = _private("torch._C._functorch.get_dynamic_layer_stack_depth")
+_pop_transform = _private("torch._C._functorch.pop_dynamic_layer_stack")
+_push_transform = _private("torch._C._functorch.push_dynamic_layer_stack")
+_vmap_details = _private("torch._C._functorch.CVmapInterpreterPtr")
+
+# The loop that vmap falls back on for an op with no rule.
+_fallback_is_enabled = _private("torch._C._functorch._is_vmap_fallback_enabled")
+_enable_fallback = _private("torch._C._functorch._set_vmap_fallback_enabled")
+_enable_fallback_warning = _private("torch._C._functorch._set_vmap_fallback_warning_enabled")
+
+# Autograd.
+next_node_number = _private("torch.autograd._get_sequence_nr")  # A thread numbers its nodes in order.
+_top_hooks = _private("torch._C._autograd._top_saved_tensors_default_hooks")
+_pop_hooks = _private("torch._C._autograd._pop_saved_tensors_default_hooks")
+_push_hooks = _private("torch._C._autograd._push_saved_tensors_default_hooks")
+
+# The profiler.
+profiler_is_on = _private("torch.autograd._profiler_enabled")
+_ProfilerConfig = _private("torch._C._profiler.ProfilerConfig")
+_ExperimentalConfig = _private("torch._C._profiler._ExperimentalConfig")
+_start_profiler = _private("torch.autograd._enable_profiler_legacy")
+_stop_profiler = _private("torch.autograd._disable_profiler_legacy")
+_record_operations = _private("torch.autograd._enable_record_function")
+
+# Modes and ops.
+FakeTensorMode = _private("torch._subclasses.fake_tensor.FakeTensorMode")
+TorchDispatchMode = _private("torch.utils._python_dispatch.TorchDispatchMode")
+_OP_TYPES = _private("torch._ops.OpOverload"), _private("torch._ops.OpOverloadPacket")
 
 
 class Transform(NamedTuple):
@@ -45,9 +106,9 @@ class Transform(NamedTuple):
 def running_transforms() -> list[Transform]:
     """The torch.func transforms around the caller, outermost first."""
     transforms = []
-    for layer in _functorch.get_interpreter_stack() or ():
-        if layer.key() == _functorch.TransformType.Vmap:
-            details = _functorch.CVmapInterpreterPtr(layer)
+    for layer in _transform_stack() or ():
+        if layer.key().name == "Vmap":
+            details = _vmap_details(layer)
             randomness = details.randomness().name.lower()
             transforms.append(Transform(layer.level(), "Vmap", details.batchSize(), randomness))
         else:
@@ -56,7 +117,8 @@ def running_transforms() -> list[Transform]:
 
 
 def forward_mode_is_on() -> bool:
-    return forward_ad._current_level >= 0
+    """Whether tangents may be about. If torch no longer says, they may."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
 def layers(tensor: Tensor) -> Iterator[Tensor]:
@@ -70,52 +132,55 @@ def layers(tensor: Tensor) -> Iterator[Tensor]:
 def shared_randomness(vmaps: Sequence[Transform]) -> Iterator[None]:
     """Make running vmaps act as if they had randomness="same", so that a draw gains no batch axis."""
     replaced = {transform.level: transform for transform in vmaps}
-    lowest, depth = min(replaced), _functorch.get_dynamic_layer_stack_depth()
-    originals = [_functorch.pop_dynamic_layer_stack() for _ in range(lowest, depth + 1)][::-1]
+    lowest, depth = min(replaced), _transform_depth()
+    originals = [_pop_transform() for _ in range(lowest, depth + 1)][::-1]
     try:
         for level, original in enumerate(originals, lowest):
             if level in replaced:
                 enter_vmap(replaced[level].batch_size, "same")
             else:
-                _functorch.push_dynamic_layer_stack(original)
+                _push_transform(original)
         yield
     finally:
-        while _functorch.get_dynamic_layer_stack_depth() >= lowest:
-            _functorch.pop_dynamic_layer_stack()
+        while _transform_depth() >= lowest:
+            _pop_transform()
         for original in originals:
-            _functorch.push_dynamic_layer_stack(original)
-
-
-def next_node_number() -> int:
-    """Autograd numbers the nodes that a thread creates, in order."""
-    return torch.autograd._get_sequence_nr()
+            _push_transform(original)
 
 
 def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def profiler_is_on() -> bool:
-    return torch.autograd._profiler_enabled()
+@contextmanager
+def saved_tensor_hooks_paused() -> Iterator[None]:
+    """Let autograd save tensors in the plain way, even inside `checkpoint` or `save_on_cpu`."""
+    paused = []
+    try:
+        while hooks := _top_hooks(True):
+            paused.append(hooks)
+            _pop_hooks()
+        yield
+    finally:
+        for hooks in reversed(paused):
+            _push_hooks(*hooks)
 
 
 def allocations(run: Callable[[], object], on_gpu: bool) -> list[int]:
-    """The bytes that `run` allocates (+) and frees (-) in this thread, in order.
+    """The bytes that `run` allocates (+) and frees (-) in this thread. Use base.allocations, which nests.
 
     The older of torch's two profilers keeps all its state per thread, so it works while another thread
     is being profiled, and it starts in microseconds.
     """
-    autograd: Any = torch.autograd
     shapes, memory, stack, flops, modules = False, True, False, False, False
-    autograd._enable_profiler_legacy(
-        ProfilerConfig(ProfilerState.CPU, shapes, memory, stack, flops, modules, _ExperimentalConfig())
-    )
-    autograd._enable_record_function(False)  # allocations only, no event per operation
+    on_cpu = torch.autograd.ProfilerState.CPU
+    _start_profiler(_ProfilerConfig(on_cpu, shapes, memory, stack, flops, modules, _ExperimentalConfig()))
     try:
+        _record_operations(False)
         run()
     finally:
-        autograd._enable_record_function(True)
-        threads = autograd._disable_profiler_legacy()
+        threads = _stop_profiler()
+        _record_operations(True)
     events = (event for thread in threads for event in thread)
     sizes = (event.cuda_memory_usage() if on_gpu else event.cpu_memory_usage() for event in events)
     return [size for size in sizes if size]
@@ -143,26 +208,28 @@ class CustomCodeDetector(TorchFunctionMode):
     found = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        custom_op = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        custom_op = isinstance(func, _OP_TYPES)
         self.found |= custom_op or not torch.is_grad_enabled()
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
 def vmap_fallback_raises() -> Iterator[None]:
-    before = _functorch._is_vmap_fallback_enabled()
-    _functorch._set_vmap_fallback_enabled(False)
+    before = _fallback_is_enabled()
+    _enable_fallback(False)
     try:
         yield
     finally:
-        _functorch._set_vmap_fallback_enabled(before)
+        _enable_fallback(before)
 
 
 @contextmanager
 def vmap_fallback_is_quiet() -> Iterator[None]:
     # For a custom op the warning goes straight to stderr, past Python's filters. It has no getter.
-    _functorch._set_vmap_fallback_warning_enabled(False)
+    with suppress(MissingTorchName):
+        _enable_fallback_warning(False)
     try:
         yield
     finally:
-        _functorch._set_vmap_fallback_warning_enabled(True)
+        with suppress(MissingTorchName):
+            _enable_fallback_warning(True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from labkit.base.machine import available_memory, cpu_name, usable_cores
-from labkit.measuring.tensors import tensors_in
+from labkit.measuring.tensors import tensors_used
 from labkit.measuring.timing import time_interleaved
 
 # Larger than the last-level cache of most CPUs and GPUs.
@@ -16,7 +16,7 @@ BANDWIDTH_BUFFER_BYTES = 128 * 2**20
 
 def device_of(*trees: Any) -> torch.device:
     """The CUDA device that any tensor in `trees` is on, or else the CPU."""
-    devices = {tensor.device for tensor in tensors_in(trees)} - {torch.device("cpu")}
+    devices = {tensor.device for tensor in tensors_used(trees)} - {torch.device("cpu")}
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
         raise ValueError(
             "Only calls on the CPU or on one CUDA device can be measured, but the tensors are on "

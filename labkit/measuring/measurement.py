@@ -10,9 +10,9 @@ import torch
 from labkit.measuring.devices import device_of
 from labkit.measuring.memory import peak_bytes
 from labkit.measuring.tensors import fresh_gradients
-from labkit.measuring.timing import Timing, time_interleaved
+from labkit.measuring.timing import Timing, host_seconds, kernel_seconds, time_interleaved
 from labkit.measuring.units import format_bytes, format_seconds
-from labkit.runtime.counting import count_launches
+from labkit.runtime import count_launches
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,10 +22,16 @@ class Measurement(Timing):
     peak_bytes: int
     launches: int
     device: torch.device
+    kernel_seconds: float | None = None
+    host_seconds: float | None = None
 
     def __repr__(self) -> str:
+        times = {"spread": self.spread, "kernels": self.kernel_seconds, "host": self.host_seconds}
+        parts = ", ".join(
+            f"{name} {format_seconds(time)}" for name, time in times.items() if time is not None
+        )
         return (
-            f"{format_seconds(self.seconds)} (spread {format_seconds(self.spread)}), "
+            f"{format_seconds(self.seconds)} ({parts}), "
             f"peak {format_bytes(self.peak_bytes)}, "
             f"{self.launches} launch{'es' * (self.launches != 1)}, on {self.device}"
         )
@@ -34,10 +40,21 @@ class Measurement(Timing):
 def measure(fn: Callable[..., Any], *args: Any, min_seconds: float = 0.2) -> Measurement:
     """Measure `fn(*args)` on the device that its arguments or its result are on.
 
-    The result has `.seconds` (the median), `.spread` (the distance between the `.quartiles`), `.peak_bytes`
-    above the starting level, `.launches` and `.device`. Two untimed calls come first, so compilation is left
-    out. Timing takes at least five samples and `min_seconds`; memory is measured in a call of its own.
+    Two untimed calls come first, so compilation is left out. Memory is measured in a call of its own.
     Each call starts with no `.grad` on the arguments, which get their own gradients back afterwards.
+
+    Args:
+        min_seconds: Timing goes on for this long, and for at least five samples.
+
+    Returns:
+        `.seconds` (the median), `.spread` (the distance between the `.quartiles`), `.peak_bytes` of tensors
+        and arrays, `.launches` and `.device`. On CUDA, `.kernel_seconds` is the time for which the GPU is
+        busy and `.host_seconds` the time until `fn` returns; on the CPU both are None.
+
+    >>> import torch
+    >>> import labkit
+    >>> labkit.measure(torch.sin, torch.ones(1000), min_seconds=0).peak_bytes
+    4000
     """
     if not callable(fn):
         raise TypeError(
@@ -50,4 +67,5 @@ def measure(fn: Callable[..., Any], *args: Any, min_seconds: float = 0.2) -> Mea
         with count_launches() as launches:
             call()
         timing = time_interleaved({"fn": call}, device=device, min_seconds=min_seconds, warm_up=0)["fn"]
-    return Measurement(timing.samples, peak_bytes(fn, *args, device=device), launches.count, device)
+        split = kernel_seconds(call, device), host_seconds(call, device)
+    return Measurement(timing.samples, peak_bytes(fn, *args, device=device), launches.count, device, *split)

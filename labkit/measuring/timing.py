@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from labkit.base.torch_internals import profiler_is_on
+
 # A sample repeats a quick call until it is long beside the cost of the clock and of synchronising.
 SAMPLE_SECONDS = 0.002
 MIN_SAMPLES = 5
 MAX_SAMPLES = 1000
+_PROFILED_CALLS = 3
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,41 @@ def _elapsed(call: Callable[[], Any], repeats: int, device: torch.device) -> flo
     end.record(stream)
     end.synchronize()
     return start.elapsed_time(end) / 1000
+
+
+def kernel_seconds(call: Callable[[], Any], device: torch.device | str) -> float | None:
+    """How long a GPU is busy with one warm call: its kernels and copies, without the gaps between them.
+
+    None on the CPU, and where torch's profiler is already running or cannot see the GPU.
+    """
+    if torch.device(device).type != "cuda" or profiler_is_on():
+        return None
+    torch.cuda.synchronize(device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(_PROFILED_CALLS):
+            call()
+        torch.cuda.synchronize(device)
+    spans = sorted(
+        (event.time_range.start, event.time_range.end)
+        for event in profile.events() or ()
+        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
+    )
+    busy, reached = 0.0, -math.inf
+    for start, end in spans:  # Work on several streams overlaps, and each microsecond counts once.
+        busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+    return busy / 1e6 / _PROFILED_CALLS if spans else None
+
+
+def host_seconds(call: Callable[[], Any], device: torch.device | str) -> float | None:
+    """How long one warm call takes to return when the GPU is idle at its start. None on the CPU."""
+    if torch.device(device).type != "cuda":
+        return None
+    samples = []
+    for _ in range(MIN_SAMPLES):
+        torch.cuda.synchronize(device)
+        samples.append(_elapsed(call, 1, torch.device("cpu")))
+    torch.cuda.synchronize(device)
+    return statistics.median(samples)
 
 
 class Stopwatch:

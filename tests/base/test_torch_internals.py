@@ -1,5 +1,8 @@
-"""What batching assumes about torch's private names. A torch upgrade that breaks one fails here first."""
+"""What the kit assumes about torch's private names. A torch upgrade that breaks one fails here first."""
 
+import runpy
+
+import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
@@ -75,3 +78,38 @@ def test_pytrees():
     assert internals.tree_unflatten(leaves, structure) == ({"a": 1, "b": 2}, 3)
     assert internals.broadcast_to_leaves((0, None), structure) == [0, 0, None]
     assert internals.broadcast_to_leaves((0,), structure) is None
+
+
+def test_saved_tensor_hooks_pause_and_come_back_in_order():
+    packed, x = [], torch.ones(1, requires_grad=True)
+
+    def hooks(name):
+        return torch.autograd.graph.saved_tensors_hooks(lambda t: packed.append(name), lambda t: t)
+
+    with hooks("outer"):
+        with hooks("inner"):
+            with internals.saved_tensor_hooks_paused():
+                x.sin()
+            x.sin()
+        x.sin()
+    assert packed == ["inner", "outer"]
+
+
+def test_fake_tensors_have_a_shape_and_no_data():
+    with internals.FakeTensorMode():
+        assert torch.empty(10**12).shape == (10**12,)
+
+
+def test_a_missing_name_fails_only_its_own_use(monkeypatch):
+    assert internals.missing_names() == []
+    monkeypatch.delattr(torch._C._functorch, "is_batchedtensor")
+    monkeypatch.delattr(torch.utils._python_dispatch, "TorchDispatchMode")
+    monkeypatch.delattr(torch._C._functorch, "_set_vmap_fallback_warning_enabled")
+    names = runpy.run_path(internals.__file__)
+    assert len(names["missing_names"]()) == 3
+    with names["vmap_fallback_is_quiet"]():
+        assert not names["is_wrapped"](torch.ones(1))
+    with pytest.raises(RuntimeError, match=r"needs torch._C._functorch.is_batchedtensor, .* torch 2.*doctor"):
+        names["is_batched"](torch.ones(1))
+    with pytest.raises(RuntimeError, match="TorchDispatchMode"):
+        names["OpCounter"]()

@@ -54,9 +54,33 @@ def test_releasing_a_block_from_an_earlier_measurement_hides_nothing():
 
 @pytest.mark.parametrize("compile_with", [lambda f: f, numba.njit], ids=["numpy", "numba"])
 def test_arrays_are_seen(compile_with):
-    allocate = compile_with(lambda: np.empty(2**20, np.uint8))
+    allocate = compile_with(lambda: np.ones(2**20, np.uint8).sum(dtype=np.uint8))
     allocate()
     assert MIB <= peak_bytes(allocate) < MIB + 4096
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [lambda: [float(i) for i in range(50_000)], lambda: dict.fromkeys(range(50_000)), lambda: "x" * MIB],
+    ids=["floats", "dict", "text"],
+)
+def test_pythons_own_objects_are_not_counted(objects):
+    assert peak_bytes(lambda: (objects(), torch.empty(25), np.empty(1000, np.uint8))) == 1100
+
+
+def test_a_long_loop_over_tiny_tensors_grows_in_a_straight_line():
+    def loop(x):
+        return torch.stack([row.sin() for row in x])
+
+    assert [peak_bytes(loop, torch.ones(rows, 2)) for rows in (10, 2000)] == [160, 32_000]
+
+
+def test_a_callers_own_tracing_goes_on():
+    tracemalloc.start()
+    try:
+        assert peak_bytes(np.empty, MIB, np.uint8) >= MIB and tracemalloc.is_tracing()
+    finally:
+        tracemalloc.stop()
 
 
 def test_only_the_profilers_own_lines_are_dropped_from_stderr(capfd):
