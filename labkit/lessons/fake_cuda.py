@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+
+from labkit.base import torch_internals as internals
 
 
 @contextmanager
@@ -14,7 +15,7 @@ def fake_cuda_autocast() -> Iterator[None]:
     before = torch.is_autocast_enabled("cuda")
     torch.set_autocast_enabled("cuda", True)
     try:
-        with FakeTensorMode():
+        with internals.FakeTensorMode():
             yield
     finally:
         torch.set_autocast_enabled("cuda", before)

@@ -1,76 +1,84 @@
-"""A learner's own volume: a 3-D `.npy` file, read as a function on the cube [-1, 1]^3."""
+"""A user's own volume, from a NumPy, NIfTI, TIFF or raw file, as a function of points."""
 
 import math
 import os
 import re
 import unicodedata
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.lib import format as npy
 from torch import Tensor
 
-from labkit.base.machine import available_memory
-from labkit.measuring.units import format_bytes
+from labkit.workloads.volume_files import SUFFIXES, Unusable, Voxels, are_three_sizes, read_voxels
 
-MAX_VOXELS = 512**3
-# The file is read in pieces, so that only the float32 result is ever held whole.
+# Voxels are scaled in pieces, so that no float64 copy of the whole volume is made.
 _PIECE_VOXELS = 2**20
-
-_RESAVE = "Save one 3-D array with np.save(path, array)."
-_SHRINK = "Save a coarser copy, such as np.load(path, mmap_mode='r')[::2, ::2, ::2]."
-_OTHER_FORMATS = {
-    b"PK": "a zip archive (.npz, or torch.save). Take one array out: np.save(new_path, np.load(path)[key]).",
-    b"\x1f\x8b": "gzip-compressed. Unpack it first.",
-    b"\x89HDF": f"an HDF5 file. {_RESAVE}",
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull.",
-    **{bytes([0x80, n]): f"a pickle, which could run code when read. {_RESAVE}" for n in (2, 3, 4, 5)},
-}
-_OTHER_KINDS = {
-    "c": "complex numbers. Save np.abs(array) or array.real.",
-    "O": "pickled Python objects, which could run code when read. Save array.astype(float).",
-    "V": "structured records. Save one field, array[name].",
-}
 
 
 @dataclass(frozen=True, eq=False)
 class Volume:
-    """Voxels `values[z, y, x]` in [0, 1], which stand for the file's range `low` to `high`."""
+    """Voxels `values[z, y, x]` in [0, 1], which stand for the file's range `low` to `high`.
+
+    They fill the box from `-extent` to `extent`, given as (x, y, z). Its longest side spans -1 to 1.
+    """
 
     values: Tensor
     low: Any
     high: Any
+    extent: tuple[float, ...] = (1.0, 1.0, 1.0)
 
     def __call__(self, points: Tensor) -> Tensor:
-        """`(..., 3)` -> `(...)`, trilinear. The corner voxels lie on the corners of the cube."""
-        where = points.to(self.values).reshape(1, 1, 1, -1, 3)
-        found = F.grid_sample(self.values[None, None], where, padding_mode="border", align_corners=True)
-        return found.view(points.shape[:-1]).to(points)
+        """`(..., 3)` -> `(...)`, trilinear. Corner voxels lie on the box's corners; beside the box is 0."""
+        where = points.to(self.values).clamp(-1, 1) / self.values.new_tensor(self.extent)
+        found = F.grid_sample(
+            self.values[None, None], where.reshape(1, 1, 1, -1, 3), padding_mode="border", align_corners=True
+        )
+        return (found.view(points.shape[:-1]) * (where.abs() <= 1).all(-1)).to(points)
 
     def __repr__(self) -> str:
         return f"{' x '.join(map(str, self.values.shape))} voxels, from {self.low!s} to {self.high!s}"
 
 
-def load_volume(path: str | os.PathLike) -> Volume:
-    """Read a 3-D array of any real dtype, byte order and memory order, of up to 512^3 voxels."""
+def load_volume(
+    path: str | os.PathLike,
+    *,
+    shape: Sequence[int] | None = None,
+    dtype: Any = None,
+    voxel_size: Sequence[float] | None = None,
+    nan: float | None = None,
+) -> Volume:
+    """Read one 3-D volume of up to 512^3 voxels, and scale its values to [0, 1].
+
+    Args:
+        path: A .npy, .nii, .nii.gz, .tif or .tiff file, or raw voxels under any other name.
+        shape: For raw voxels: `(z, y, x)`, with x changing fastest in the file.
+        dtype: For raw voxels: such as `"uint8"`, or `">i2"` for big-endian int16.
+        voxel_size: `(z, y, x)`, in any unit. A NIfTI file has its own; the others otherwise fill the cube.
+        nan: The value that NaN voxels stand for. Without it they are an error.
+
+    >>> import pathlib, tempfile
+    >>> from labkit.workloads.loading import load_volume
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "scan.raw")
+    ...     _ = path.write_bytes(bytes(range(24)))
+    ...     load_volume(path, shape=(2, 3, 4), dtype="uint8")
+    2 x 3 x 4 voxels, from 0 to 23
+    """
+    if voxel_size is not None and not are_three_sizes(voxel_size):
+        raise ValueError(f"voxel_size must be three positive numbers (z, y, x), but is {voxel_size!r}.")
     found = _find(path)
-    with found.open("rb") as file:
-        try:
-            return _read(file)
-        except _Unusable as problem:
-            raise ValueError(f"{found.name} {problem}") from None
-
-
-class _Unusable(Exception):
-    """What is wrong with a file, worded to follow its name."""
+    try:
+        voxels = read_voxels(found, shape, dtype)
+        return _volume_of(voxels if voxel_size is None else voxels._replace(size=voxel_size), nan)
+    except Unusable as problem:
+        raise ValueError(f"{found.name} {problem}") from None
 
 
 def _spellings(typed: str) -> Iterator[str]:
@@ -86,7 +94,7 @@ def _spellings(typed: str) -> Iterator[str]:
 
 def _find(path: str | os.PathLike) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must name a .npy file, but got {type(path).__name__}. {_RESAVE}")
+        raise TypeError(f"path must name a file, but got {type(path).__name__}. Save an array with np.save.")
     typed = os.fsdecode(path)
     spellings = list(_spellings(typed))
     # np.save adds the suffix, so people often leave it out.
@@ -94,7 +102,7 @@ def _find(path: str | os.PathLike) -> Path:
         if os.path.isfile(text):
             return Path(text)
     if any(map(os.path.isdir, spellings)):
-        raise IsADirectoryError(f"{typed!r} is a folder. Name a .npy file in it.")
+        raise IsADirectoryError(f"{typed!r} is a folder. Name one {SUFFIXES} file that holds every slice.")
     if re.search(r"[\x00-\x1f]", typed.strip()):
         advice = r'It holds a control character: write backslashes in a raw string, as in r"C:\temp\a.npy".'
     else:
@@ -102,80 +110,30 @@ def _find(path: str | os.PathLike) -> Path:
     raise FileNotFoundError(f"There is no file at {typed!r}. {advice}")
 
 
-def _header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
-    start = file.read(256)
-    if not start:
-        raise _Unusable(f"is empty (0 bytes). {_RESAVE}")
-    if not npy.MAGIC_PREFIX.startswith(start[: len(npy.MAGIC_PREFIX)]):
-        for magic, advice in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                raise _Unusable(f"is not a .npy file but {advice}")
-        if start.startswith((b"\xff\xfe", b"\xfe\xff")) or not re.search(rb"[\x00-\x08]", start):
-            raise _Unusable(f"is text, not a .npy file. Read it with np.loadtxt and reshape it. {_RESAVE}")
-        raise _Unusable(f"has no .npy header. Read raw voxels with np.fromfile and reshape them. {_RESAVE}")
-    file.seek(0)
-    try:
-        # Version 3 differs from 2 only in how it spells field names, and fields are refused anyway.
-        readers = {1: npy.read_array_header_1_0, 2: npy.read_array_header_2_0, 3: npy.read_array_header_2_0}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return readers[npy.read_magic(file)[0]](file)
-    except Exception as error:  # NumPy's parser raises half a dozen types.
-        raise _Unusable(
-            "has a header that is truncated, damaged or names a dtype that this machine lacks "
-            f"({error!s:.80}). Copy it again, or save it as float64."
-        ) from None
-
-
-def _require_usable(shape: tuple[int, ...], dtype: np.dtype, stored_bytes: int) -> None:
-    if dtype.kind not in "biuf":
-        other = f"{dtype} values, not real numbers. Convert them with array.astype(float)."
-        raise _Unusable(f"holds {_OTHER_KINDS.get(dtype.kind, other)}")
-    if len(shape) != 3:
-        advice = "Save one channel or time step" if len(shape) > 3 else "Reshape it or stack its slices"
-        advice = "Save array.squeeze()" if len(shape) - shape.count(1) == 3 else advice
-        raise _Unusable(f"must be 3-D, but has shape {shape}. {advice}.")
-    if min(shape) < 1:
-        raise _Unusable(f"is empty: its shape is {shape}. {_RESAVE}")
-    voxels = math.prod(shape)
-    if voxels > MAX_VOXELS:
-        raise _Unusable(f"has {voxels:,} voxels, over the limit of {MAX_VOXELS:,}. {_SHRINK}")
-    sizes = f"shape {shape} needs {voxels * dtype.itemsize:,} bytes of data, and it has {stored_bytes:,}"
-    if stored_bytes < voxels * dtype.itemsize:
-        raise _Unusable(f"is truncated: {sizes}. Copy it again, or let the upload finish.")
-    if stored_bytes > voxels * dtype.itemsize:
-        raise _Unusable(f"is too long: {sizes}. It holds several arrays, or was copied as text. {_RESAVE}")
-    if 4 * voxels > (free := available_memory()) / 2:
-        needed = format_bytes(4 * voxels)
-        raise _Unusable(f"needs {needed}, over half of the free memory ({format_bytes(free)}). {_SHRINK}")
-
-
-def _read(file: BinaryIO) -> Volume:
-    shape, fortran_order, dtype = _header(file)
-    data_start, voxels = file.tell(), math.prod(shape)
-    _require_usable(shape, dtype, os.fstat(file.fileno()).st_size - data_start)
-
-    def pieces() -> Iterator[tuple[int, np.ndarray]]:
-        file.seek(data_start)
-        for first in range(0, voxels, _PIECE_VOXELS):
-            yield first, np.frombuffer(file.read(_PIECE_VOXELS * dtype.itemsize), dtype)
-
-    extremes = []
-    for first, piece in pieces():
-        if not (finite := np.isfinite(piece)).all():
-            index = np.unravel_index(first + finite.argmin(), shape, order="F" if fortran_order else "C")
-            raise _Unusable(
-                f"holds NaN or infinite values, such as {piece[finite.argmin()]} at {list(map(int, index))}. "
-                "Replace them, as in np.nan_to_num(array, posinf=0, neginf=0)."
-            )
-        extremes += [piece.min(), piece.max()]
-    low, high = min(extremes), max(extremes)
+def _volume_of(voxels: Voxels, nan: float | None) -> Volume:
+    array = np.asarray(voxels.array)
+    if nan is not None and array.dtype.kind == "f":
+        array = np.where(np.isnan(array), array.dtype.type((nan - voxels.intercept) / voxels.slope), array)
+    low, high = array.min(), array.max()
+    if np.isnan(low):
+        raise Unusable("holds NaN. Say what value that stands for, as in load_volume(path, nan=0).")
+    if np.isinf(low) or np.isinf(high):
+        raise Unusable(f"runs from {low} to {high}. Replace the infinite values, as np.nan_to_num does.")
     if low == high:
-        raise _Unusable(f"is constant: every voxel is {low!s}, so there is nothing to fit.")
-    values = np.empty(voxels, np.float32)
-    for first, piece in pieces():
-        values[first : first + len(piece)] = _to_unit_range(piece, low, high)
-    return Volume(torch.from_numpy(values.reshape(shape, order="F" if fortran_order else "C")), low, high)
+        raise Unusable(f"is constant: every voxel is {low!s}, so there is nothing to fit.")
+    values = np.empty(array.shape, np.float32)
+    pieces = math.ceil(array.size / _PIECE_VOXELS)
+    for source, target in zip(np.array_split(array, pieces), np.array_split(values, pieces), strict=True):
+        scaled = _to_unit_range(source, low, high)
+        target[...] = scaled if voxels.slope > 0 else 1 - scaled
+    if array.dtype.kind != "f":
+        low, high = int(low), int(high)  # In the file's own type, high - low could overflow.
+    if (voxels.slope, voxels.intercept) != (1, 0):
+        low, high = sorted(np.float32(voxels.slope * float(end) + voxels.intercept) for end in (low, high))
+    if voxels.size is None:
+        return Volume(torch.from_numpy(values), low, high)
+    sides = np.maximum(np.array(array.shape) - 1, 1) * np.asarray(voxels.size)
+    return Volume(torch.from_numpy(values), low, high, tuple((sides / sides.max())[::-1].tolist()))
 
 
 def _to_unit_range(piece: np.ndarray, low: Any, high: Any) -> np.ndarray:

@@ -1,7 +1,13 @@
-"""Two volumes given by closed formulas, so they are exact at any point of the cube [-1, 1]^3."""
+"""Volumes to practise on: two formulas, exact at any point of the cube [-1, 1]^3, and a made-up scan."""
 
+import atexit
+import functools
 import math
+import shutil
+import tempfile
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,3 +41,26 @@ def orbital_points(count: int) -> Tensor:
     cells = lattice(size).flatten(0, 2)
     chosen = torch.multinomial(hydrogen_orbital(cells), count, replacement=True)
     return (cells[chosen] + (2 * torch.rand(count, 3) - 1) / (size - 1)).clamp(-1, 1)
+
+
+@functools.cache
+def sample_scan() -> Path:
+    """A temporary NIfTI file like a CT scan: a snowman of tissue with a bone inside, in Hounsfield units.
+
+    It stands upright and its nose points to +x. The file stores it upside down, in voxels that are not cubes.
+    """
+    import nibabel
+
+    shape, axes = np.array([48, 40, 36]), np.array([[0, 2.0, 0], [0, 0, 1.8], [-2.5, 0, 0]])
+    places = (np.moveaxis(np.indices(shape), 0, -1) - (shape - 1) / 2) @ axes.T
+
+    def ball(radius: float, *centre: float) -> np.ndarray:
+        return (1 + np.tanh((radius - np.linalg.norm(places - centre, axis=-1)) / 2)) / 2
+
+    tissue = np.max([ball(27, 0, 0, -27), ball(19, 0, 0, 11), ball(13, 0, 0, 38), ball(6, 16, 0, 38)], axis=0)
+    units = -1000 + 1040 * tissue + 1900 * ball(13, 0, 0, -27)
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = Path(folder, "snowman.nii.gz")
+    nibabel.save(nibabel.Nifti1Image(units.astype(np.int16), nibabel.affines.from_matvec(axes)), path)
+    return path
