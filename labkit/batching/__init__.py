@@ -1,8 +1,7 @@
 """What people expect of vmap and do not get: per-sample functions, ragged batches and bounded memory."""
 
 from labkit.batching.blocks import map_blocks
-from labkit.batching.branching import switch
-from labkit.batching.chunking import chunked_vmap
+from labkit.batching.chunked import chunked_vmap
 from labkit.batching.conversions import (
     batch_index_from,
     from_jagged,
@@ -11,7 +10,9 @@ from labkit.batching.conversions import (
     offsets_from_lengths,
     to_jagged,
 )
+from labkit.batching.offsets import require_offsets, require_offsets_form
 from labkit.batching.ragged import ragged_vmap
+from labkit.batching.switch import switch
 
 __all__ = [
     "batch_index_from",
@@ -22,6 +23,8 @@ __all__ = [
     "offsets_from",
     "offsets_from_lengths",
     "ragged_vmap",
+    "require_offsets",
+    "require_offsets_form",
     "switch",
     "to_jagged",
 ]

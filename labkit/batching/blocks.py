@@ -6,14 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from labkit.batching.arguments import require_callable, whole_number
 from labkit.batching.results import flatten_result, line_up, unflatten_result
+from labkit.batching.validating import require_callable, whole_number
 
 
 def map_blocks(fn: Callable[[Tensor], Any], x: Tensor, block_size: int) -> Any:
     """Call `fn` on blocks of `block_size` rows of `x`, the last one shorter, and concatenate the results.
 
     `fn` returns tensors, alone or in tuples, lists and dicts. An empty `x` is one block with no rows.
+
+    >>> import torch, labkit
+    >>> labkit.map_blocks(lambda block: block - block[0], torch.arange(5), block_size=2)
+    tensor([0, 1, 0, 1, 0])
     """
     require_callable("fn", fn)
     block_size = whole_number("block_size", block_size, minimum=1)
@@ -30,5 +34,5 @@ def map_blocks(fn: Callable[[Tensor], Any], x: Tensor, block_size: int) -> Any:
                 "For one number per block, return result[None]."
             )
     advice = "Those are the shapes of one row, and they must agree for blocks to be concatenated."
-    outputs = line_up(results, lambda number: f"fn on block {number}", 1, advice)
+    outputs = line_up(results, lambda number: f"fn on block {number}", [1] * len(results[0][0]), advice)
     return unflatten_result([torch.cat(pieces) for pieces in outputs], results[0][1])

@@ -1,17 +1,13 @@
 """Choosing a chunk size from a memory budget, by watching the allocator while a few rows run."""
 
-import contextvars
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.batching.chunks import ChunkedCall
-from labkit.batching.recomputing import ChunkGradients, Closure, sum_dtype
+from labkit.base.allocations import allocations
+from labkit.batching.chunked_call import ChunkedCall
+from labkit.batching.recomputing import ChunkGradients, FirstPass, sum_dtype
 
 # torch picks other kernels for a handful of rows, so smaller trials say little about large chunks.
 _TELLING_ROWS = 32
@@ -24,7 +20,8 @@ def rows_within(budget: int, call: ChunkedCall, limit: int) -> int:
         raise ValueError(
             f"memory_budget works on CPU and CUDA tensors, but got {call.device}. Use chunk_size."
         )
-    with call.random_state_kept():
+    # An enclosing checkpoint must not see the trials, or their backward passes would make it recompute.
+    with call.random_state_kept(), internals.saved_tensor_hooks_paused():
         trial = _Trial(call)
         rows, usage = 1, trial.usage(1)
         one_row = int(usage.max())
@@ -68,14 +65,14 @@ class _Trial:
     """Runs the first rows of a call as a chunk, forward and backward."""
 
     def __init__(self, call: ChunkedCall) -> None:
-        self._call, self._closure = call, Closure()
+        self._call, self._first = call, FirstPass(call)
         if torch.is_grad_enabled():
-            self._closure.watch(call, 0, 1)
-        self._sources = [*call.inputs, *self._closure.by_id.values()]
+            self._first.run(0, 1)
+        self._sources = [*call.inputs, *self._first.closed_over.values()]
         self._wanted = [torch.is_grad_enabled() and source.requires_grad for source in self._sources]
-        self.has_backward = any(self._wanted) or bool(self._closure.unreachable)
+        self.has_backward = any(self._wanted) or bool(self._first.unreachable)
 
-        dims = call.in_dims + [None] * len(self._closure.by_id)
+        dims = call.in_dims + [None] * len(self._first.closed_over)
         shared = [
             t for t, dim, want in zip(self._sources, dims, self._wanted, strict=True) if want and dim is None
         ]
@@ -86,7 +83,10 @@ class _Trial:
 
     def usage(self, rows: int) -> np.ndarray:
         """The bytes in use after each allocation and each release."""
-        changes = _allocations(lambda: self._run(rows), self._call.device)
+        changes = allocations(lambda: self._run(rows), self._call.device)
+        if sum(changes):
+            # What stays allocated, such as cuBLAS's workspace, is paid once and is no cost of a row.
+            changes = allocations(lambda: self._run(rows), self._call.device)
         return np.cumsum([max(self._held, 1), *changes], dtype=np.int64)
 
     def _run(self, rows: int) -> None:
@@ -97,27 +97,6 @@ class _Trial:
                 with call.original_autocast():
                     call.run(call.cut(call.inputs, 0, rows))
                 return
-            chunks = ChunkGradients(call, self._closure, self._sources, self._wanted)
+            chunks = ChunkGradients(call, self._first, self._sources, self._wanted)
             targets, outputs = chunks.forward(0, rows)
             chunks.backward(targets, [(o, torch.ones_like(o)) for o in outputs if isinstance(o, Tensor)])
-
-
-def _allocations(run: Callable[[], None], device: torch.device) -> list[int]:
-    on_gpu = device.type == "cuda"
-    if not internals.profiler_is_on():
-        return internals.allocations(run, on_gpu)
-
-    # Profilers do not nest, but each thread can have its own.
-    stream = torch.cuda.current_stream(device) if on_gpu else None
-    default_device, inference = torch.get_default_device(), torch.is_inference_mode_enabled()
-
-    def on_own_thread() -> list[int]:
-        with (
-            torch.inference_mode(inference),
-            nullcontext() if default_device.type == "cpu" else default_device,
-            nullcontext() if stream is None else torch.cuda.stream(stream),
-        ):
-            return internals.allocations(run, on_gpu)
-
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(contextvars.copy_context().run, on_own_thread).result()

@@ -1,17 +1,42 @@
 """Four ways to describe a ragged batch: offsets, lengths, a per-row batch index and a jagged tensor."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.batching.arguments import whole_number
 from labkit.batching.offsets import require_integer_vector, require_offsets, require_offsets_form
+from labkit.batching.validating import whole_number
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def reads_offsets(function: Function) -> Function:
+    """Keep `function` out of torch.compile's graphs, whose shapes cannot depend on values."""
+
+    @functools.wraps(function)
+    def between_graphs(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            from labkit.batching import eager
+
+            return eager.ragged(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(Function, between_graphs)
+
+
+@reads_offsets
 def offsets_from(batch_index: Tensor, count: int | None = None) -> Tensor:
-    """Sorted per-row segment ids -> int64 offsets: `[0, 1, 1, 2, 2, 2]` -> `[0, 1, 3, 6]`.
+    """Sorted per-row segment ids -> int64 offsets.
 
     The ids cannot show empty segments at the end. Give `count`, the number of segments, to keep those.
+
+    >>> import torch, labkit
+    >>> labkit.offsets_from(torch.tensor([0, 1, 1, 2, 2, 2]), count=4)
+    tensor([0, 1, 3, 6, 6])
     """
     require_integer_vector("batch_index", batch_index)
     require_unbatched("batch_index", batch_index)
@@ -35,8 +60,14 @@ def offsets_from(batch_index: Tensor, count: int | None = None) -> Tensor:
     return torch.searchsorted(batch_index.contiguous(), torch.arange(count + 1, device=batch_index.device))
 
 
+@reads_offsets
 def offsets_from_lengths(lengths: Tensor) -> Tensor:
-    """Segment lengths -> int64 offsets: `[1, 2, 3]` -> `[0, 1, 3, 6]`."""
+    """Segment lengths -> int64 offsets.
+
+    >>> import torch, labkit
+    >>> labkit.offsets_from_lengths(torch.tensor([1, 2, 3]))
+    tensor([0, 1, 3, 6])
+    """
     require_integer_vector("lengths", lengths)
     require_unbatched("lengths", lengths)
     negative = (lengths < 0).nonzero()
@@ -46,21 +77,39 @@ def offsets_from_lengths(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
+@reads_offsets
 def lengths_from(offsets: Tensor) -> Tensor:
-    """Offsets -> int64 segment lengths: `[0, 1, 3, 6]` -> `[1, 2, 3]`."""
+    """Offsets -> int64 segment lengths.
+
+    >>> import torch, labkit
+    >>> labkit.lengths_from(torch.tensor([0, 1, 3, 6]))
+    tensor([1, 2, 3])
+    """
     require_offsets_form(offsets)
     require_unbatched("offsets", offsets)
     require_offsets(offsets, int(offsets[-1]))
     return offsets.long().diff()
 
 
+@reads_offsets
 def batch_index_from(offsets: Tensor) -> Tensor:
-    """Offsets -> each row's int64 segment id: `[0, 1, 3, 6]` -> `[0, 1, 1, 2, 2, 2]`."""
+    """Offsets -> each row's int64 segment id.
+
+    >>> import torch, labkit
+    >>> labkit.batch_index_from(torch.tensor([0, 1, 3, 6]))
+    tensor([0, 1, 1, 2, 2, 2])
+    """
     return torch.repeat_interleave(lengths_from(offsets))
 
 
+@reads_offsets
 def to_jagged(values: Tensor, offsets: Tensor) -> Tensor:
-    """`(T, ...)` values -> a `(B, j, ...)` jagged tensor over the same memory. Differentiable."""
+    """`(T, ...)` values and their offsets -> a `(B, j, ...)` jagged tensor over the same memory.
+
+    >>> import torch, labkit
+    >>> labkit.to_jagged(torch.arange(3), torch.tensor([0, 1, 3])).unbind()
+    (tensor([0]), tensor([1, 2]))
+    """
     require_ragged(values, offsets)
     lengths = offsets.diff()
     # Without the longest length, torch pads to T rows whenever it densifies.
@@ -68,8 +117,14 @@ def to_jagged(values: Tensor, offsets: Tensor) -> Tensor:
     return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=shortest, max_seqlen=longest)
 
 
+@reads_offsets
 def from_jagged(jagged: Tensor) -> tuple[Tensor, Tensor]:
-    """A `(B, j, ...)` jagged tensor -> `(T, ...)` values with no holes, and int64 offsets. Differentiable."""
+    """A `(B, j, ...)` jagged tensor -> `(T, ...)` values with no holes, and int64 offsets.
+
+    >>> import torch, labkit
+    >>> labkit.from_jagged(labkit.to_jagged(torch.arange(3), torch.tensor([0, 1, 3])))
+    (tensor([0, 1, 2]), tensor([0, 1, 3]))
+    """
     if not isinstance(jagged, Tensor) or jagged.layout != torch.jagged:
         got = f"layout {jagged.layout}" if isinstance(jagged, Tensor) else type(jagged).__name__
         raise TypeError(
@@ -93,22 +148,22 @@ def rows_of(starts: Tensor, lengths: Tensor) -> Tensor:
     return shifts + torch.arange(len(shifts), device=shifts.device)
 
 
-def require_ragged(values: Tensor, offsets: Tensor) -> None:
+def require_ragged(values: Tensor, offsets: Tensor, name: str = "values") -> None:
     """Raise unless `offsets` cuts the rows of `values` into segments."""
     if not isinstance(values, Tensor):
-        raise TypeError(f"values must be a tensor, but got {type(values).__name__}.")
+        raise TypeError(f"{name} must be a tensor, but got {type(values).__name__}.")
     if values.is_nested:
-        raise TypeError("values is a nested tensor, which has its own offsets. Use from_jagged(values).")
+        raise TypeError(f"{name} is a nested tensor, which has its own offsets. Use from_jagged({name}).")
     if values.dim() == 0:
-        raise ValueError("values must have shape (T, ...), but is 0-d.")
+        raise ValueError(f"{name} must have shape (T, ...), but is 0-d.")
     require_offsets_form(offsets)
     require_unbatched("offsets", offsets)
     if offsets.device != values.device:
         raise ValueError(
-            f"offsets must be on the device of values, {values.device}, but is on {offsets.device}. "
+            f"offsets must be on the device of {name}, {values.device}, but is on {offsets.device}. "
             "Use offsets.to(values.device)."
         )
-    require_offsets(offsets, values.shape[0])
+    require_offsets(offsets, values.shape[0], name)
 
 
 def require_unbatched(name: str, tensor: Tensor) -> None:

@@ -4,51 +4,65 @@ Checkpointing each chunk and concatenating would hold every output and every inp
 graph per chunk. Here results are written in place, so working memory does not depend on the number of rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from labkit.base import torch_internals as internals
-from labkit.batching.chunks import ChunkedCall, Swap
-from labkit.batching.closures import leaves_behind
+from labkit.batching.chunked_call import ChunkedCall
+from labkit.batching.closures import Swap, leaves_behind, running_modules, state_of
+from labkit.batching.fingerprints import Fingerprint, Recorder
 
 _PASS_IT_IN = "Pass such values as arguments with in_dims=None."
 
 
-class Closure:
-    """The tensors that the function closes over and that need a gradient."""
+class FirstPass:
+    """Runs chunks forward, and notes what the function closes over and what it does."""
 
-    def __init__(self) -> None:
-        self.by_id: dict[int, Tensor] = {}
+    def __init__(self, call: ChunkedCall) -> None:
+        self._call = call
+        # The closed-over tensors that need a gradient, by id.
+        self.closed_over: dict[int, Tensor] = {}
         # Leaves that the outputs depend on by a route that cannot be watched, and so cannot be rerun.
         self.unreachable: dict[int, Tensor] = {}
+        self.recorder = Recorder()
+        self.fingerprints: list[Fingerprint] = []
 
-    def watch(self, call: ChunkedCall, start: int, count: int) -> list[Any]:
-        """Run a chunk, note what it closes over, and return its outputs with no graph.
+    def run(self, start: int, count: int) -> list[Any]:
+        """The outputs of one chunk, with no graph.
 
         Every chunk is watched, because with `switch` inside, each may use other parameters.
         """
-        chunk = call.cut([tensor.detach() for tensor in call.inputs], start, count)
+        call = self._call
         if not torch.is_grad_enabled():
-            return call.run(chunk)
+            return call.run(call.cut(call.inputs, start, count))
+        # A graph is built and dropped, so that the function meets the same conditions as in its rerun.
         first_node = internals.next_node_number()
+        inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in call.inputs]
+        chunk, own_leaves = call.cut(inputs, start, count), set(map(id, inputs))
+        stand_ins: dict[int, Tensor] = {}
 
-        def detach_foreign(tensor: Tensor) -> Tensor:
-            node = tensor.grad_fn
-            is_own = (
-                node is not None and first_node <= internals.node_number(node) < internals.next_node_number()
-            )
-            if is_own or not tensor.requires_grad:
+        def stand_in(tensor: Tensor) -> Tensor:
+            if not tensor.requires_grad or id(tensor) in own_leaves:
                 return tensor
-            self.by_id[id(tensor)] = tensor
-            with internals.transforms_paused():
-                return tensor.detach()
+            node = tensor.grad_fn
+            if node is not None and first_node <= internals.node_number(node) < internals.next_node_number():
+                return tensor
+            if id(tensor) not in stand_ins:
+                self.closed_over[id(tensor)] = tensor
+                with internals.transforms_paused():  # Parameter, because vmap forbids requires_grad_.
+                    stand_ins[id(tensor)] = nn.Parameter(tensor.detach())
+                own_leaves.add(id(stand_ins[id(tensor)]))
+            return stand_ins[id(tensor)]
 
-        outputs = call.run(chunk, _under_batching(detach_foreign))
+        with call.original_autocast(), internals.saved_tensor_hooks_paused():
+            outputs = call.run(chunk, (_under_batching(stand_in), self.recorder.observe))
+        self.fingerprints.append(self.recorder.finish_chunk(outputs))
         for leaf in leaves_behind(output for output in outputs if isinstance(output, Tensor)):
-            self.unreachable[id(leaf)] = leaf
+            if id(leaf) not in own_leaves:
+                self.unreachable[id(leaf)] = leaf
         return [output.detach() if isinstance(output, Tensor) else output for output in outputs]
 
 
@@ -71,10 +85,10 @@ def _under_batching(swap: Swap) -> Swap:
 
 def run_with_recomputation(call: ChunkedCall, chunk_size: int) -> list[Any]:
     """The flattened outputs for all rows."""
-    closure, random_state = Closure(), call.random_state()
+    first, random_state = FirstPass(call), call.random_state()
     outputs: list[Any] = []
     for start, count in call.spans(chunk_size):
-        pieces = closure.watch(call, start, count)
+        pieces = first.run(start, count)
         if start == 0:
             outputs = [_room_for_all(p, dim, call.rows) for p, dim in zip(pieces, call.out_dims, strict=True)]
         for slot, dim in enumerate(call.out_dims):
@@ -82,11 +96,10 @@ def run_with_recomputation(call: ChunkedCall, chunk_size: int) -> list[Any]:
                 outputs[slot].narrow(dim, start, count).copy_(pieces[slot])
         del pieces  # or it would live through the next chunk
 
-    sources = [*call.inputs, *closure.by_id.values(), *closure.unreachable.values()]
+    sources = [*call.inputs, *first.closed_over.values(), *first.unreachable.values()]
     slots = [slot for slot, output in enumerate(outputs) if _is_differentiable(output)]
     if slots and torch.is_grad_enabled() and any(source.requires_grad for source in sources):
-        corners = {slot: _corner(outputs[slot]) for slot in slots}
-        rerun = _Rerun(call, closure, chunk_size, random_state, corners)
+        rerun = _Rerun(call, first, chunk_size, random_state, slots)
         attached = _Attach.apply(rerun, [outputs[slot] for slot in slots], *sources)
         for slot, output in zip(slots, attached, strict=True):
             outputs[slot] = output
@@ -106,16 +119,11 @@ def _is_differentiable(output: Any) -> bool:
     return isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())
 
 
-def _corner(output: Tensor) -> Tensor:
-    """At most 64 values from the start of an output, by which to recognise it."""
-    return output.detach()[tuple(slice(8 if axis < 2 else 1) for axis in range(output.dim()))].clone()
-
-
 class ChunkGradients:
     """Reruns chunks with autograd on, against stand-ins for the tensors that need a gradient."""
 
     def __init__(
-        self, call: ChunkedCall, closure: Closure, sources: Sequence[Tensor], wanted: Sequence[bool]
+        self, call: ChunkedCall, first: FirstPass, sources: Sequence[Tensor], wanted: Sequence[bool]
     ):
         self._call = call
         self._keep_graph = torch.is_grad_enabled()  # on in backward only for create_graph=True
@@ -124,8 +132,9 @@ class ChunkGradients:
             source.view_as(source) if self._keep_graph else source.detach().requires_grad_(want)
             for source, want in zip(sources, wanted, strict=True)
         ]
-        self._closed_over = dict(zip(closure.by_id, self._stand_ins[len(call.in_dims) :], strict=True))
+        self._closed_over = dict(zip(first.closed_over, self._stand_ins[len(call.in_dims) :], strict=True))
         self.unused = set(self._closed_over)
+        self.recorder = Recorder()
         self.positions = [position for position, want in enumerate(wanted) if want]
 
     def forward(self, start: int, count: int) -> tuple[list[Tensor], list[Any]]:
@@ -136,9 +145,9 @@ class ChunkGradients:
             self.unused.discard(id(tensor))
             return self._closed_over.get(id(tensor), tensor)
 
-        with torch.enable_grad(), call.original_autocast():
+        with torch.enable_grad(), call.original_autocast(), internals.saved_tensor_hooks_paused():
             chunk = call.cut(self._stand_ins[:arguments], start, count)
-            outputs = call.run(chunk, _under_batching(stand_in) if self._closed_over else None)
+            outputs = call.run(chunk, (_under_batching(stand_in), self.recorder.observe))
         sources = [*chunk, *self._stand_ins[arguments:]]
         return [sources[position] for position in self.positions], outputs
 
@@ -156,11 +165,31 @@ def sum_dtype(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _changed(how: str) -> str:
-    return (
+def _changed(how: str) -> RuntimeError:
+    return RuntimeError(
         f"chunked_vmap reruns fn in backward, but fn {how} in forward. Something that it reads has changed: "
-        f"a loop variable, train/eval mode, or parameters lent by functional_call. {_PASS_IT_IN}"
+        f"a loop variable, a closed-over tensor, or train/eval mode. {_PASS_IT_IN}"
     )
+
+
+class _ModulesAsTheyWere(nn.ModuleList):
+    """The running modules, with the tensors that they hold now, which `functional_call` may have lent."""
+
+    def __init__(self) -> None:
+        super().__init__(running_modules())
+        self._states = [state_of(module) for module in self]
+
+    def run(self, work: Callable[[], None]) -> None:
+        lent = {}
+        for number, (module, state) in enumerate(zip(self, self._states, strict=True)):
+            now = state_of(module)
+            lent |= {
+                f"{number}.{name}": tensor for name, tensor in state.items() if now.get(name) is not tensor
+            }
+        torch.func.functional_call(self, lent, (work,), tie_weights=False)
+
+    def forward(self, work: Callable[[], None]) -> None:
+        work()
 
 
 class _Rerun:
@@ -169,32 +198,37 @@ class _Rerun:
     def __init__(
         self,
         call: ChunkedCall,
-        closure: Closure,
+        first: FirstPass,
         chunk_size: int,
         random_state: list[Tensor] | None,
-        corners: dict[int, Tensor],
+        slots: list[int],
     ) -> None:
-        self._call, self._closure, self._chunk_size = call, closure, chunk_size
-        self._random_state, self._corners = random_state, corners
+        self._call, self._first, self._chunk_size = call, first, chunk_size
+        self._random_state, self._slots = random_state, slots
+        self._modules = _ModulesAsTheyWere()
 
     def gradients(
         self, sources: Sequence[Tensor], wanted: Sequence[bool], grads: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         call = self._call
-        if self._closure.unreachable:
+        if self._first.unreachable:
             raise RuntimeError(
                 "chunked_vmap cannot deliver the gradient of a tensor that fn closes over and hands straight "
                 f"to a torch.func derivative or to TorchScript. {_PASS_IT_IN}"
             )
-        chunks = ChunkGradients(call, self._closure, sources, wanted)
-        upstream = {slot: grad for slot, grad in zip(self._corners, grads, strict=True) if grad is not None}
+        chunks = ChunkGradients(call, self._first, sources, wanted)
+        upstream = {slot: grad for slot, grad in zip(self._slots, grads, strict=True) if grad is not None}
         totals: list[Tensor | None] = [None] * len(sources)
-        with call.random_state_kept():
-            call.set_random_state(self._random_state)
+
+        def add_chunks() -> None:
             for start, count in call.spans(self._chunk_size):
                 self._add_chunk(chunks, upstream, sources, totals, start, count)
+
+        with call.random_state_kept():
+            call.set_random_state(self._random_state)
+            self._modules.run(add_chunks)
         if chunks.unused:
-            raise RuntimeError(_changed("no longer uses a tensor that it closed over"))
+            raise _changed("no longer uses a tensor that it closed over")
         return totals  # autograd casts each to its tensor's dtype
 
     def _add_chunk(
@@ -208,8 +242,7 @@ class _Rerun:
     ) -> None:
         call = self._call
         targets, outputs = chunks.forward(start, count)
-        if start == 0:
-            self._require_same_values(outputs)
+        self._require_unchanged(chunks.recorder, outputs, self._first.fingerprints[start // self._chunk_size])
         pairs = []
         for slot, grad in upstream.items():
             if (dim := call.out_dims[slot]) is not None:
@@ -227,17 +260,15 @@ class _Rerun:
                 total = totals[position] = like.new_zeros(source.shape, dtype=dtype)
             (total if dim is None else total.narrow(dim, start, count)).add_(part)
 
-    def _require_same_values(self, outputs: list[Any]) -> None:
-        for slot, before in self._corners.items():
-            if before.numel() == 0:
-                continue
-            # Loose, because a rerun may use other kernels or add in another order.
-            eps = torch.finfo(before.dtype).eps
-            tolerance = eps**0.5 * float(before.abs().nan_to_num(0, 0).max()) + 16 * eps
-            now = _corner(outputs[slot])
-            before = before[tuple(map(slice, now.shape))]  # a chunk may have fewer rows than the corner
-            if not now.isclose(before, 0, tolerance, equal_nan=True).all():
-                raise RuntimeError(_changed("gives other values than it gave"))
+    def _require_unchanged(self, recorder: Recorder, outputs: list[Any], before: Fingerprint) -> None:
+        now = recorder.finish_chunk(outputs)
+        if len(now.sums) == len(before.sums) and not now.has_outputs_of(before):
+            raise _changed("gives other values than it gave")
+        if now.operations != before.operations or len(now.sums) != len(before.sums):
+            raise _changed("hands torch other operations or numbers than it did")
+        if not recorder.constants <= self._first.recorder.constants:
+            raise _changed("reads other values than it read")
+        recorder.constants.clear()
 
 
 class _Attach(torch.autograd.Function):

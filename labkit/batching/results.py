@@ -31,12 +31,13 @@ def unflatten_result(leaves: list[Tensor], structure: TreeSpec) -> Any:
 
 
 def line_up(
-    results: Sequence[Flat], describe: Callable[[int], str], free_dims: int, advice: str
+    results: Sequence[Flat], describe: Callable[[int], str], free_dims: Sequence[int], advice: str
 ) -> list[tuple[Tensor, ...]]:
-    """For each output, its piece from every result. Only the first `free_dims` axes may differ."""
+    """For each output, its piece from every result. Only its first `free_dims` axes may differ."""
 
     def signature(result: Flat) -> list[tuple[Any, ...]]:
-        return [(leaf.shape[free_dims:], leaf.dim(), leaf.dtype, leaf.device) for leaf in result[0]]
+        pairs = zip(result[0], free_dims, strict=True)
+        return [(leaf.shape[free:], leaf.dim(), leaf.dtype, leaf.device) for leaf, free in pairs]
 
     def show(result: Flat) -> str:
         leaves = [f"{leaf.dtype} {list(leaf.shape[1:])} on {leaf.device}" for leaf in result[0]]

@@ -45,7 +45,7 @@ class _Stack(torch.autograd.Function):
     def vmap(info: Any, in_dims: Any, tensor: Tensor, marker: Tensor) -> tuple[Tensor, int | None]:
         dim, marker_dim = in_dims
         if marker_dim is None:
-            # Some other vmap: its axis waits at the back.
+            # This vmap does not batch the marker. Its axis goes last, out of the way of the new ones.
             return _through(_Stack, tensor.movedim(dim, -1), marker), tensor.dim() - 1 + _depth(marker)
         tensor = tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
         if internals.forward_mode_is_on():

@@ -1,5 +1,6 @@
 """Memory budgets, measured independently by `labkit.measure`."""
 
+import functools
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 from labkit import chunked_vmap, measure
-from labkit.measuring.memory import peak_bytes
+from labkit.measuring import peak_bytes
 
 BUDGET = 2**20
 DEVICES = [
@@ -59,7 +60,7 @@ def working_memory(workload, rows, backward, device="cpu", **size):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("rows", [400, 4000])
+@pytest.mark.parametrize("rows", [400, pytest.param(4000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("workload", [density, network, wide, convolution])
 def test_working_memory_fills_the_budget_and_stays_within_it(workload, backward, rows, device):
@@ -105,6 +106,21 @@ def test_a_budget_too_small_for_one_row_names_one_that_works():
         chunks_seen(5, memory_budget=1000)
     needed = int(re.search(r"needs ([\d,]+)", str(caught.value))[1].replace(",", ""))
     assert chunks_seen(5, memory_budget=needed)[-5:] == [1] * 5
+
+
+@pytest.mark.parametrize("from_rows", [1, 4])
+def test_a_workspace_that_is_allocated_once_is_no_cost_of_a_row(from_rows):
+    workspace, seen = functools.cache(lambda: torch.empty(32 * BUDGET, dtype=torch.uint8)), []
+
+    def fn(x):
+        seen.append(len(torch.func.debug_unwrap(x)))
+        if seen[-1] >= from_rows:
+            workspace()
+        return x.sin()
+
+    with torch.no_grad():
+        chunked_vmap(fn, memory_budget=BUDGET)(torch.ones(500, 8))
+    assert seen[-1] == 500
 
 
 def test_an_error_in_a_trial_leaves_no_profiler_running():

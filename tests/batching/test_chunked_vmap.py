@@ -1,5 +1,8 @@
 """`chunked_vmap` gives what `torch.vmap` gives."""
 
+import functools
+
+import numpy as np
 import pytest
 import torch
 from torch import nn, vmap
@@ -209,14 +212,6 @@ def test_a_function_that_changes_before_backward_raises():
     with pytest.raises(RuntimeError, match="gives other values"):
         y.sum().backward()
 
-    class Wrapper(nn.Linear):
-        def forward(self, x):
-            return in_threes(super().forward)(x)
-
-    y = functional_call(Wrapper(1, 1).double(), {"weight": rand(1, 1)}, x[:, None])
-    with pytest.raises(RuntimeError, match="lent by functional_call"):
-        y.sum().backward()
-
 
 def test_an_input_changed_in_place_raises():
     x = rand(7) * 1
@@ -269,3 +264,103 @@ def test_inside_torch_compile():
     )
     results = compiled(x), vmap(density, (0, None))(x * 2, centres)
     assert_close(*((y, torch.autograd.grad(y.sum(), (x, centres))) for y in results))
+
+
+@pytest.mark.parametrize("rows", [torch.zeros(7), torch.full((7,), 1e-30), torch.linspace(-1, 1, 7)])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda row, state: (row * state["number"]).relu(),
+        lambda row, state: row * torch.tensor(state["number"]),
+        lambda row, state: row * (state["weight"] * state["number"]),
+        lambda row, state: row * torch.from_numpy(state["array"])[0],
+        lambda row, state: row * torch.tensor(state["array"])[0],
+        lambda row, state: row * state["replaced"].sum(),
+        lambda row, state: row * state["edited"][-1, 0],
+        lambda row, state: row * state["behind torch's back"].sum(),
+        lambda row, state: row + (row.detach() if state["number"] == -1 else row),
+        lambda row, state: state["function"](row),
+    ],
+)
+def test_any_change_before_backward_raises_even_where_the_outputs_agree(use, rows):
+    state = {"number": -1, "array": np.ones(2), "function": torch.sin, "weight": rand(1) * 0}
+    state |= {"replaced": torch.ones(2), "behind torch's back": torch.ones(4).bfloat16()}
+    state["edited"] = torch.ones(3, 5000).T
+    y = in_threes(lambda row: use(row, state))(rows.clone().requires_grad_())
+    y.sum().backward(retain_graph=True)
+    state |= {"number": -2, "replaced": torch.ones(2) * 3, "function": torch.square}
+    state["array"][0] = state["edited"][-1, 0] = state["behind torch's back"].data[2:] = 5
+    with pytest.raises(RuntimeError, match="Something that it reads has changed"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
+def test_a_change_that_torch_cannot_see_raises_in_any_chunk(scale):
+    factors = np.ones(7)
+
+    class Hidden(torch.autograd.Function):
+        forward = staticmethod(lambda x, i: torch.from_numpy(x.numpy(force=True) * factors[i.numpy()]))
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, g: (g, None))
+        vmap = staticmethod(lambda info, in_dims, x, i: (Hidden.apply(x, i), 0))
+
+    y = in_threes(Hidden.apply)(rand(7) * scale, torch.arange(7))
+    factors[-1] = 1.01
+    with pytest.raises(RuntimeError, match="gives other values"):
+        y.sum().backward()
+
+
+def test_caches_counters_and_equal_tensors_are_no_change():
+    calls, x, table = torch.zeros(()), rand(7), torch.arange(3.0)
+    ramp = functools.cache(lambda rows: torch.arange(3.0) * 2)
+
+    def fn(row):
+        calls.add_(1)
+        scratch = torch.empty(3, dtype=row.dtype).copy_(table)
+        return (row * ramp(len(torch.func.debug_unwrap(row))) * scratch).sum()
+
+    y = in_threes(fn)(x)
+    table = table.clone()
+    assert_close(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 10))
+
+
+@pytest.mark.parametrize("size", [{"chunk_size": 3}, {"chunk_size": 3, "memory_budget": 10**6}])
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_parameters_and_buffers_lent_by_functional_call(size, where):
+    class Field(nn.Module):
+        def __init__(self, mapper):
+            super().__init__()
+            self.mapper, self.layers = mapper, nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))
+            self.layers[2].weight = self.layers[0].weight
+            self.register_buffer("shift", torch.zeros(2))
+
+        def forward(self, x):
+            return self.mapper(lambda row: self.layers(row + self.shift) @ self.layers[0].bias)(x)
+
+    def gradients(mapper):
+        model, x = nn.Sequential(Field(mapper)).to(where), rand(7, 2)
+        own = model.state_dict(keep_vars=True)
+        members = [
+            {name: (rand(*p.shape) + k).detach().requires_grad_() for name, p in model.named_parameters()}
+            for k in range(2)
+        ]
+        loss = sum(
+            functional_call(model, (member, {"0.shift": torch.full((2,), k + 1.0)}), x).sin().sum()
+            for k, member in enumerate(members)
+        )
+        lent = [x, *(p for member in members for p in member.values())]
+        first = torch.autograd.grad(loss, lent, create_graph=True)
+        second = torch.autograd.grad(first[0].square().sum(), lent)
+        assert all(tensor is own[name] for name, tensor in model.state_dict(keep_vars=True).items())
+        return first, second
+
+    assert_close(gradients(lambda fn: chunked_vmap(fn, **size)), gradients(vmap))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("budget", [1200, 1e7])
+def test_a_budget_inside_a_checkpoint(budget, reentrant):
+    x, w = rand(40, 5), rand(1)
+    mapped = chunked_vmap(lambda row: (row * w).sin(), memory_budget=budget)
+    checkpoint(lambda x: mapped(x.exp()).exp(), x, use_reentrant=reentrant).sum().backward()
+    assert_close((x.grad, w.grad), torch.autograd.grad((x.exp() * w).sin().exp().sum(), (x, w)))

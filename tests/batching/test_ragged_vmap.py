@@ -8,7 +8,7 @@ from ase.collections import g2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
-from torch.func import grad
+from torch.func import grad, grad_and_value
 from torch.testing import assert_close
 
 from labkit import measure, offsets_from_lengths, ragged_vmap, to_jagged
@@ -161,9 +161,13 @@ def test_an_error_in_fn_names_the_length():
         ((torch.ones(3),), TypeError, "offsets is missing"),
         ((torch.ones(3), torch.tensor([0, 4])), ValueError, r"end at len\(values\) = 3"),
         ((torch.ones(3), torch.tensor([0, 2, 1, 3])), ValueError, "never fall"),
-        (((torch.ones(3), torch.ones(2)), torch.tensor([0, 3])), ValueError, r"end at len\(values\) = 2"),
+        (
+            ((torch.ones(3), torch.ones(2)), torch.tensor([0, 3])),
+            ValueError,
+            r"end at len\(values\[1\]\) = 2",
+        ),
         ((torch.ones(()), torch.tensor([0])), ValueError, "0-d"),
-        (([1, 2], torch.tensor([0, 2])), TypeError, "values must be a tensor"),
+        (([1, 2], torch.tensor([0, 2])), TypeError, r"values\[0\] must be a tensor"),
         (((), torch.tensor([0])), ValueError, "at least one tensor"),
         ((torch.ones(3, device="meta"), torch.tensor([0, 3])), ValueError, "device"),
     ],
@@ -176,3 +180,104 @@ def test_bad_arguments(args, error, message):
 def test_offsets_cannot_be_batched():
     with pytest.raises(ValueError, match="offsets cannot be batched"):
         torch.vmap(ragged_vmap(torch.sum))(torch.ones(2, 3), torch.tensor([[0, 1, 3], [0, 2, 3]]))
+
+
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 2)), min_size=1, max_size=9), st.booleans())
+def test_several_ragged_inputs_extra_arguments_and_mixed_results(lengths, jagged):
+    atom_counts, bond_counts = map(list, zip(*lengths, strict=True))
+    (atoms, atom_offsets), (bonds, bond_offsets) = batch(atom_counts), batch(bond_counts)
+    charges, cells = (
+        torch.randn(len(lengths)).double().requires_grad_(),
+        torch.randn(len(lengths), 3, 3).double(),
+    )
+    seen = []
+
+    def fn(graph, charge, box):
+        seen.append((len(graph["atoms"]), len(graph["bonds"])))
+        moved = graph["atoms"] @ box["cell"] + graph["bonds"].sum()
+        return moved, {"energy": charge * moved.sin().sum(), "bonds": graph["bonds"] * charge}
+
+    mapped = ragged_vmap(fn, ragged_output=[True, {"bonds": True, "energy": False}])
+    if jagged:
+        ragged = [{"atoms": to_jagged(atoms, atom_offsets), "bonds": to_jagged(bonds, bond_offsets)}]
+    else:
+        ragged = [{"atoms": atoms, "bonds": bonds}, {"bonds": bond_offsets.int(), "atoms": atom_offsets}]
+    moved, rest = mapped(*ragged, charges, {"cell": cells})
+    assert seen == sorted(set(lengths))
+    each = [
+        fn({"atoms": a, "bonds": b}, q, {"cell": c})
+        for a, b, q, c in zip(atoms.split(atom_counts), bonds.split(bond_counts), charges, cells, strict=True)
+    ]
+    energies = torch.stack([r["energy"] for _, r in each])
+    assert_close(moved, torch.cat([m for m, _ in each]))
+    assert_close(rest, {"energy": energies, "bonds": torch.cat([r["bonds"] for _, r in each])})
+    assert_close(*(torch.autograd.grad(e.sum(), (atoms, bonds, charges)) for e in (rest["energy"], energies)))
+
+
+def test_zero_segments_with_an_argument_for_each():
+    both = ragged_vmap(grad_and_value(lambda x, q: q * lennard_jones(x)), ragged_output=(True, False))
+    assert [t.shape for t in both(*batch([]), torch.ones(0))] == [(0, 3), (0,)]
+
+
+THREE, CUT = torch.ones(3), torch.tensor([0, 1, 3])
+
+
+@pytest.mark.parametrize(
+    ("args", "ragged_output", "error", "message"),
+    [
+        ((THREE, CUT, THREE), False, ValueError, r"per_segment\[0\] .* 2 segments, but has shape \(3,\)"),
+        ((THREE, CUT, CUT[1:], {"q": 2.0}), False, TypeError, r"per_segment\[1\]\['q'\] must be a tensor"),
+        (((THREE, THREE), (CUT, CUT[::2])), False, ValueError, r"values\[1\] cut 1 .* values\[0\] cut 2"),
+        (((THREE, THREE), (CUT,) * 3), False, ValueError, "offsets has 3 parts and values has 2"),
+        (({"a": THREE}, {"b": CUT}), False, ValueError, r"keys \['b'\] and values has the keys \['a'\]"),
+        ((THREE, [0, 1, 3]), False, TypeError, "offsets must be a tensor"),
+        ((THREE, CUT), (True, False), ValueError, "ragged_output has 2 parts and fn's result is one tensor"),
+    ],
+)
+def test_mismatches_name_the_argument(args, ragged_output, error, message):
+    with pytest.raises(error, match=message):
+        ragged_vmap(lambda *_: torch.ones(1), ragged_output=ragged_output)(*args)
+
+
+@pytest.mark.slow
+def test_training_on_g2_energies_and_forces_with_a_charge_for_each_matches_a_loop():
+    molecules = list(g2)
+    for molecule in molecules:
+        molecule.calc = LennardJones(rc=1e3, sigma=0.6)
+    counts = [len(m) for m in molecules]
+    positions = torch.tensor(np.concatenate([m.positions for m in molecules]))
+    charges = torch.arange(len(molecules)).double() % 3 - 1
+    energies = torch.tensor([m.get_potential_energy() for m in molecules]) + charges
+    forces = torch.tensor(np.concatenate([m.get_forces() for m in molecules]))
+
+    def grouped(energy):
+        both = ragged_vmap(grad_and_value(energy), ragged_output=(True, False))
+        return both(positions, offsets_from_lengths(torch.tensor(counts)), charges)
+
+    def looped(energy):
+        atoms = positions.clone().requires_grad_()
+        each = torch.stack([energy(x, q) for x, q in zip(atoms.split(counts), charges, strict=True)])
+        return torch.autograd.grad(each.sum(), atoms, create_graph=True)[0], each
+
+    def train(predict):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)).double()
+        optimiser, losses = torch.optim.Adam(net.parameters(), 0.03), []
+
+        def energy(atoms, charge):
+            density = (atoms[:, None] - atoms).square().sum(-1).neg().exp().sum(1)
+            return net(torch.stack([density, charge.expand_as(density)], 1)).sum()
+
+        for _ in range(8):
+            slopes, predicted = predict(energy)
+            loss = (predicted - energies).square().mean() + (slopes + forces).square().mean()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        return losses, list(net.parameters())
+
+    result = train(grouped)
+    assert_close(result, train(looped))
+    assert result[0][-1] < result[0][0] / 2

@@ -7,6 +7,7 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, jvp, stac
 from torch.testing import assert_close
 
 from labkit import switch
+from labkit.base.allocations import allocations
 
 BRANCHES = [torch.sin, lambda x: x**3, lambda x: x.flip(0) * x.sum()]
 LABELS = torch.tensor([2, 0, 1, 1, 0, 2, 2])
@@ -323,3 +324,63 @@ def test_inside_torch_compile():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_on_a_gpu():
     assert_close(vmap(pick)(LABELS.cuda(), rand(7, 3).cuda()).cpu(), loop(pick)(LABELS, rand(7, 3)))
+
+
+@pytest.mark.parametrize("start", [torch.zeros_like, lambda x: torch.zeros(3, dtype=x.dtype)])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.add_(1),
+        lambda t: t[1:].mul_(2),
+        lambda t: t.__setitem__(0, 1),
+        lambda t: t.__iadd__(1),
+        lambda t: nn.functional.relu(t, inplace=True),
+        lambda t: switch(t.sum().long() * 0, [lambda: t.add_(1)]),
+    ],
+)
+def test_a_write_to_a_closed_over_tensor_raises(write, start):
+    def f(label, x):
+        total = start(x)
+        switch(label, [lambda: (write(total), x)[1]] * 3)
+        return total
+
+    with pytest.raises(RuntimeError, match=r"branches\[0\] writes in place.*Return the new value"):
+        vmap(f)(LABELS, rand(7, 3))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: grad(f, 1)])
+def test_a_branch_may_write_to_its_own_tensors(transform):
+    def program(mapper, choose):
+        def f(label, x):
+            def branch(y):
+                mask, copy = torch.zeros(3), x.clone()
+                mask[1:].add_(2)
+                return (copy.mul_(3) * mask * y).sum()
+
+            return choose(label, [branch] * 3, x + 1)
+
+        return mapper(transform(f))(LABELS, rand(7, 3))
+
+    assert_close(program(vmap, switch), program(loop, by_hand))
+
+
+def test_a_module_may_update_its_own_state():
+    experts = [nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).double() for _ in range(3)]
+    got = vmap(lambda i, x: switch(i, experts, x))(LABELS, rand(7, 3))
+    assert_close(got, loop(lambda i, x: experts[i].eval()(x))(LABELS, rand(7, 3)))
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_work_is_linear_with_a_closed_over_batched_tensor(per_sample):
+    def allocated(branches):
+        labels, x = torch.arange(8 * branches) % branches, rand(8 * branches, 64).requires_grad_()
+
+        def f(label, x):
+            return switch(label, [lambda: x.sin().sum()] * branches)
+
+        def work():
+            return vmap(grad(f, 1))(labels, x) if per_sample else vmap(f)(labels, x).sum().backward()
+
+        return sum(size for size in allocations(work, x.device) if size > 0)
+
+    assert allocated(40) < 11 * allocated(4)

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.batching.closures import SwapTensors
-
-Swap = Callable[[Tensor], Tensor]
+from labkit.batching.closures import Observer, Swap, Watching
 
 
 class ChunkedCall:
@@ -57,20 +55,20 @@ class ChunkedCall:
         pairs = zip(inputs, self.in_dims, strict=True)
         return [tensor if dim is None else tensor.narrow(dim, start, count) for tensor, dim in pairs]
 
-    def run(self, chunk: Sequence[Tensor], swap: Swap | None = None) -> list[Any]:
-        """The flattened outputs for one chunk. `swap` replaces the tensors that the function closes over."""
+    def run(self, chunk: Sequence[Tensor], watch: tuple[Swap, Observer] | None = None) -> list[Any]:
+        """The flattened outputs for one chunk. `watch` is what `Watching` takes."""
 
         def on_one_row(*tensors: Tensor) -> Any:
             leaves = list(self._constants)
             for slot, tensor in zip(self._slots, tensors, strict=True):
                 leaves[slot] = tensor
-            with nullcontext() if swap is None else SwapTensors(swap):
+            with nullcontext() if watch is None else Watching(*watch):
                 result = self._fn(*internals.tree_unflatten(leaves, self._in_structure))
-            if swap is None:
+            if watch is None:
                 return result
             outputs, structure = internals.tree_flatten(result)
             return internals.tree_unflatten(
-                [swap(o) if isinstance(o, Tensor) else o for o in outputs], structure
+                [watch[0](o) if isinstance(o, Tensor) else o for o in outputs], structure
             )
 
         on_one_row.__name__ = getattr(self._fn, "__name__", "fn")  # vmap's errors quote it

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from labkit.base import torch_internals as internals
-from labkit.batching.arguments import require_callable, require_randomness, whole_number
 from labkit.batching.budget import rows_within
-from labkit.batching.chunks import ChunkedCall
+from labkit.batching.chunked_call import ChunkedCall
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.recomputing import run_with_recomputation
+from labkit.batching.validating import require_callable, require_randomness, whole_number
 
 
 def chunked_vmap(
@@ -29,8 +29,13 @@ def chunked_vmap(
     memory is what the call holds beyond its inputs, its outputs and their gradients.
 
     Args:
+        fn, in_dims, out_dims, randomness: As in `torch.vmap`.
         chunk_size: The rows in a chunk. Together with `memory_budget`, an upper limit.
         memory_budget: Bytes of working memory. Trial runs on a few rows turn it into a chunk size.
+
+    >>> import torch, labkit
+    >>> labkit.chunked_vmap(torch.sum, chunk_size=2)(torch.ones(5, 3))
+    tensor([3., 3., 3., 3., 3.])
     """
     require_callable("fn", fn)
     require_randomness(randomness)
@@ -41,8 +46,9 @@ def chunked_vmap(
 
     def in_chunks(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            # A compiled graph would unroll the chunks and make its own choice of what to save.
-            return torch.compiler.disable(in_chunks)(*args, **kwargs)
+            from labkit.batching import eager
+
+            return eager.chunked(in_chunks, *args, **kwargs)
         call = ChunkedCall(
             functools.partial(fn, **kwargs) if kwargs else fn, args, in_dims, out_dims, randomness
         )
