@@ -1,3 +1,5 @@
+import doctest
+import operator
 import re
 import runpy
 from pathlib import Path
@@ -34,3 +36,13 @@ def test_the_index_has_every_public_name_and_the_readme_every_page():
     names = [*labkit.__all__, *labkit.ops.__all__]
     assert [name for name in names if not re.search(rf"`(ops\.)?{name}\b", index)] == []
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*labkit._HOMES, *(f"ops.{name}" for name in labkit.ops.__all__)])
+def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    docstring = operator.attrgetter(name)(labkit).__doc__
+    test = doctest.DocTestParser().get_doctest(docstring, {}, name, None, None)
+    results = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE).run(test)
+    assert results.attempted and not results.failed
