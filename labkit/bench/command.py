@@ -17,8 +17,7 @@ from labkit.bench.contest import Setup
 from labkit.bench.groups import GROUPS
 from labkit.bench.results import new_run, save_run
 from labkit.bench.running import ResultsDiffer, run_contest, seconds_to_first_result
-from labkit.measuring import device_label, format_bytes, format_seconds, memory_bandwidth
-from labkit.measuring.devices import free_memory
+from labkit.measuring import device_label, format_bytes, format_seconds, free_memory, memory_bandwidth
 
 _QUICK_SHRINK = 32
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from labkit.base.comparing import compare
+from labkit.base.explaining import explain
 from labkit.bench.contest import LABKIT, Contest
-from labkit.measuring import compare, memory_bandwidth, peak_bytes
-from labkit.measuring.timing import Stopwatch
+from labkit.measuring import Stopwatch, host_seconds, kernel_seconds, memory_bandwidth, peak_bytes
 
 ROUNDS = 5
 _LONGEST_REWARMED_SECONDS = 3
@@ -36,7 +37,7 @@ def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
         try:
             result = entry.to_common(entry.call())
         except Exception as error:
-            failures[name] = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:160]}"
+            failures[name] = explain(error)
             continue
         if problem := compare(result, expected, contest.tolerance).problem:
             raise ResultsDiffer(f"{contest.name}: {name} differs from labkit: {problem}.")
@@ -66,6 +67,8 @@ def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> 
                 "name": name,
                 "seconds": timing.seconds,
                 "quartiles": list(timing.quartiles),
+                "kernel_seconds": kernel_seconds(entry.call, device),
+                "host_seconds": host_seconds(entry.call, device),
                 "peak_bytes": peak_bytes(entry.call, device=device) if entry.memory_is_visible else None,
                 "bandwidth_share": traffic and traffic / timing.seconds / memory_bandwidth(device),
             }

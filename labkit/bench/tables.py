@@ -19,6 +19,10 @@ def heading(run: dict[str, Any]) -> str:
     return f"{run['hardware']['device']}; a copy moves {bandwidth}/s\n{versions}\n{LEGEND}\n\n{columns}"
 
 
+def _time(seconds: float) -> str:
+    return format_seconds(seconds).replace("µ", "u")
+
+
 def contest_table(contest: dict[str, Any]) -> str:
     lines = [contest["name"]]
     own = contest["variants"][0]["seconds"]
@@ -27,12 +31,15 @@ def contest_table(contest: dict[str, Any]) -> str:
         ratio, peak, share = variant["seconds"] / own, variant["peak_bytes"], variant["bandwidth_share"]
         cells = [
             variant["name"],
-            format_seconds(variant["seconds"]).replace("µ", "u"),
+            _time(variant["seconds"]),
             f"{(high - low) / variant['seconds']:.0%}",
             f"{ratio:,.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}x",
             "not seen" if peak is None else format_bytes(peak),
             "" if share is None else f"{share:.1%}",
         ]
         lines.append(_ROW.format(*cells).rstrip())
+        split = {"kernels": variant["kernel_seconds"], "host": variant["host_seconds"]}
+        if parts := [f"{name} {_time(seconds)}" for name, seconds in split.items() if seconds is not None]:
+            lines.append(f"    {', '.join(parts)}")
     lines += [f"  {name} did not run: {error}" for name, error in contest["failures"].items()]
     return "\n".join(lines)

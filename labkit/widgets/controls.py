@@ -1,31 +1,39 @@
-"""The widgets above a plot. Only this module imports ipywidgets."""
+"""The widgets of a plot. Only this module imports ipywidgets."""
 
 import html
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
 
-from labkit.widgets.sliders import Sliders, label_of
+from labkit.widgets.sliders import Sliders, describe, label_of
 
-RUN_AGAIN = "Run this cell to get the controls."
-# ipywidgets clips a long value beside a slider. And once the kernel is gone, a saved widget is bare text that
-# reads "Error displaying widget: model not found"; this output is saved just below it and rewords that.
+RUN_AGAIN = "For the controls, select this cell, choose Run > Run All Above Selected Cell, and then run it."
+UNSAVED = (
+    "This page was reloaded, so saving it keeps an earlier picture. Run this cell again to save a new one."
+)
+LIVE_STYLE = Path(__file__).with_suffix(".css").read_text().replace("RUN_AGAIN", RUN_AGAIN)
+# Once the kernel is gone, a saved widget is bare text that reads "Error displaying widget: model not found".
+# This output is saved just below it, and rewords that.
 _DEAD_WIDGET = ".jp-OutputArea-child:has(+ * .labkit-style) .jupyter-widgets:not(:has(*))"
-STYLE = f"""<style class="labkit-style">
-.labkit-slider .widget-readout {{ flex: none; max-width: none; text-align: left }}
+SAVED_STYLE = f"""<style class="labkit-style">
 {_DEAD_WIDGET}.jp-OutputArea-output {{ font-size: 0 }}
 {_DEAD_WIDGET}.jp-OutputArea-output::after {{
   content: "{RUN_AGAIN}"; font-size: var(--jp-ui-font-size1); color: var(--jp-ui-font-color2)
 }}
 </style>"""
+# Values with longer labels are chosen from a menu.
+LONGEST_SLIDER_LABEL = 24
 
 
 class Controls:
-    """Sliders, an optional row with Run, Stop and progress, and a line of status.
+    """Sliders, an optional row with Run, Stop and progress, a status, and the picture.
 
+    The picture is veiled, with the reason, whenever it was not drawn for where the sliders stand.
     Callbacks may arrive on another thread: JupyterLab sends widget messages to a subshell.
     """
 
@@ -33,64 +41,89 @@ class Controls:
         self,
         sliders: Sliders,
         on_move: Callable[[dict[str, Any]], None],
-        *,
         on_run: Callable[[], None] | None = None,
         on_stop: Callable[[], None] | None = None,
     ) -> None:
         self._options, self._on_move = sliders.options, on_move
-        self._shown = dict(sliders.settings)
+        self._chosen, self._pictured = dict(sliders.settings), dict(sliders.settings)
+        self._warning, self._lock = "", threading.Lock()
         # A slider that restarts a long run waits to be released; one that only redraws follows the mouse.
         self._sliders = {name: self._slider(name, continuous=on_run is None) for name in sliders.options}
         self._run = widgets.Button(description="Run", icon="play", button_style="primary")
         self._stop = widgets.Button(description="Stop", icon="stop")
-        self._bar = widgets.FloatProgress(max=1, layout={"width": "180px", "margin": "2px 10px"})
+        self._bar = widgets.FloatProgress(max=1, layout={"width": "120px", "margin": "2px 10px"})
         self._status = widgets.HTML(layout={"flex": "1 1 240px"}).add_class("labkit-status")
-        row = [self._status]
+        self._notice = widgets.HTML().add_class("labkit-notice")
+        self._picture = widgets.HTML().add_class("labkit-picture")
+        rows = [[*self._sliders.values(), self._status]]
         if on_run and on_stop:
             self._run.on_click(lambda _: on_run())
             self._stop.on_click(lambda _: on_stop())
             self._run.layout.width = self._stop.layout.width = "84px"
-            row = [self._run, self._stop, self._bar, self._status]
-        rows = [list(self._sliders.values()), row] if on_run else [[*self._sliders.values(), *row]]
+            rows = [list(self._sliders.values()), [self._run, self._stop, self._bar, self._status]]
         lines = [widgets.HBox(each, layout={"flex_flow": "row wrap"}) for each in rows]
-        self._box = widgets.VBox(lines, layout={"margin": "0 0 6px 0"})
+        style = widgets.HTML(f"<style>{LIVE_STYLE}</style>", layout={"display": "none"})
+        self._box = widgets.VBox([style, *lines, self._notice, self._picture]).add_class("labkit-controls")
         display({**self._box._repr_mimebundle_(), "text/plain": RUN_AGAIN}, raw=True)
-        display({"text/html": STYLE, "text/plain": ""}, raw=True)
+        display({"text/html": SAVED_STYLE, "text/plain": ""}, raw=True)
 
     def _slider(self, name: str, continuous: bool) -> Any:
         labels = [label_of(value) for value in self._options[name]]
-        track = min(160, 40 + 25 * len(labels))
-        slider = widgets.SelectionSlider(
-            options=labels,
-            index=self._options[name].index(self._shown[name]),
-            description=name.replace("_", " "),
-            continuous_update=continuous,
-            style={"description_width": "initial"},
-            layout={
-                "width": f"calc({track}px + {len(name) + max(9, *map(len, labels))}ch)",
-                "margin": "2px 24px 2px 2px",
-            },
-        ).add_class("labkit-slider")
+        longest, track = max(map(len, labels)), min(160, 40 + 25 * len(labels))
+        if longest > LONGEST_SLIDER_LABEL:
+            slider = widgets.Dropdown(options=labels, layout={"width": "auto", "max_width": "98%"})
+        else:
+            width = f"calc({track}px + {len(name) + max(9, longest)}ch)"
+            layout = {"width": width, "margin": "2px 24px 2px 2px"}
+            slider = widgets.SelectionSlider(options=labels, continuous_update=continuous, layout=layout)
+        slider.index = self._options[name].index(self._chosen[name])
+        slider.description, slider.style.description_width = name.replace("_", " "), "initial"
         slider.observe(partial(self._moved, name), names="index")
-        return slider
+        return slider.add_class("labkit-slider")
 
     def _moved(self, name: str, change: Any) -> None:
         value = self._options[name][change["new"]]
-        if value != self._shown[name]:
-            self._shown[name] = value
+        if value != self._chosen[name]:
+            self._chosen[name] = value
             self._on_move({name: value})
+            self._update_veil()
 
     def show_settings(self, settings: Mapping[str, Any]) -> None:
         """Move the sliders without calling back."""
-        self._shown.update(settings)
+        self._chosen.update(settings)
         for name, value in settings.items():
             self._sliders[name].index = self._options[name].index(value)
+        self._update_veil()
 
-    def show_status(
-        self, text: str, fraction: float = 0, *, busy: bool = False, failed: bool = False
-    ) -> None:
-        colour = "--jp-error-color1" if failed else "--jp-ui-font-color2"
-        self._status.value = f'<span style="color: var({colour})">{html.escape(text)}</span>'
+    def show_picture(self, png: str, size: Mapping[str, int], text: str, settings: dict[str, Any]) -> None:
+        """`png` is in base64, and was drawn for `settings`."""
+        # A PNG ends with its checksums, so this rule applies only if the saved copy has kept up.
+        end = png[-40:]
+        rule = f'.jp-OutputArea:has(.jp-RenderedImage [src$="{end}"]) [data-of="{end}"] {{ display: none }}'
+        self._picture.value = (
+            f'<img src="data:image/png;base64,{png}" alt="{html.escape(text)}" '
+            f'width="{size["width"]}" height="{size["height"]}">'
+            f'<style>{rule}</style><div class="labkit-unsaved" data-of="{end}">{UNSAVED}</div>'
+        )
+        self._pictured = settings
+        self._update_veil()
+
+    def show_warning(self, warning: str) -> None:
+        """Veil the picture with this reason, until it is replaced by ""."""
+        self._warning = warning
+        self._update_veil()
+
+    def _update_veil(self) -> None:
+        with self._lock:
+            moved = {name: value for name, value in self._pictured.items() if value != self._chosen[name]}
+            reason = f"Out of date: this picture is for {describe(moved)}." if moved else self._warning
+            self._notice.value = reason and f"<p>{html.escape(reason)}</p>"
+            (self._picture.add_class if reason else self._picture.remove_class)("labkit-stale")
+
+    def show_status(self, text: str, fraction: float, *, busy: bool, failed: bool) -> None:
+        look = 'class="labkit-failure"' if failed else 'style="color: var(--jp-ui-font-color2)"'
+        self._status.value = f"<div {look}>{html.escape(text)}</div>"
+        self._status.layout.flex = "1 1 100%" if failed else "1 1 240px"
         self._bar.value = fraction
         self._bar.bar_style = "danger" if failed else "success" if fraction >= 1 and not busy else ""
         self._run.disabled, self._stop.disabled = busy, not busy

@@ -11,11 +11,14 @@ from matplotlib import colormaps
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 
 # Pictures are drawn at 1.5 times the size they are shown at, which keeps text sharp on dense screens.
-DOTS_PER_INCH = 135
-SHOWN_DOTS_PER_INCH = 90
+DOTS_PER_INCH = 150
+SHOWN_DOTS_PER_INCH = 100
+# In inches and points. A 1024-pixel window shrinks a figure to 600 pixels, and this text to just over 10.
+WIDTH, FONT_SIZE = 8.0, 10
 
 INK, MUTED, GRID = "#222222", "#666666", "#e6e6e6"
 # From the Okabe-Ito and Paul Tol schemes, which stay distinct under colour blindness.
@@ -86,9 +89,9 @@ def style_axes(axes: Any, *, grid: bool = True) -> None:
     axes.set_facecolor("white")
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(MUTED)
-    axes.tick_params(which="both", color=MUTED, labelcolor=INK, labelsize=9)
+    axes.tick_params(which="both", color=MUTED, labelcolor=INK, labelsize=FONT_SIZE)
     for text in (axes.title, axes.xaxis.label, axes.yaxis.label):
-        text.set(color=INK, fontsize=10)
+        text.set(color=INK, fontsize=FONT_SIZE)
     if grid:
         axes.grid(color=GRID, linewidth=0.8)
         axes.set_axisbelow(True)
@@ -106,16 +109,23 @@ def new_figure(
 ) -> tuple[Figure, Any]:
     """A figure and its axes, as `pyplot.subplots` gives them, in the kit's style and unknown to pyplot.
 
-    `size` is in inches; ten fill a notebook's width. Use `grid=False` for images.
+    `size` is in inches; `WIDTH` fills a notebook's width. Use `grid=False` for images.
     """
-    size = size or (min(10.0, 1.5 + 3.5 * columns), 0.4 + 2.8 * rows)
+    size = size or (min(WIDTH, 1.5 + 3.5 * columns), 0.4 + 2.8 * rows)
     figure = Figure(figsize=size, dpi=DOTS_PER_INCH, facecolor="white", layout=layout)  # type: ignore[arg-type]
     axes = figure.subplots(rows, columns, **subplot_options)
     for each in figure.axes:
         style_axes(each, grid=grid)
     if title:
-        figure.suptitle(literal(title), color=INK, fontsize=11)
+        figure.suptitle(literal(title), color=INK, fontsize=FONT_SIZE + 1)
     return figure, axes
+
+
+def stamp(figure: Figure, text: str) -> None:
+    """Write a warning in the top right corner, so that it stays with the picture wherever that goes."""
+    corner = figure.transFigure + ScaledTranslation(-0.1, -0.1, figure.dpi_scale_trans)
+    box = {"boxstyle": "round", "facecolor": "#fff3e0", "edgecolor": ORANGE}
+    figure.text(1, 1, text, transform=corner, ha="right", va="top", color=INK, fontsize=FONT_SIZE, bbox=box)
 
 
 def png_of(figure: Figure) -> bytes:

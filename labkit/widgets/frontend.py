@@ -1,14 +1,10 @@
-"""Where the code is running, and the one picture that a plot keeps under its cell."""
+"""Where the code is running: in JupyterLab, in a notebook under test, or in a script."""
 
 import enum
 import importlib.util
 import os
 import sys
 from typing import Any
-
-from matplotlib.figure import Figure
-
-from labkit.widgets.figures import mime_bundle
 
 
 class Frontend(enum.Enum):
@@ -55,25 +51,3 @@ def choose_frontend() -> Frontend:
     if frontend is Frontend.PLAIN:
         print(f"There are no sliders or buttons because {_why_no_widgets()}; the plot uses its defaults.")
     return frontend
-
-
-class Picture:
-    """A PNG output that is replaced in place. Unlike an image widget, it is saved with the notebook."""
-
-    def __init__(self, description: str) -> None:
-        self.description = description
-        self._handle: Any = None
-        self._execution = getattr(shell(), "execution_count", None)
-
-    def show(self, figure: Figure) -> None:
-        from IPython.display import display
-
-        data, metadata = mime_bundle(figure, self.description)
-        if self._handle is None:
-            self._handle = display(data, metadata=metadata, raw=True, display_id=True)
-        else:
-            self._handle.update(data, metadata=metadata, raw=True)
-
-    @property
-    def is_under_this_cell(self) -> bool:
-        return self._handle is not None and self._execution == shell().execution_count

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple, Self
 
 from matplotlib.figure import Figure
 
-from labkit.widgets.figures import show
-from labkit.widgets.frontend import Frontend, Picture, choose_frontend
-from labkit.widgets.scheduler import Scheduler, kernel_scheduler
+from labkit.base.explaining import explain
+from labkit.widgets.figures import stamp
+from labkit.widgets.frontend import Frontend
+from labkit.widgets.scheduler import kernel_scheduler
+from labkit.widgets.screen import Screen
 from labkit.widgets.sliders import Sliders
 
 # Waiting this many times as long as the last drawing took keeps drawing to a quarter of the time.
 WORK_PER_DRAWING = 3
+_ENDINGS = {"done": "Done", "stopped": "Stopped. Run starts afresh."}
+_STAMPS = {"running": "Unfinished:", "stopped": "Stopped at", "failed": "Failed at"}
 
 
 class Progress(NamedTuple):
@@ -39,6 +43,9 @@ class LivePlot:
 
         training = LivePlot(steps, draw, sliders={"learning_rate": [0.01, 0.1]})
 
+    `steps` resets what `draw` reads before its first `yield`. However a run ends, the generator is closed and
+    the picture is then drawn once more, so a `finally` in `steps` can bring the figures up to date.
+
     In JupyterLab the cell ends once the first picture is up, and the rest runs between cells and clicks. So
     keep steps short, hold no `no_grad` or `autocast` across a `yield`, and call `.wait()` before using what
     the steps compute. Anywhere else the run is over when the constructor returns; under nbval and nbconvert
@@ -56,91 +63,116 @@ class LivePlot:
     ) -> None:
         self._make_steps, self._draw = steps, draw
         self._sliders = Sliders(sliders, defaults)
-        self._frontend = choose_frontend()
-        self._picture = Picture(description)
         # Steps see the context variables of this cell, which also send what they print to its output.
         self._context = contextvars.copy_context()
         self._steps: Steps | None = None
-        self._progress = Progress(0)
+        # None until this run's first step is over. Before that, `draw` would show the run before.
+        self._progress: Progress | None = None
         self._error: Exception | None = None
-        self._stale, self._next_drawing = False, 0.0
-        self._scheduler: Scheduler | None = None
-        self._controls: Any = None
+        self._has_news, self._next_drawing = False, 0.0
+        self._followers: list[Callable[[], None]] = []
         self.state = "stopped"
-        if self._frontend is Frontend.LIVE:
-            self._attach_controls()
-        self._start(first=False)
+        self._screen = Screen(
+            self._sliders,
+            description,
+            on_close=self._give_way,
+            on_move=lambda changes: kernel_scheduler().post_start(self._restart, changes, dragged=True),
+            on_run=lambda: kernel_scheduler().post_start(self._restart, {}),
+            on_stop=lambda: kernel_scheduler().post(self.stop),
+        )
+        self._scheduler = kernel_scheduler() if self._screen.controls else None
+        self._start(again=False)
         while self.state == "running" and not self._next_drawing:
-            self._step()
-        if self.state == "running" and self._scheduler and not self._scheduler.is_next(self):
-            self._report("Waiting for another plot to finish")
+            self.advance()
+        if self._error:
+            raise self._error
 
     @property
     def settings(self) -> dict[str, Any]:
         """Where the sliders stand."""
         return dict(self._sliders.settings)
 
+    @property
+    def is_replaced(self) -> bool:
+        """Whether the plot's cell has been run again, or deleted."""
+        return self._screen.is_closed
+
     def run(self, **settings: Any) -> Self:
-        """Start again, with any of the sliders moved to another of their values."""
+        """Start afresh, with any of the sliders moved to another of their values."""
         self._sliders.move(settings)
-        if self._controls:
-            self._controls.show_settings(settings)
-        self._start(first=True)
+        if self._screen.controls:
+            self._screen.controls.show_settings(settings)
+        self._start(again=True)
         return self
 
     def wait(self) -> Self:
         """Finish the run in this cell. Raises what made it fail, if it failed."""
         while self.state == "running":
-            self._step()
+            self.advance()
         if self._error:
             raise self._error
         return self
 
     def stop(self) -> None:
-        """End the run and keep what it has drawn."""
+        """End the run and keep what it has computed."""
         if self.state == "running":
             self._end("stopped")
 
     def figure(self) -> Figure:
-        """The picture as it stands, as a matplotlib figure."""
-        return self._draw()
+        """The picture as it stands, as a matplotlib figure. That of an unfinished run says so."""
+        figure = self._draw()
+        if self._progress is None:
+            stamp(figure, "An earlier run")
+        elif self.state != "done":
+            stamp(figure, f"{_STAMPS[self.state]} {self._progress.fraction:.0%}")
+        return figure
+
+    def add_follower(self, follower: Callable[[], None]) -> None:
+        """Call `follower` when a run starts or ends, and when the plot is replaced."""
+        self._followers.append(follower)
 
     def advance(self) -> None:
-        """One step in the background, where an error has no cell to go to and is shown as the status."""
-        with contextlib.suppress(Exception):
-            self._step()
+        """Do one step. An error ends the run and becomes its status."""
+        assert self._steps is not None
+        try:
+            progress = self._context.run(next, self._steps, None)
+            self._progress = progress or Progress(1)
+            if progress is None:
+                self._end("done")
+                return
+            self._has_news = self._has_news or progress.redraw
+            self.report(progress.message)
+            is_watched = self._screen.frontend is not Frontend.BATCH
+            if self._has_news and is_watched and time.monotonic() >= self._next_drawing:
+                self._refresh()
+        except KeyboardInterrupt:
+            self._end("stopped" if self.state == "running" else self.state)
+            raise
+        except Exception as error:
+            self._error = error
+            self._end("failed")
 
-    def _attach_controls(self) -> None:
-        from labkit.widgets.controls import Controls
-
-        scheduler = self._scheduler = kernel_scheduler()
-        self._controls = Controls(
-            self._sliders,
-            on_move=lambda changes: scheduler.post(self._restart, changes),
-            on_run=lambda: scheduler.post(self._restart, {}),
-            on_stop=lambda: scheduler.post(self.stop),
-        )
-        scheduler.when_cell_is_replaced(self._detach_controls)
-
-    def _detach_controls(self) -> None:
-        self._stale = False
-        self.stop()
-        self._controls.close()
-        self._controls = self._scheduler = None
+    def report(self, message: str) -> None:
+        """Set the status."""
+        fraction = self._progress.fraction if self._progress else 0
+        self._screen.show_status(message, fraction, busy=self.state == "running", failed=bool(self._error))
 
     def _restart(self, changes: Mapping[str, Any]) -> None:
-        self._sliders.move(changes)
-        if self._scheduler:
-            self._start(first=True)
+        if not self.is_replaced:
+            self._sliders.move(changes)
+            self._start(again=True)
 
-    def _start(self, *, first: bool) -> None:
-        self._close_steps()
+    def _start(self, *, again: bool) -> None:
+        with contextlib.suppress(Exception):  # Nothing of the last run is kept, its errors included.
+            self._close_steps()
         self._steps = self._steps_at(self.settings)
-        self.state, self._error, self._progress = "running", None, Progress(0)
-        self._stale, self._next_drawing = False, 0.0
-        self._report("Starting")
+        self.state, self._error, self._progress = "running", None, None
+        # The last run's picture goes as soon as this run has begun.
+        self._has_news, self._next_drawing = again, 0.0
+        self.report("Starting")
+        self._tell_followers()
         if self._scheduler:
-            self._scheduler.add(self, first=first)
+            self._scheduler.add(self, first=again)
         else:
             self.wait()
 
@@ -148,56 +180,39 @@ class LivePlot:
         # Calling the user's function inside a step sends its errors the same way as all later ones.
         yield from self._make_steps(**settings)
 
-    def _step(self) -> None:
-        assert self._steps is not None
-        try:
-            progress = self._context.run(next, self._steps, None)
-            if progress is None:
-                self._progress = Progress(1)
-                self._stale = self._stale or not self._next_drawing
-                self._refresh()
-                self._end("done")
-                return
-            self._progress = progress
-            self._stale = self._stale or progress.redraw
-            self._report(progress.message)
-            if self._frontend is not Frontend.BATCH and time.monotonic() >= self._next_drawing:
-                self._refresh()
-        except KeyboardInterrupt:
-            self.stop()
-            raise
-        except Exception as error:
-            self._error = error
-            self._end("failed")
-            raise
-
     def _refresh(self) -> None:
-        if self._stale and self._frontend is not Frontend.SCRIPT:
-            self._stale = False
-            began = time.monotonic()
-            self._context.run(lambda: self._picture.show(self._draw()))
-            self._next_drawing = time.monotonic() + WORK_PER_DRAWING * (time.monotonic() - began)
+        began = time.monotonic()
+        self._context.run(self._screen.show, self.figure, self.settings)
+        self._has_news = False
+        self._next_drawing = time.monotonic() + WORK_PER_DRAWING * (time.monotonic() - began)
 
     def _end(self, state: str) -> None:
         self.state = state
-        self._close_steps()
         if self._scheduler:
             self._scheduler.remove(self)
-        # What was computed is worth showing, but a drawing that fails must not hide why the run ended.
-        with contextlib.suppress(Exception):
-            self._refresh()
-        self._report(f"{type(self._error).__name__}: {self._error}" if self._error else state.capitalize())
+        try:
+            self._close_steps()
+            if self._progress:
+                self._refresh()
+        except Exception as error:
+            # A drawing that fails must not hide an earlier error.
+            self.state, self._error = "failed", self._error or error
+        self.report(explain(self._error) if self._error else _ENDINGS[self.state])
+        self._tell_followers()
+
+    def _give_way(self) -> None:
+        self.stop()
+        self._scheduler = None
+        self._tell_followers()
+
+    def _tell_followers(self) -> None:
+        for follower in self._followers:
+            follower()
 
     def _close_steps(self) -> None:
         steps, self._steps = self._steps, None
         if steps is not None:
             self._context.run(steps.close)
 
-    def _report(self, message: str) -> None:
-        if self._controls:
-            busy, failed = self.state == "running", self.state == "failed"
-            self._controls.show_status(message, self._progress.fraction, busy=busy, failed=failed)
-
     def _ipython_display_(self) -> None:
-        if not self._picture.is_under_this_cell:
-            show(self.figure(), self._picture.description)
+        self._screen.show_as_cell_result(self.figure)

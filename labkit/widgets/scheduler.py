@@ -6,14 +6,18 @@ Between two steps the kernel is free to handle clicks and to run other cells.
 
 import contextvars
 import functools
+import math
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from labkit.widgets.frontend import current_request, shell
 
 PAUSE_SECONDS = 0.01
+# An interrupt is a signal and a drag is a message, so the interrupt can overtake a drag that came before it.
+OVERTAKING_SECONDS = 0.25
 
 
 class Job(Protocol):
@@ -23,6 +27,9 @@ class Job(Protocol):
     def stop(self) -> None:
         """Give up and leave the queue."""
 
+    def report(self, message: str) -> None:
+        """Show this status."""
+
 
 class Scheduler:
     def __init__(self, loop: Any) -> None:
@@ -31,10 +38,22 @@ class Scheduler:
         self._cleanups: dict[str, list[Callable[[], None]]] = {}
         self._tick_is_due = False
         self._in_step = False
+        self._interrupted_at = -math.inf
 
     def post(self, action: Callable[..., None], *args: Any) -> None:
-        """Run `action` on the loop, between steps. Safe from any thread."""
-        self._loop.add_callback(action, *args)
+        """Run `action` on the loop, between steps. Safe from any thread, and from a signal handler."""
+        self._loop.call_soon_threadsafe(action, *args)
+
+    def post_start(self, start: Callable[..., None], *args: Any, dragged: bool = False) -> None:
+        """`post` an action that starts a job. An interrupt that comes before its turn still stops the job."""
+        asked_at = time.monotonic() - OVERTAKING_SECONDS * dragged
+
+        def start_unless_interrupted() -> None:
+            start(*args)
+            if self._interrupted_at > asked_at:
+                self.stop_all()
+
+        self.post(start_unless_interrupted)
 
     def add(self, job: Job, *, first: bool = False) -> None:
         self.remove(job)
@@ -44,9 +63,6 @@ class Scheduler:
     def remove(self, job: Job) -> None:
         if job in self._queue:
             self._queue.remove(job)
-
-    def is_next(self, job: Job) -> bool:
-        return self._queue[:1] == [job]
 
     def stop_all(self) -> None:
         for job in list(self._queue):
@@ -62,10 +78,12 @@ class Scheduler:
         for cell in [metadata.get("cellId"), *metadata.get("deletedCells", [])]:
             for cleanup in self._cleanups.pop(cell, []):
                 cleanup()
+        for job in self._queue:
+            job.report("Waiting for a cell to finish")
 
     def after_cell(self, result: Any) -> None:
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
-            self.stop_all()
+            self._obey_interrupt()
 
     def _schedule(self) -> None:
         if not self._tick_is_due:
@@ -75,29 +93,36 @@ class Scheduler:
 
     def _tick(self) -> None:
         self._tick_is_due = False
-        self._listen_for_interrupt(bool(self._queue))
+        self._listen_for_interrupt()
         if not self._queue:
             return
+        for job in self._queue[1:]:
+            job.report("Waiting for another plot to finish")
         try:
             self._in_step = True
             self._queue[0].advance()
             self._in_step = False
         except KeyboardInterrupt:
-            self.stop_all()
+            self._obey_interrupt()
         finally:
             self._in_step = False
             self._schedule()
 
-    def _listen_for_interrupt(self, listen: bool) -> None:
-        """Between cells ipykernel ignores SIGINT. Take it over for as long as there is something to stop."""
-        if threading.current_thread() is threading.main_thread():
-            old, new = (signal.SIG_IGN, self._interrupt) if listen else (self._interrupt, signal.SIG_IGN)
-            if signal.getsignal(signal.SIGINT) == old:
-                signal.signal(signal.SIGINT, new)
+    def _listen_for_interrupt(self) -> None:
+        """Between cells ipykernel ignores SIGINT. Keep it from now on: a drag can start a job at any time."""
+        handler = signal.getsignal(signal.SIGINT)
+        if handler is signal.SIG_IGN and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, self._interrupt)
+        elif handler is signal.default_int_handler:  # A cell has it just now.
+            self._schedule()
+
+    def _obey_interrupt(self) -> None:
+        self.stop_all()
+        self._interrupted_at = time.monotonic()
 
     def _interrupt(self, *_: Any) -> None:
         # Raised anywhere but in a step, KeyboardInterrupt would break the kernel's own code.
-        self.post(self.stop_all)
+        self.post(self._obey_interrupt)
         if self._in_step:
             self._in_step = False
             raise KeyboardInterrupt
@@ -106,7 +131,7 @@ class Scheduler:
 @functools.cache
 def kernel_scheduler() -> Scheduler:
     """The scheduler of the running Jupyter kernel."""
-    scheduler = Scheduler(shell().kernel.io_loop)
+    scheduler = Scheduler(shell().kernel.io_loop.asyncio_loop)
     shell().events.register("pre_run_cell", scheduler.before_cell)
     shell().events.register("post_run_cell", scheduler.after_cell)
     return scheduler

@@ -8,13 +8,14 @@ from typing import Any
 
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from labkit.measuring.units import format_bytes, format_count
-from labkit.widgets.figures import INK, MUTED, literal
+from labkit.measuring import format_bytes, format_count
+from labkit.widgets.figures import FONT_SIZE, INK, MUTED, literal
 from labkit.widgets.sliders import label_of
 from labkit.widgets.sweep_plan import Plan, Row
 
 # Values that span more than this ratio get a logarithmic axis.
 LOG_RATIO = 12
+MARKER_POINTS, LONGEST_BAR_LABEL = 5.5, 36
 WHOLE_NUMBERS = ("launches", "peak_bytes")
 BUDGET_STYLE = {"color": INK, "linestyle": (0, (4, 3)), "linewidth": 1}
 
@@ -24,6 +25,7 @@ class Panel:
     column: str
     title: str
     format: Callable[[float], str]
+    baseline: str | None = None  # What errors are measured against.
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,11 @@ class Series:
     style: dict[str, Any]
 
 
-def _value(plan: Plan, panel: Panel, row: Row) -> float:
+def _value(panel: Panel, row: Row) -> float:
     """NaN where there is nothing to draw."""
     value = row.get(panel.column)
     # An error against a stand-in for the baseline is a different quantity.
-    if value is None or (panel.column == "error" and row.get("compared_with") != plan.baseline):
+    if value is None or (panel.baseline and row.get("compared_with") != panel.baseline):
         return math.nan
     return value if math.isfinite(value) else math.nan
 
@@ -90,6 +92,10 @@ def _scale_values(axes: Any, direction: str, panel: Panel, values: Sequence[floa
         axis.set_ticks([])
 
 
+def _inches_across(axes: Any) -> float:
+    return axes.get_position().width * axes.figure.get_figwidth()
+
+
 def _scale_swept(axes: Any, plan: Plan) -> None:
     """The whole range from the start, so that lines grow into a frame that stands still."""
     values = plan.values
@@ -103,22 +109,23 @@ def _scale_swept(axes: Any, plan: Plan) -> None:
     else:
         margin = (0.06 if plan.is_numeric else 0.15) * (high - low) or 1
         axes.set_xlim(low - margin, high + margin)
-    # About thirteen characters fit in an inch.
-    room = 13 * axes.get_position().width * axes.figure.get_figwidth()
-    crowding = len(labels) * (max(map(len, labels)) + 0.5) / room
+    # About eleven digits fit in an inch.
+    room = 11 * _inches_across(axes)
+    widest = max(((len(a) + len(b)) / 2 for a, b in itertools.pairwise(labels)), default=0)
+    crowding = len(labels) * (widest + 0.5) / room
     stride = math.ceil(crowding) if plan.is_numeric else 1
     axes.set_xticks(positions[::stride], map(literal, labels[::stride]))
     if crowding > stride:
-        axes.tick_params(axis="x", labelrotation=20, labelsize=8, pad=1)
+        axes.tick_params(axis="x", labelrotation=20, pad=1)
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel(literal((plan.swept or "").replace("_", " ")), fontsize=9.5, color=MUTED)
+    axes.set_xlabel(literal((plan.swept or "").replace("_", " ")), fontsize=FONT_SIZE, color=MUTED)
 
 
 def draw_lines(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
     drawn = [] if budget is None else [budget]
     for each in series:
-        x, y = [_position(plan, row) for row in each.rows], [_value(plan, panel, row) for row in each.rows]
-        axes.plot(x, y, **each.style)
+        x, y = [_position(plan, row) for row in each.rows], [_value(panel, row) for row in each.rows]
+        axes.plot(x, y, linewidth=1.5, **{**each.style, "marker": ""})
         drawn += y
         if each.rows and panel.column in ("seconds", "throughput"):
             low, high = zip(*(_band(panel, row) for row in each.rows), strict=True)
@@ -129,7 +136,34 @@ def draw_lines(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], bu
     if budget is not None:
         axes.axhline(budget, **BUDGET_STYLE)
         text, place = f"budget {format_bytes(budget)}", ("axes fraction", "data")
-        axes.annotate(text, (0.02, budget), (0, 3), place, "offset points", fontsize=8.5, color=INK)
+        axes.annotate(text, (0.02, budget), (0, 3), place, "offset points", fontsize=FONT_SIZE, color=INK)
+
+
+def draw_markers(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series]) -> None:
+    """A marker on each point, once the scales are final. Those that would overlap stand side by side."""
+    spots = [
+        (*axes.transData.transform((_position(plan, row), value)), index)
+        for index, each in enumerate(series)
+        for row in each.rows
+        if not math.isnan(value := _value(panel, row))
+    ]
+    width = 1.2 * MARKER_POINTS * axes.figure.dpi / 72
+    piles: list[list[tuple[float, float, int]]] = []
+    for x, y, index in sorted(spots):
+        if not piles or x != piles[-1][-1][0] or y - piles[-1][-1][1] >= width:
+            piles.append([])
+        piles[-1].append((x, y, index))
+    room = min((b - a for a, b in itertools.pairwise(sorted({x for x, _, _ in spots}))), default=math.inf)
+    places: dict[int, list[tuple[float, float]]] = {}
+    for pile in piles:
+        step = max(width / 2, min(width, room / len(pile)))
+        for rank, (x, y, index) in enumerate(sorted(pile, key=lambda spot: spot[2])):
+            places.setdefault(index, []).append((x + step * (rank - (len(pile) - 1) / 2), y))
+    for index, pixels in sorted(places.items()):
+        style = series[index].style
+        colours = {"facecolors": style.get("mfc", style["color"]), "edgecolors": style["color"]}
+        x, y = axes.transData.inverted().transform(pixels).T
+        axes.scatter(x, y, MARKER_POINTS**2, marker=style["marker"], zorder=3, clip_on=False, **colours)
 
 
 def draw_marks(axes: Any, plan: Plan, series: Sequence[Series]) -> None:
@@ -151,16 +185,16 @@ def draw_marks(axes: Any, plan: Plan, series: Sequence[Series]) -> None:
         axes.plot(x, [height] * len(x), "x", transform=axes.get_xaxis_transform(), zorder=4, **style)
 
 
-def draw_bars(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
+def draw_bars(axes: Any, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
     rows = [each.rows[0] if each.rows else {} for each in series]
-    values = [_value(plan, panel, row) for row in rows]
+    values = [_value(panel, row) for row in rows]
     # Bars compare lengths, so they stay linear unless the quantity spans many decades, as errors do.
     _scale_values(axes, "x", panel, values + ([] if budget is None else [budget]), 1000)
     start, end = axes.get_xlim()
     if axes.get_xscale() == "linear":
-        axes.set_xlim(start, end * 1.25)
+        axes.set_xlim(start, end * 1.5)
     else:
-        axes.set_xlim(start / 5, end * (end / min(v for v in values + [budget or end] if v > 0)) ** 0.3)
+        axes.set_xlim(start / 5, end * (end / min(v for v in values + [budget or end] if v > 0)) ** 0.55)
     for index, (each, row, value) in enumerate(zip(series, rows, values, strict=True)):
         text, reach = "" if row.get("status", "ok") == "ok" else row["status"], axes.get_xlim()[0]
         if not math.isnan(value):
@@ -168,12 +202,15 @@ def draw_bars(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], bud
             axes.hlines(index, *_band(panel, row), color=INK, linewidth=1.2)
             text, reach = panel.format(value), max(value, _band(panel, row)[1])
         axes.annotate(
-            text, (reach, index), (4, 0), "data", "offset points", va="center", fontsize=8.5, color=INK
+            text, (reach, index), (4, 0), "data", "offset points", va="center", fontsize=FONT_SIZE, color=INK
         )
     if budget is not None:
         axes.axvline(budget, **BUDGET_STYLE)
-        axes.set_title(f"budget {format_bytes(budget)}", loc="right", fontsize=8.5, color=MUTED)
-    names = [literal(each.label[:36]) if axes.get_subplotspec().is_first_col() else "" for each in series]
+        axes.set_xlabel(f"dashed: budget {format_bytes(budget)}", labelpad=1, color=MUTED)
+    names = [
+        literal(each.label[:LONGEST_BAR_LABEL]) if axes.get_subplotspec().is_first_col() else ""
+        for each in series
+    ]
     axes.set_yticks(range(len(series)), names)
     axes.set_ylim(len(series) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
@@ -184,4 +221,4 @@ def draw_bars(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], bud
 def _every_other_if_crowded(axes: Any) -> list[float]:
     start, end = axes.get_xlim()
     ticks = [tick for tick in axes.get_xticks() if start <= tick <= end]
-    return ticks[:: math.ceil(len(ticks) / 4) or 1]
+    return ticks[:: math.ceil(len(ticks) / (2 * _inches_across(axes))) or 1]

@@ -11,7 +11,9 @@ from labkit.widgets.sliders import Sliders, listed_values
 
 PANELS = ("throughput", "time", "memory", "launches", "error")
 MEASURED = ("seconds", "quartiles", "throughput", "peak_bytes", "launches", "error", "compared_with")
-COLUMNS = ("variant", "status", "note", "device", *MEASURED)
+# Measured on a GPU only.
+SPLIT_TIMES = ("kernel_seconds", "host_seconds")
+COLUMNS = ("variant", "status", "note", "device", *MEASURED, *SPLIT_TIMES)
 MAX_VARIANTS, MAX_PANELS = 12, 6
 
 Function = Callable[..., Any]
@@ -101,10 +103,6 @@ class Plan:
     def inputs_grow(self) -> bool:
         """Whether the swept value is a number that shapes the inputs, as a batch size does."""
         return self.is_numeric and self.swept in names_taken(self.make_inputs, self.setting_names)
-
-    @property
-    def baseline(self) -> str:
-        return "reference" if self.reference else next(iter(self.variants))
 
     def tolerance_of(self, name: str) -> float | None:
         return self.tolerance.get(name) if isinstance(self.tolerance, Mapping) else self.tolerance

@@ -8,48 +8,65 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from labkit.measuring.units import format_bytes, format_count, format_seconds
-from labkit.widgets.figures import INK, MUTED, colours_of, literal, new_figure
+from labkit.measuring import format_bytes, format_count, format_seconds
+from labkit.widgets.figures import FONT_SIZE, INK, MUTED, WIDTH, colours_of, literal, new_figure
 from labkit.widgets.sliders import describe
-from labkit.widgets.sweep_panels import Panel, Series, draw_bars, draw_lines, draw_marks
+from labkit.widgets.sweep_panels import (
+    LONGEST_BAR_LABEL,
+    MARKER_POINTS,
+    Panel,
+    Series,
+    draw_bars,
+    draw_lines,
+    draw_markers,
+    draw_marks,
+)
 from labkit.widgets.sweep_plan import Plan, Row, evaluate
 
 MARKERS = "osD^vPh<>p*d"
 # In inches. Fixed margins keep the panels still as points arrive, and draw faster than a layout engine.
-WIDTH, PANEL_HEIGHT, HEADER, LINE, PANEL_TITLE, X_AXIS, Y_AXIS = 10.0, 2.35, 0.42, 0.2, 0.36, 0.56, 0.72
+PANEL_HEIGHT, HEADER, LINE, PANEL_TITLE, X_AXIS, Y_AXIS, EDGE = 2.1, 0.42, 0.2, 0.34, 0.56, 0.72, 0.15
+# Characters in a line across the figure, in the title beside a stamp, and in a panel's title for each inch.
+LINE_LENGTH, TITLE_LENGTH, TITLE_LENGTH_PER_INCH = 100, 56, 13
+MAX_NOTE_LINES = 16
 
 
 def draw_sweep(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any], device: str) -> Figure:
-    panels, series = _panels(plan), _series(plan, rows, sliders)
+    panels, series = _panels(plan, rows), _series(plan, rows, sliders)
     notes = _notes(plan, series[: len(plan.variants)])
-    subtitle = textwrap.wrap("   |   ".join(filter(None, [device, describe(sliders)])), 140)
-    legend_columns = max(1, min(len(series), 125 // (max(len(each.label) for each in series) + 9)))
+    title = textwrap.wrap(plan.title or _default_title(plan), TITLE_LENGTH)
+    subtitle = textwrap.wrap("   |   ".join(filter(None, [device, describe(sliders)])), LINE_LENGTH)
+    legend_columns = max(1, min(len(series), LINE_LENGTH // (max(len(each.label) for each in series) + 8)))
     legend_lines = math.ceil(len(series) / legend_columns) if plan.swept else 0
-    header = HEADER + LINE * (len(subtitle) + 1.2 * legend_lines)
+    subtitle_top = HEADER + LINE * (len(title) - 1)
+    legend_top = subtitle_top + LINE * len(subtitle) + 0.03
     footer = LINE * len(notes) + 0.08 * bool(notes)
-    figure, all_axes = _grid(plan, series, len(panels), header, footer)
+    figure, all_axes = _grid(plan, series, panels, legend_top + 1.15 * LINE * legend_lines, footer)
 
     def write(text: str, inches_down: float, **style: Any) -> None:
         y = 1 - inches_down / figure.get_figheight()
-        figure.text(0.15 / WIDTH, y, literal(text), va="top", **style)
+        figure.text(EDGE / WIDTH, y, literal(text), va="top", **{"fontsize": FONT_SIZE, **style})
 
-    write(plan.title or _default_title(plan), 0.13, fontsize=12, fontweight="bold", color=INK)
-    write("\n".join(subtitle), 0.38, fontsize=9, color=MUTED)
+    write("\n".join(title), 0.13, fontsize=12, fontweight="bold", color=INK)
+    write("\n".join(subtitle), subtitle_top, color=MUTED)
     for index, (text, colour) in enumerate(notes):
         inches_down = figure.get_figheight() - footer + LINE * index
-        write("    " + text, inches_down, fontsize=8.5, color=INK)
-        write("\N{MULTIPLICATION SIGN}", inches_down - 0.02, fontsize=11, fontweight="bold", color=colour)
+        write("    " + text, inches_down, color=INK)
+        if colour:
+            write("\N{BLACK SQUARE}", inches_down, color=colour)
     if plan.swept:
-        corner = (0.15 / WIDTH, 1 - (HEADER + LINE * len(subtitle)) / figure.get_figheight())
-        _legend(figure, series, legend_columns, corner)
+        _legend(figure, series, legend_columns, (EDGE / WIDTH, 1 - legend_top / figure.get_figheight()))
 
     budget = evaluate(plan.memory_budget, sliders)
     for panel, axes in zip(panels, all_axes, strict=True):
-        axes.set_title(literal(panel.title), loc="left", fontsize=10, color=INK)
         level = budget if panel.column == "peak_bytes" else None
-        (draw_lines if plan.swept else draw_bars)(axes, plan, panel, series, level)
-    if plan.swept:
-        draw_marks(all_axes[0], plan, series[: len(plan.variants)])
+        if plan.swept:
+            draw_lines(axes, plan, panel, series, level)
+            if panel is panels[0]:
+                draw_marks(axes, plan, series[: len(plan.variants)])
+            draw_markers(axes, plan, panel, series)
+        else:
+            draw_bars(axes, panel, series, level)
     return figure
 
 
@@ -61,15 +78,23 @@ def _format_error(error: float) -> str:
     return f"{error:.1e}".replace(".0e", "e").replace("e-0", "e-").replace("e+00", "")
 
 
-def _panels(plan: Plan) -> list[Panel]:
+def _panels(plan: Plan, rows: Sequence[Row]) -> list[Panel]:
+    compared_with = (row["compared_with"] for row in rows if row["compared_with"])
+    baseline = "reference" if plan.reference else next(compared_with, next(iter(plan.variants)))
     known = {
         "throughput": Panel("throughput", f"Throughput ({plan.unit}/s)", format_count),
         "time": Panel("seconds", "Time per call", format_seconds),
         "memory": Panel("peak_bytes", "Peak memory", format_bytes),
         "launches": Panel("launches", "Custom kernel launches", format_count),
-        "error": Panel("error", textwrap.shorten(f"Relative error vs {plan.baseline}", 36), _format_error),
+        "error": Panel("error", f"Relative error vs {baseline}", _format_error, baseline),
     }
-    return [known[name] for name in plan.panels] + [Panel(name, name, format_count) for name in plan.extra]
+    panels = [known[name] for name in plan.panels] + [Panel(name, name, format_count) for name in plan.extra]
+    if {"throughput", "time"} & {*plan.panels} and any(row["host_seconds"] for row in rows):
+        panels += [
+            Panel("kernel_seconds", "Kernel time on the GPU", format_seconds),
+            Panel("host_seconds", "Host time per call", format_seconds),
+        ]
+    return panels
 
 
 def _series(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any]) -> list[Series]:
@@ -83,9 +108,7 @@ def _series(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any]) -> list
             own = [
                 row for row in source if row["variant"] == name and row.get(plan.swept or "") in plan.values
             ]
-            # Each marker is smaller than the one under it, so variants with equal values all stay visible.
-            size = 7.5 - 3.5 * index / max(2, len(plan.variants) - 1)
-            style = {"color": colours[name], "marker": MARKERS[index], "markersize": size, "linewidth": 1.7}
+            style = {"color": colours[name], "marker": MARKERS[index], "markersize": MARKER_POINTS}
             if not label:
                 series.append(Series(name, own, style))
             elif own:
@@ -97,41 +120,52 @@ def _series(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any]) -> list
 
 
 def _notes(plan: Plan, series: Sequence[Series]) -> list[tuple[str, str]]:
+    """Lines of text, and the variant's colour for each line that starts a note."""
     notes = []
     for each in series:
-        for status in dict.fromkeys(
-            row["status"] for row in each.rows if row["status"] not in ("ok", "skipped")
-        ):
-            first, *later = [row for row in each.rows if row["status"] == status]
+        noted = [row for row in each.rows if row["note"] and row["status"] != "skipped"]
+        for status in dict.fromkeys(row["status"] for row in noted):
+            first, *later = [row for row in noted if row["status"] == status]
             where = f" at {describe({plan.swept: first[plan.swept]})}" if plan.swept else ""
-            text = f"{each.label}: {status}{where}{f' and {len(later)} more' * bool(later)} ({first['note']})"
-            notes.append((text if len(text) <= 150 else text[:147] + "...", each.style["color"]))
+            verdict = "" if status == "ok" else f" {status}{where}{f' and {len(later)} more' * bool(later)}"
+            text = f"{each.label}{verdict}: {first['note']}"
+            lines = [part for line in text.splitlines() for part in textwrap.wrap(line, LINE_LENGTH - 6)]
+            if len(lines) > MAX_NOTE_LINES:  # The reason comes first, and the user's own line last.
+                lines[MAX_NOTE_LINES - 5 : -4] = ["... (the whole note is in .results)"]
+            notes += [(line, "" if index else each.style["color"]) for index, line in enumerate(lines)]
     return notes
 
 
 def _grid(
-    plan: Plan, series: Sequence[Series], count: int, header: float, footer: float
+    plan: Plan, series: Sequence[Series], panels: Sequence[Panel], header: float, footer: float
 ) -> tuple[Figure, list[Any]]:
+    count = len(panels)
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)
     if plan.swept:
-        left, gap, below, panel_height = Y_AXIS + 0.05, Y_AXIS + 0.12, X_AXIS, PANEL_HEIGHT - 0.4 * (rows > 1)
+        left, gap, below, panel_height = Y_AXIS + 0.05, Y_AXIS + 0.05, X_AXIS, PANEL_HEIGHT - 0.3 * (rows > 1)
     else:
-        left = 0.35 + 0.075 * min(36, max(len(each.label) for each in series))
-        gap, below, panel_height = 0.3, 0.4, 0.2 + 0.34 * len(series)
-    height = header + rows * (PANEL_TITLE + panel_height + below) + footer
-    panel_width = (WIDTH - left - 0.3 - gap * (columns - 1)) / columns
+        left = 0.25 + 0.078 * min(LONGEST_BAR_LABEL, max(len(each.label) for each in series))
+        gap, below, panel_height = 0.25, 0.5, 0.2 + 0.3 * len(series)
+    panel_width = (WIDTH - left - EDGE - gap * (columns - 1)) / columns
+    titles = [
+        textwrap.wrap(each.title, round(TITLE_LENGTH_PER_INCH * (panel_width + EDGE))) for each in panels
+    ]
+    above = PANEL_TITLE + LINE * (max(map(len, titles)) - 1)
+    height = header + rows * (above + panel_height + below) + footer
     margins = {
         "left": left / WIDTH,
-        "right": 1 - 0.3 / WIDTH,
-        "top": 1 - (header + PANEL_TITLE) / height,
+        "right": 1 - EDGE / WIDTH,
+        "top": 1 - (header + above) / height,
         "bottom": (footer + below) / height,
         "wspace": gap / panel_width,
-        "hspace": (PANEL_TITLE + below) / panel_height,
+        "hspace": (above + below) / panel_height,
     }
     figure, grid = new_figure(
         rows, columns, size=(WIDTH, height), layout=None, squeeze=False, gridspec_kw=margins
     )
+    for axes, title in zip(grid.flat, titles, strict=False):
+        axes.set_title(literal("\n".join(title)), loc="left", fontsize=FONT_SIZE, color=INK)
     for unused in grid.flat[count:]:
         unused.remove()
     return figure, list(grid.flat[:count])
@@ -141,5 +175,7 @@ def _legend(figure: Figure, series: Sequence[Series], columns: int, corner: tupl
     handles = [Line2D([], [], **each.style) for each in series]
     # A zero-width space in front, because matplotlib drops a label that starts with an underscore.
     labels = ["\N{ZERO WIDTH SPACE}" * each.label.startswith("_") + literal(each.label) for each in series]
-    style: dict[str, Any] = {"frameon": False, "fontsize": 9.5, "labelcolor": INK, "borderaxespad": 0}
-    figure.legend(handles, labels, loc="upper left", bbox_to_anchor=corner, ncols=columns, **style)
+    style: dict[str, Any] = {"frameon": False, "fontsize": FONT_SIZE, "labelcolor": INK, "borderaxespad": 0}
+    figure.legend(
+        handles, labels, loc="upper left", bbox_to_anchor=corner, ncols=columns, columnspacing=1.4, **style
+    )

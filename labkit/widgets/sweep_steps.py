@@ -3,23 +3,42 @@
 import time
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from labkit.measuring import compare, device_label, device_of, format_bytes, format_seconds, peak_bytes
-from labkit.measuring.devices import free_memory
-from labkit.measuring.forecast import Forecast
-from labkit.measuring.tensors import bytes_in, detached, fresh_gradients
-from labkit.measuring.timing import Stopwatch
-from labkit.runtime.counting import count_launches
+from labkit.base.explaining import explain
+from labkit.measuring import (
+    Forecast,
+    Stopwatch,
+    bytes_in,
+    detached,
+    device_label,
+    format_bytes,
+    format_seconds,
+    free_memory,
+    fresh_gradients,
+    host_seconds,
+    kernel_seconds,
+    peak_bytes,
+)
+from labkit.runtime import count_launches
 from labkit.widgets.frontend import Frontend
 from labkit.widgets.live import Progress, Steps
 from labkit.widgets.sliders import describe
-from labkit.widgets.sweep_plan import MEASURED, Plan, Row, evaluate, is_number, names_taken, with_settings
+from labkit.widgets.sweep_plan import (
+    MEASURED,
+    SPLIT_TIMES,
+    Plan,
+    Row,
+    evaluate,
+    is_number,
+    names_taken,
+    with_settings,
+)
+from labkit.widgets.sweep_referee import Marked, Referee
 
-# Room left for a forecast that falls short, and for the temporaries that building inputs takes.
+# Room left for a forecast that falls short, and for the copy that is kept of the inputs.
 VARIANT_MARGIN, INPUT_MARGIN = 1.5, 2.0
 # A call this slow varies little, so fewer samples of it are enough.
 SLOW_SECONDS, SLOW_SAMPLES = 0.1, 3
@@ -31,28 +50,13 @@ STEEPEST_TIME_POWER = 1.5
 PATIENCE = 10
 OUT_OF_MEMORY_WORDS = ("can't allocate memory", "not enough memory", "out of memory")
 
-
-class Marked(Exception):
-    """A variant gets no measurement at this point."""
-
-    def __init__(self, status: str, note: str) -> None:
-        self.status, self.note = status, note
-
-
-@dataclass
-class Point:
-    """One value on the x axis: the inputs there, and the result that variants must match."""
-
-    settings: dict[str, Any]
-    inputs: tuple[Any, ...] = ()
-    baseline: str | None = None
-    expected: Any = None
+# One value on the x axis, with the sliders' values.
+Point = dict[str, Any]
 
 
 def _mark_for(error: Exception) -> Marked:
-    note = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     exhausted = isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY_WORDS)
-    return Marked("too big" if exhausted else "failed", note)
+    return Marked("too big" if exhausted else "failed", explain(error))
 
 
 def _lack_of_room(who: str, predicted: float, margin: float, device: torch.device) -> Marked | None:
@@ -93,11 +97,11 @@ class Runner:
         for forecast in (self._input_bytes, self._reference_bytes, *self._bytes.values()):
             forecast.start_run()
         for value in plan.values:
-            yield from self._point(Point({**({plan.swept: value} if plan.swept else {}), **sliders}))
+            yield from self._point({**({plan.swept: value} if plan.swept else {}), **sliders})
 
     def _progress(self, point: Point, doing: str, redraw: bool = False) -> Progress:
         plan = self._plan
-        where = f"{describe({plan.swept: point.settings[plan.swept]})}: " if plan.swept else ""
+        where = f"{describe({plan.swept: point[plan.swept]})}: " if plan.swept else ""
         return Progress(len(self.rows) / (len(plan.values) * len(plan.variants)), where + doing, redraw)
 
     def _point(self, point: Point) -> Steps:
@@ -107,25 +111,33 @@ class Runner:
         # Large inputs take long to build, so they are not built for nobody.
         if len(marks) < len(plan.variants):
             try:
-                self._make_inputs(point)
+                referee = self._make_inputs(point)
             except Marked as error:
                 marks = {name: marks.get(name, error) for name in plan.variants}
         if len(marks) == len(plan.variants):
             self.rows += [self._row(name, point, mark.status, mark.note) for name, mark in marks.items()]
             yield self._progress(point, "skipped", redraw=True)
             return
-        extra = {name: with_settings(f, point.settings)(*point.inputs) for name, f in plan.extra.items()}
-        items = 1 if plan.items is None else float(evaluate(plan.items, point.settings))
+        extra = {name: with_settings(f, point)(*referee.inputs) for name, f in plan.extra.items()}
+        referee.backup.restore()
+        items = 1 if plan.items is None else float(evaluate(plan.items, point))
         if plan.reference:
             yield self._progress(point, "computing the reference")
-            self._compute_reference(point)
+            self._compute_reference(point, referee)
+        if referee.baseline is None:
+            suspects = {*plan.may_fail, *self._faults}
+            voters = [
+                name for name in plan.variants if name not in suspects and not self._obstacle(name, point)
+            ]
+            for name in referee.elect(voters):
+                yield self._progress(point, f"checking {name}")
         for name in plan.variants:
             row = self._row(name, point, "ok", "")
             for column, value in extra.items():
                 own = value.get(name) if isinstance(value, Mapping) else value
                 row[column] = None if own is None else float(own)
             try:
-                yield from self._variant(name, point, row)
+                yield from self._variant(name, point, referee, row)
                 row["throughput"] = items / row["seconds"]
             except Exception as error:
                 self._mark(name, point, row, error)
@@ -133,74 +145,86 @@ class Runner:
             yield self._progress(point, f"finished {name}", redraw=True)
 
     def _row(self, name: str, point: Point, status: str, note: str) -> Row:
-        blank = dict.fromkeys([*MEASURED, *self._plan.extra])
+        blank = dict.fromkeys([*MEASURED, *SPLIT_TIMES, *self._plan.extra])
         device = device_label(self.device)
-        return {"variant": name, **point.settings, "status": status, "note": note, **blank, "device": device}
+        return {"variant": name, **point, "status": status, "note": note, **blank, "device": device}
 
-    def _make_inputs(self, point: Point) -> None:
-        if mark := _lack_of_room(
-            "the inputs", self._input_bytes.predict(point.settings), INPUT_MARGIN, self.device
-        ):
+    def _make_inputs(self, point: Point) -> Referee:
+        if mark := _lack_of_room("the inputs", self._input_bytes.predict(point), INPUT_MARGIN, self.device):
             raise mark
         try:
             # The same inputs on every run, and the cells that run in between keep their own random numbers.
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                inputs = evaluate(self._plan.make_inputs, point.settings)
+                inputs = evaluate(self._plan.make_inputs, point)
+            referee = Referee(self._plan, point, inputs if isinstance(inputs, tuple) else (inputs,))
         except (MemoryError, RuntimeError) as error:
             if (mark := _mark_for(error)).status == "too big":
                 raise mark from None
             raise
-        point.inputs = inputs if isinstance(inputs, tuple) else (inputs,)
-        self.device = device_of(point.inputs)
-        self._input_bytes.record(point.settings, bytes_in(point.inputs))
+        self.device = referee.device
+        self._input_bytes.record(point, bytes_in(referee.inputs))
+        return referee
 
-    def _compute_reference(self, point: Point) -> None:
-        """If the reference is too big or too slow, the first variant that runs takes its place."""
+    def _compute_reference(self, point: Point, referee: Referee) -> None:
+        """If the reference is too big or too slow, the variants are compared with one another."""
         assert self._plan.reference is not None
-        if self._reference_bytes.predict(point.settings) * VARIANT_MARGIN > free_memory(self.device):
+        if self._reference_bytes.predict(point) * VARIANT_MARGIN > free_memory(self.device):
             return
-        if self._seconds[None].predict(point.settings) > PATIENCE * self._plan.time_limit:
+        if self._seconds[None].predict(point) > PATIENCE * self._plan.time_limit:
             return
-        with fresh_gradients(with_settings(self._plan.reference, point.settings), point.inputs) as call:
+        with fresh_gradients(with_settings(self._plan.reference, point), referee.inputs) as call:
             if not self._reference_is_warm:
                 call()
+                referee.backup.restore()
                 self._reference_is_warm = True
             results: list[Any] = []
             watch = Stopwatch(lambda: results.append(detached(call())), self.device)
             peak = peak_bytes(watch.sample, device=self.device)
         # A very quick call leaves no sample, and is no reason to skip the next.
         if self._plan.inputs_grow and watch.timing.samples:
-            self._seconds[None].record(point.settings, watch.timing.seconds)
-        self._reference_bytes.record(point.settings, peak)
-        point.baseline, point.expected = "reference", results[0]
+            self._seconds[None].record(point, watch.timing.seconds)
+        self._reference_bytes.record(point, peak)
+        referee.use_reference(results[0])
 
-    def _variant(self, name: str, point: Point, row: Row) -> Steps:
+    def _variant(self, name: str, point: Point, referee: Referee, row: Row) -> Steps:
         plan = self._plan
         if mark := self._obstacle(name, point):
             raise mark
         # With nothing to compare it with, a variant known to be wrong would pass and become the baseline.
-        if self._faults.get(name) == "differs" and point.baseline is None:
+        if self._faults.get(name) == "differs" and referee.baseline is None:
             raise Marked("skipped", "it differed at an earlier point")
-        function = with_settings(plan.variants[name], point.settings)
         yield self._progress(point, f"checking {name}")
-        with fresh_gradients(function, point.inputs) as call:
-            self._check_result(name, point, row, detached(call()))
-            watch = Stopwatch(call, self.device)
-            while not self._is_timed(watch):
-                yield self._progress(point, f"timing {name}")
-                step_ends = time.monotonic() + STEP_SECONDS
-                while not self._is_timed(watch) and time.monotonic() < step_ends:
-                    watch.sample()
-        yield self._progress(point, f"measuring the memory of {name}")
-        with count_launches() as launches:
-            peak = peak_bytes(function, *point.inputs, device=self.device)
+        comparison = referee.judge(name)
+        self.device = referee.device
+        if comparison and referee.baseline:
+            row.update(error=comparison.error, compared_with=referee.baseline.leader)
+            if not comparison.ok:
+                raise Marked("differs", comparison.problem)
+        function = with_settings(plan.variants[name], point)
+        try:
+            with fresh_gradients(function, referee.inputs) as call:
+                watch = Stopwatch(call, self.device)
+                while not self._is_timed(watch):
+                    yield self._progress(point, f"timing {name}")
+                    step_ends = time.monotonic() + STEP_SECONDS
+                    while not self._is_timed(watch) and time.monotonic() < step_ends:
+                        watch.sample()
+                row["kernel_seconds"] = kernel_seconds(call, self.device)
+                row["host_seconds"] = host_seconds(call, self.device)
+            yield self._progress(point, f"measuring the memory of {name}")
+            with count_launches() as launches:
+                peak = peak_bytes(function, *referee.inputs, device=self.device)
+        finally:
+            referee.backup.restore()
         timing = watch.timing
         row.update(seconds=timing.seconds, quartiles=list(timing.quartiles), peak_bytes=peak)
-        row.update(launches=launches.count, device=device_label(self.device))
-        self._bytes[name].record(point.settings, peak)
+        row.update(
+            launches=launches.count, device=device_label(self.device), note=referee.remarks.get(name, "")
+        )
+        self._bytes[name].record(point, peak)
         if plan.inputs_grow:
-            self._seconds[name].record(point.settings, min(timing.samples))
+            self._seconds[name].record(point, min(timing.samples))
 
     def _is_timed(self, watch: Stopwatch) -> bool:
         wanted = self._plan.min_seconds
@@ -213,28 +237,14 @@ class Runner:
         # Larger inputs are a risk for a variant whose memory was never measured.
         if name in self._faults and self._plan.inputs_grow:
             return Marked("skipped", f"it was marked {self._faults[name]!r} at an earlier point")
-        if mark := _lack_of_room(
-            "it", self._bytes[name].predict(point.settings), VARIANT_MARGIN, self.device
-        ):
+        if mark := _lack_of_room("it", self._bytes[name].predict(point), VARIANT_MARGIN, self.device):
             return mark
         # One point cannot tell a fixed cost from one that grows.
         patience = PATIENCE if self._seconds[name].points == 1 else 1
-        if (seconds := self._seconds[name].predict(point.settings)) > patience * self._plan.time_limit:
+        if (seconds := self._seconds[name].predict(point)) > patience * self._plan.time_limit:
             predicted, limit = format_seconds(seconds), format_seconds(self._plan.time_limit)
             return Marked("too slow", f"a call would take about {predicted}; the limit is {limit}")
         return None
-
-    def _check_result(self, name: str, point: Point, row: Row, result: Any) -> None:
-        # A function of no tensors may still compute on the GPU.
-        self.device = device_of(point.inputs, result)
-        if point.baseline is None:
-            point.baseline, point.expected = name, result
-            return
-        stated = [t for t in map(self._plan.tolerance_of, (name, point.baseline)) if t is not None]
-        comparison = compare(result, point.expected, max(stated, default=None))
-        row.update(error=comparison.error, compared_with=point.baseline)
-        if not comparison.ok:
-            raise Marked("differs", f"against {point.baseline}, {comparison.problem}")
 
     def _mark(self, name: str, point: Point, row: Row, error: Exception) -> None:
         mark = error if isinstance(error, Marked) else _mark_for(error)
@@ -242,12 +252,10 @@ class Runner:
         if mark.status == "differs" or mark is not error:
             self._faults[name] = mark.status
         if mark.status in ("failed", "differs") and name not in self._plan.may_fail:
-            message = (
-                f"Variant {name!r} {mark.status} at {describe(point.settings) or 'its inputs'}: {mark.note}."
-            )
+            message = f"Variant {name!r} {mark.status} at {describe(point) or 'its inputs'}: {mark.note}"
             # Nobody sees a mark on the plot of a notebook under test, or of a script.
             if self._frontend is Frontend.BATCH:
                 cause = None if error is mark else error
-                raise RuntimeError(f"{message} If that is expected, pass may_fail=[{name!r}].") from cause
+                raise RuntimeError(f"{message}\nIf that is expected, pass may_fail=[{name!r}].") from cause
             if self._frontend is Frontend.SCRIPT:
                 warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -31,7 +31,7 @@ class Sweep(LivePlot):
     @property
     def results(self) -> list[Row]:
         """A dict for each variant at each point so far. Use `.wait().results` to get them all."""
-        return copy.deepcopy(self._runner.rows)
+        return copy.deepcopy(self._runner.rows) if self._progress else []
 
     def _draw_rows(self) -> Figure:
         runner = self._runner
@@ -39,7 +39,7 @@ class Sweep(LivePlot):
         return draw_sweep(self._plan, runner.rows, runner.settings, device)
 
     def __repr__(self) -> str:
-        return f"<{self._picture.description}; {self.state}, {len(self._runner.rows)} results>"
+        return f"<{self._screen.description}; {self.state}, {len(self.results)} results>"
 
 
 def sweep(
@@ -64,9 +64,6 @@ def sweep(
 ) -> Sweep:
     """Check that `variants` agree, then measure and plot them point by point.
 
-        sweep({"loop": looped, "vmap": batched}, make_inputs,
-              over={"batch": [1, 4, 16, 64]}, sliders={"points": [256, 4096]})
-
     The values in `over` and `sliders` are the settings. `make_inputs`, `items` and `memory_budget` get those
     that they name. Variants, `reference` and `extra` get the inputs, and the settings that they name as
     keyword-only parameters: `def chunked(x, *, chunk_size)`.
@@ -83,7 +80,7 @@ def sweep(
         unit: What `items` counts, such as "points".
         panels: Any of "throughput", "time", "memory", "launches" and "error".
         extra: Title to function, for more panels. It returns a number, or a dict of numbers by variant.
-        reference: Gives the result to match and is not timed. By default the first variant does.
+        reference: Gives the result to match and is not timed. By default, that of most variants.
         tolerance: Relative error in norm, for all or by variant. By default it follows the results' dtypes.
         memory_budget: Bytes, drawn as a line on the memory panel.
         time_limit: A variant is skipped at sizes where one call is predicted to take more seconds than this.
@@ -92,6 +89,12 @@ def sweep(
         overlay: Label to the `.results` of an earlier sweep, drawn dashed.
 
     In JupyterLab the sweep goes on after the cell ends; anywhere else it is finished on return.
+
+    >>> import labkit, torch
+    >>> variants = {"loop": lambda x: torch.stack([row.sum() for row in x]), "vmap": torch.vmap(torch.sum)}
+    >>> race = labkit.sweep(variants, lambda rows: torch.ones(rows, 8), over={"rows": [1, 4]}, min_seconds=0)
+    >>> [(row["variant"], row["rows"], row["status"]) for row in race.wait().results]
+    [('loop', 1, 'ok'), ('vmap', 1, 'ok'), ('loop', 4, 'ok'), ('vmap', 4, 'ok')]
     """
     plan = Plan(
         variants=variants,

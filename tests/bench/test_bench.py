@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,8 +7,10 @@ import torch
 import labkit
 from labkit.bench import command, main
 from labkit.bench.contest import LABKIT, Contest, Setup
+from labkit.bench.groups import Group
 from labkit.bench.results import load_run
 from labkit.bench.running import ResultsDiffer, run_contest
+from labkit.bench.tables import contest_table
 from labkit.widgets.figures import png_of
 
 CPU = torch.device("cpu")
@@ -72,9 +75,18 @@ def test_the_jax_peers_compute_the_same(group):
             assert not run_contest(contest, CPU, 0)["failures"]
 
 
+def test_a_gpus_kernel_time_is_shown_apart_from_host_time():
+    result = run_contest(Contest("work", 1, "calls").add(LABKIT, torch.ones, 3), CPU, 0)
+    assert "host" not in contest_table(result)
+    result["variants"][0] |= {"kernel_seconds": 2e-6, "host_seconds": 5e-5}
+    assert "kernels 2 us, host 50 us" in contest_table(result)
+
+
 def test_results_are_compared_before_timing():
     contest = Contest("work", 1, "calls").add(LABKIT, torch.ones, 3).add("broken", lambda: 1 / 0)
-    assert run_contest(contest, CPU, 0)["failures"] == {"broken": "ZeroDivisionError: division by zero"}
+    assert run_contest(contest, CPU, 0)["failures"]["broken"].startswith(
+        "ZeroDivisionError: division by zero"
+    )
     with pytest.raises(ResultsDiffer, match="other differs"):
         run_contest(contest.add("other", torch.zeros, 3), CPU, 0)
 
@@ -100,12 +112,62 @@ def test_saved_runs_are_overlaid_under_their_labels(tmp_path, encoding):
     assert png_of(figure)
 
 
-def test_runs_with_one_label_are_told_apart_by_file(tmp_path):
-    paths = [tmp_path / "before.json", tmp_path / "after.json"]
-    for path in paths:
-        path.write_text(json.dumps(SAVED_V1 | {"label": "laptop"}))
-    legend = labkit.plot_benchmarks(*paths).figure().legends[0]
-    assert [text.get_text() for text in legend.texts] == [" laptop (before.json)", " laptop (after.json)"]
+@pytest.mark.parametrize(
+    ("names", "endings"),
+    [
+        (["before.json", "after.json"], ["(before.json)", "(after.json)"]),
+        (["a/run.json", "b/run.json"], ["(a/run.json)", "(b/run.json)"]),
+        (["run.json", "run.json"], ["(run.json) #1", "(run.json) #2"]),
+    ],
+)
+def test_runs_with_one_label_are_told_apart_by_file(tmp_path, names, endings):
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(json.dumps(SAVED_V1 | {"label": "laptop"}))
+    legend = labkit.plot_benchmarks(*(tmp_path / name for name in names)).figure().legends[0]
+    assert [text.get_text() for text in legend.texts] == [f" laptop {Path(each)}" for each in endings]
+
+
+@pytest.mark.slow
+def test_a_quick_run_pairs_with_a_full_one_and_a_contest_is_chosen_by_name(tmp_path):
+    def run(label, sizes):
+        names = ["encode, G=8, 64^3, {:,} points", "encode, G=16, 64^3, {:,} points", "sum of ({}, 16)"]
+        names += [names[0], "alone, {:,} rows"]
+        contests = [
+            SAVED_V1["contests"][0] | {"name": name.format(size), "items": size}
+            for name, size in zip(names, sizes, strict=False)
+        ]
+        (tmp_path / label).write_text(json.dumps(SAVED_V1 | {"label": label, "contests": contests}))
+        return tmp_path / label
+
+    def legend(contest):
+        return [
+            text.get_text()
+            for text in labkit.plot_benchmarks(*paths, contest=contest).figure().legends[0].texts
+        ]
+
+    paths = run("full", [32768, 65536, 3200, 1024, 1]), run("quick", [1024, 2048, 100, 32])
+    assert legend("G=8") == [" full: 32,768 rows", " quick: 1,024 rows"]
+    assert legend("#2") == [" full: 1,024 rows", " quick: 32 rows"]
+    assert legend("sum") == [" full: 3,200 rows", " quick: 100 rows"]
+    assert legend("alone") == [" full", " quick: not in this run"]
+    with pytest.raises(ValueError, match="encode, G=16, 64.3, N points"):
+        legend("decode")
+
+
+def test_the_file_is_whole_whenever_the_process_is_killed(tmp_path, monkeypatch):
+    found = []
+
+    def contests(setup):
+        for name in "ab":
+            found.append([contest["name"] for contest in load_run(tmp_path / "run.json")["contests"]])
+            yield Contest(name, 1, "calls").add(LABKIT, torch.ones, 3)
+
+    monkeypatch.setitem(command.GROUPS, "tiny", Group([contests]))
+    monkeypatch.setattr(command, "memory_bandwidth", lambda device: 1e9)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    assert main(["tiny", "--quick", "--output", str(tmp_path / "run.json")]) == 0
+    assert found == [[], ["a"]] and [path.name for path in tmp_path.iterdir()] == ["run.json"]
 
 
 @pytest.mark.parametrize(

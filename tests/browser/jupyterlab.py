@@ -157,6 +157,13 @@ class Lab:
 
     def open(self, notebook):
         self.page.goto(f"{self.server.url}lab/tree/{notebook}?reset&token={self.server.token}")
+        self._wait_for_kernel()
+
+    def reload(self):
+        self.page.reload()
+        self._wait_for_kernel()
+
+    def _wait_for_kernel(self):
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
@@ -182,6 +189,9 @@ class Lab:
     def save(self):
         self.page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
 
+    def restart_kernel(self):
+        self.page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
     def shut_down_kernels(self):
         for session in json.loads(self.server.request("api/sessions")):
             self.server.request(f"api/sessions/{session['id']}", "DELETE")
@@ -195,7 +205,7 @@ class Lab:
         return self.page.locator(".jp-NotebookPanel:visible .jp-Cell").nth(index)
 
     def picture(self, index):
-        return self.cell(index).locator(".jp-OutputArea img")
+        return self.cell(index).locator(".jp-OutputArea img:visible")
 
     def wait_for_status(self, index, text):
         """Wait until the status beside the cell's Run and Stop buttons contains `text`."""

@@ -45,6 +45,23 @@ variants = {"loop": looped, "vmap": torch.vmap(torch.sum)}
 comparison = labkit.sweep(variants, make_inputs, time_limit=float("inf"),
                           over={"batch": [1, 4, 16, 64, 256]}, sliders={"width": [8, 64, 512]})
 """
+# Its first step lasts for as long as the file "hold" exists, and a run that is held once goes on for ever.
+SLOW_START = """
+from labkit.widgets import LivePlot, Progress
+state = {}
+
+def steps(width):
+    endless = pathlib.Path("hold").exists()
+    pathlib.Path(f"began {width}").touch()
+    while pathlib.Path("hold").exists():
+        time.sleep(0.02)
+    state["width"] = width
+    yield Progress(0.5)
+    while endless:
+        yield Progress(0.5, redraw=False)
+
+plot = LivePlot(steps, lambda: new_figure(title=str(state))[0], sliders={"width": [8, 64, 512]})
+"""
 VIEWER = 'Viewer(draw_slice, {"depth": range(8)})'
 REPORT = 'print(json.dumps([comparison.state, [[row["batch"], row["width"]] for row in comparison.results]]))'
 
@@ -115,7 +132,65 @@ def test_plot_grows_follows_a_slider_stops_and_survives_reopening(lab, folder):
     lab.open("live.ipynb")
     assert lab.picture(1).get_attribute("src") == final
     dead_widget = lab.cell(1).get_by_text("model not found")
-    assert "Run this cell" in dead_widget.evaluate("node => getComputedStyle(node, '::after').content")
+    assert "Run All Above" in dead_widget.evaluate("node => getComputedStyle(node, '::after').content")
+
+
+@pytest.mark.browser
+@pytest.mark.slow
+def test_pictures_agree_with_their_controls_whatever_happens_to_the_page(lab, folder):
+    write_notebook(folder / "live.ipynb", SETUP, SLOW_START, VIEWER)
+    lab.open("live.ipynb")
+    lab.run_all()
+    lab.wait_for_status(1, "Done")
+    lab.picture(2).wait_for()
+    veil, unsaved = lab.cell(1).locator(".labkit-notice p"), lab.cell(1).locator(".labkit-unsaved")
+    assert not unsaved.is_visible()
+    lab.save()
+    (folder / "began 8").unlink()
+
+    def drag(fraction, width):
+        before = lab.picture(1).get_attribute("src")
+        lab.drag_slider(1, "width", fraction)
+        eventually(lab, lambda: (folder / f"began {width}").exists())
+        (folder / f"began {width}").unlink()
+        return before
+
+    def follows(fraction, width):
+        before, first_slice = drag(fraction, width), lab.picture(2).get_attribute("src")
+        lab.wait_for_status(1, "Done")
+        eventually(lab, lambda: lab.picture(1).get_attribute("src") != before and not veil.count())
+        lab.drag_slider(2, "depth", fraction)
+        eventually(lab, lambda: lab.picture(2).get_attribute("src") != first_slice)
+
+    lab.reload()
+    follows(1, 512)
+    unsaved.wait_for()
+    lab.save()
+    lab.page.evaluate("window.jupyterapp.shell.currentWidget.dispose()")
+    lab.command("docmanager:open", path="live.ipynb")
+    follows(0.5, 64)
+
+    # Stop, and then an interrupt, while the first step after a drag is still going on.
+    (folder / "hold").touch()
+    before = drag(1, 512)
+    veil.get_by_text("this picture is for width = 64").wait_for()
+    lab.click(1, "Stop")
+    (folder / "hold").unlink()
+    lab.wait_for_status(1, "Run starts afresh")
+    assert not veil.count() and lab.picture(1).get_attribute("src") != before
+    (folder / "hold").touch()
+    drag(0, 8)
+    lab.command("notebook:interrupt-kernel")
+    lab.wait_for_status(1, "Run starts afresh")
+    veil.get_by_text("this picture is for width = 512").wait_for()
+
+    drag(0.5, 64)
+    lab.restart_kernel()
+    lab.cell(1).locator(".labkit-status").wait_for(state="hidden")
+    said = (
+        lab.cell(1).locator(".labkit-controls").evaluate("node => getComputedStyle(node, '::before').content")
+    )
+    assert "Run All Above" in said and lab.picture(1).count() == 1
 
 
 @pytest.mark.parametrize(("required", "outcome"), [("1", pytest.fail.Exception), ("", pytest.skip.Exception)])

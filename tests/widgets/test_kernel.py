@@ -19,6 +19,7 @@ SETUP = """
 import itertools, os, time, torch, labkit
 from labkit.widgets.figures import new_figure
 from labkit.widgets.live import LivePlot, Progress
+from labkit.widgets.scheduler import kernel_scheduler
 from labkit.widgets.viewer import Viewer
 
 log = []
@@ -36,6 +37,15 @@ def plot(name, count=None, then=lambda: None, **options):
         finally:
             log.append(name + " closed")
     return LivePlot(steps, draw, **options)
+
+def status(plot):
+    return plot._screen.controls._status.value
+
+def veil(plot):
+    return plot._screen.controls._notice.value
+
+def drag(plot, name, index):
+    plot._screen.controls._sliders[name].index = index
 
 def small_sweep(variant, **options):
     return labkit.sweep({"native": torch.sin, "mine": variant}, lambda n, scale: torch.rand(n) * scale,
@@ -88,7 +98,7 @@ def running_kernel(tmp_path_factory):
 
 @pytest.fixture
 def kernel(running_kernel):
-    running_kernel.run("labkit.widgets.scheduler.kernel_scheduler().stop_all(); log.clear()")
+    running_kernel.run("kernel_scheduler().stop_all(); log.clear()")
     return running_kernel
 
 
@@ -98,7 +108,8 @@ def kinds(messages):
 
 def test_the_cell_ends_with_controls_and_a_first_picture_and_the_rest_follows(kernel):
     messages = kernel.run("s = small_sweep(torch.sin); seen = len(s.results); s")
-    controls, _, picture = [content["data"] for kind, content in messages if kind == "display_data"]
+    controls, _, _ = [content["data"] for kind, content in messages if kind == "display_data"]
+    picture = dict(messages)["update_display_data"]["data"]
     assert "application/vnd.jupyter.widget-view+json" in controls and "image/png" in picture
     assert "execute_result" not in kinds(messages)
     assert kernel.value("seen") == 1
@@ -116,6 +127,44 @@ def test_plots_take_turns_and_a_restarted_one_goes_first(kernel):
     kernel.run("b.run(); log.clear()")
     kernel.wait_for("'a' in log")
     assert kernel.value("log[:5]") == ["b", "b", "b", "b closed", "a"]
+
+
+def test_a_plot_that_has_lost_its_turn_says_what_it_waits_for(kernel):
+    kernel.run("a, b = plot('a'), plot('b')")
+    assert "Waiting for a cell" in kernel.value("status(a)")
+    kernel.run("b.run(); seen = []; b._screen.show_status = lambda *_, **__: seen.append(status(a))")
+    kernel.wait_for("any('Waiting for another plot' in each for each in seen)")
+
+
+@pytest.mark.parametrize("between", ["", "kernel_scheduler()._interrupt()"], ids=["Stop", "interrupt"])
+def test_a_run_that_ends_before_it_begins_veils_the_old_picture(kernel, between):
+    kernel.run("s = small_sweep(torch.sin).wait()")
+    kernel.run(f"drag(s, 'scale', 1); {between or 'kernel_scheduler().post(s.stop)'}")
+    kernel.wait_for("s.state == 'stopped'")
+    assert kernel.value("s.settings, s.results") == ({"scale": 2}, [])
+    assert "this picture is for scale = 1" in kernel.value("veil(s)")
+    assert "Run starts afresh" in kernel.value("status(s)")
+    assert kernel.value("veil(s.run().wait())") == ""
+
+
+def test_an_interrupt_that_overtakes_a_drag_still_stops_it(kernel):
+    kernel.run("a = plot('a', sliders={'n': [1, 2]}); a.stop()")
+    kernel.run(
+        "scheduler = kernel_scheduler()\n"
+        "scheduler.post(lambda: (scheduler._obey_interrupt(), drag(a, 'n', 1)))"
+    )
+    kernel.wait_for("a.settings == {'n': 2}")
+    assert kernel.value("a.state") == "stopped"
+
+
+def test_a_viewer_follows_a_run_or_says_why_not(kernel):
+    kernel.run("a = plot('a'); drawn = []", cell="fit")
+    kernel.run("v = Viewer(lambda: drawn.append(log[-1]) or draw(), {}, follows=a)")
+    assert "has moved on" in kernel.value("veil(v)")
+    assert kernel.value("a.stop() or (veil(v), drawn)") == ("", ["a", "a closed"])
+    assert "has moved on" in kernel.value("veil(a.run() and v)")
+    kernel.run("pass", cell="fit")
+    assert "has been run again" in kernel.value("veil(v)")
 
 
 def test_running_a_cell_again_stops_its_plots_only(kernel):
@@ -148,12 +197,13 @@ def test_a_background_error_is_shown_as_text_and_the_queue_goes_on(kernel):
     kernel.run("def fail(): raise ValueError('<b>')\na = plot('a', then=fail); b = plot('b', 3)")
     kernel.wait_for("b.state == 'done'")
     assert kernel.value("a.state") == "failed"
-    assert "ValueError: &lt;b&gt;" in kernel.value("a._controls._status.value")
+    assert "ValueError: &lt;b&gt;" in kernel.value("status(a)")
+    assert "In fail, line 1 of its cell:\n    def fail()" in kernel.value("status(a)")
     assert dict(kernel.run("a.wait()"))["error"]["ename"] == "ValueError"
 
 
 def test_background_steps_keep_the_back_end_that_their_cell_chose(kernel):
-    kernel.run("from labkit.runtime.backends import chosen_backend as backend")
+    kernel.run("from labkit.runtime import chosen_backend as backend")
     kernel.run("with labkit.cpu_backend('source'): a = plot('a', 3, then=lambda: log.append(backend.get()))")
     kernel.wait_for("a.state == 'done'")
     assert kernel.value("log.count('source'), backend.get()") == (3, "tuned")

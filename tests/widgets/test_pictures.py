@@ -2,13 +2,19 @@ import io
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
+from matplotlib.collections import PathCollection
+from matplotlib.text import Text
 from PIL import Image
+from scipy.spatial.distance import pdist
 
 import labkit
+from labkit.widgets import sweep_steps
 from labkit.widgets.figures import PALETTE, colour_of, colours_of, new_figure, png_of
 from labkit.widgets.live import LivePlot, Progress
+from labkit.widgets.sweep_panels import MARKER_POINTS
 from labkit.widgets.sweep_plan import PANELS
 from labkit.widgets.viewer import Viewer
 
@@ -59,6 +65,47 @@ def test_panels_draw_the_results_the_budget_and_an_overlay():
     assert list(memory.lines[-1].get_ydata()) == [5000, 5000]
     assert [text.get_text() for text in figure.legends[0].texts] == ["native", "native (GPU)"]
     assert f"{result.results[0]['device']}   |   budget = 5" in [text.get_text() for text in figure.texts]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("over", [{"n": [4, 32, 256, 2048, 8192]}, None])
+def test_text_is_readable_in_a_narrow_window_and_no_marker_hides_another(over):
+    variants = {f"variant number {i}": torch.sin for i in range(5)}
+    make_inputs = (lambda n: torch.ones(n)) if over else (lambda: torch.ones(9))
+    figure = sweep(variants, make_inputs=make_inputs, over=over, unit="molecules").figure()
+    png_of(figure)
+    for text in figure.findobj(
+        lambda each: isinstance(each, Text) and each.get_visible() and each.get_text()
+    ):
+        # A window of 1024 pixels leaves an output 592.
+        assert text.get_fontsize() / 72 * 592 / figure.get_figwidth() >= 10, text
+    for axes in figure.axes if over else ():
+        spots = [each.get_offsets() for each in axes.collections if isinstance(each, PathCollection)]
+        pixels = axes.transData.transform(np.concatenate(spots))
+        assert len(pixels) == 25 and pdist(pixels).min() >= MARKER_POINTS / 2 * figure.dpi / 72
+
+
+def test_a_stopped_run_says_so_in_its_picture():
+    counts = []
+
+    def steps():
+        try:
+            yield Progress(0.4)
+            raise KeyboardInterrupt
+        finally:
+            counts.append("last record")
+
+    plot = LivePlot.__new__(LivePlot)
+    with pytest.raises(KeyboardInterrupt):
+        plot.__init__(steps, lambda: new_figure(title=str(counts))[0])
+    assert [text.get_text() for text in plot.figure().texts] == ["['last record']", "Stopped at 40%"]
+
+
+def test_a_gpus_kernel_time_and_host_time_get_panels(monkeypatch):
+    monkeypatch.setattr(sweep_steps, "kernel_seconds", lambda call, device: 2e-6)
+    monkeypatch.setattr(sweep_steps, "host_seconds", lambda call, device: 5e-5)
+    *_, kernel, host = sweep({"a": torch.sin}, panels=["time"]).figure().axes
+    assert [list(axes.lines[0].get_ydata()) for axes in (kernel, host)] == [[2e-6] * 3, [5e-5] * 3]
 
 
 def test_bars_have_the_results_lengths():

@@ -3,12 +3,14 @@ import json
 import math
 import types
 
+import numpy as np
 import pytest
 import torch
+from numba import cuda
 
 import labkit
 from labkit.measuring import timing
-from labkit.runtime.counting import record_launch
+from labkit.runtime import record_launch
 from labkit.widgets import sweep_steps
 
 sweep = functools.partial(labkit.sweep, min_seconds=0, time_limit=math.inf)
@@ -105,6 +107,78 @@ def test_wrong_and_failing_variants_are_marked_untimed_and_the_rest_go_on():
     assert statuses == ["failed", "ok", "differs", "ok", "skipped", "ok", "skipped", "ok"]
     assert "IndexError" in column(result, "note", "broken")[0]
     assert column(result, "seconds", "wrong") == [None, None]
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_wrong_variant_is_outvoted_wherever_it_stands(place):
+    variants = [("a", torch.sin), ("b", torch.sin)]
+    variants.insert(place, ("wrong", torch.cos))
+    with pytest.warns(RuntimeWarning, match="'wrong' differs at n = 1: against a and b"):
+        result = sweep(dict(variants), ones, over={"n": [1, 2]})
+    assert column(result, "status", "a") == column(result, "status", "b") == ["ok", "ok"]
+
+
+def test_a_tie_is_called_one_unless_a_side_is_expected_to_fail():
+    with pytest.warns(RuntimeWarning, match="Either side may be the wrong one"):
+        sweep({"wrong": torch.cos, "a": torch.sin}, ones, over={"n": [1]})
+    variants = {"wrong": torch.cos, "twin": torch.cos, "a": torch.sin}
+    result = sweep(variants, ones, over={"n": [1]}, may_fail=["wrong", "twin"])
+    assert [row["status"] for row in result.results] == ["differs", "differs", "ok"]
+
+
+def total(tensor, array, items, module):
+    return tensor[0].sum() + array.sum() + len(items) + module.weight.sum()
+
+
+@pytest.mark.parametrize(
+    ("argument", "spoil"),
+    [
+        (1, lambda tensor: tensor.mul_(2)),
+        (1, lambda tensor: tensor.numpy().__iadd__(1)),
+        (1, lambda tensor: tensor.t_()),
+        (2, lambda array: array.__iadd__(1)),
+        (3, lambda items: items.append(0)),
+        (4, lambda module: module.weight.data.add_(1)),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"reference": total}], ids=["voting", "reference"])
+def test_a_variant_that_changes_its_input_takes_the_blame_itself(argument, spoil, options):
+    inputs = torch.arange(6.0).square().view(2, 3), np.ones(2), [0], torch.nn.Linear(2, 2)
+    before = total(*inputs)
+
+    def spoiler(*inputs):
+        result = total(*inputs)
+        spoil(inputs[argument - 1])
+        return result
+
+    with pytest.warns(RuntimeWarning, match=f"'spoiler' failed .* changes its argument {argument}"):
+        result = sweep({"spoiler": spoiler, "a": total, "b": total}, lambda: inputs, **options)
+    assert [row["status"] for row in result.results] == ["failed", "ok", "ok"]
+    assert total(*inputs) == before
+
+
+def test_variants_that_fill_one_buffer_are_measured_and_still_compared():
+    variants = {
+        "a": lambda x, out: torch.sin(x, out=out),
+        "idle": lambda x, out: out,
+        "b": lambda x, out: out.copy_(x.sin()),
+    }
+    with pytest.warns(RuntimeWarning, match="'idle' differs"):
+        result = sweep(variants, lambda: (torch.ones(3), torch.zeros(3)))
+    assert [row["status"] for row in result.results] == ["ok", "differs", "ok"]
+    assert "changes its argument 2" in result.results[0]["note"]
+
+
+@pytest.mark.slow
+def test_a_kernels_mistake_reaches_the_note_and_the_picture_with_its_line():
+    @cuda.jit
+    def doubled(x, out):
+        out[0] = 2 * misspelt[0]  # noqa: F821
+
+    result = sweep({"mine": lambda x: labkit.launch(doubled, 1, 1, x, x)}, lambda: ones(1), may_fail="mine")
+    drawn = " ".join(" ".join(text.get_text() for text in result.figure().texts).split())
+    for text in (result.results[0]["note"], drawn):
+        assert "'misspelt' is not defined" in text and "of test_sweeping.py:" in text
 
 
 def test_a_variant_that_fails_at_one_chunk_size_is_tried_at_the_next():

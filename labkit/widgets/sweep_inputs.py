@@ -1,0 +1,84 @@
+"""A copy of a sweep's inputs, so that what one variant writes to them never reaches the next."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+# Puts one value back as it was, and says whether it had changed.
+Restorer = Callable[[], bool]
+
+
+class Backup:
+    """Covers tensors, modules, NumPy arrays, and the lists, tuples and dicts that hold them."""
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        self._restorers = [(place, each) for place, value in enumerate(inputs) for each in _restorers(value)]
+
+    def restore(self) -> str:
+        """Undo every change, and name the first input that had one, or return ""."""
+        changed = [place for place, restore in self._restorers if restore()]
+        return f"argument {changed[0] + 1}" if changed else ""
+
+
+def _restorers(value: Any) -> Iterator[Restorer]:
+    parts: Any = ()
+    if isinstance(value, torch.Tensor):
+        if value.layout in (torch.strided, torch.jagged):
+            yield _tensor_restorer(value.values() if value.is_nested else value)
+    elif isinstance(value, np.ndarray):
+        yield _array_restorer(value)
+    elif isinstance(value, torch.nn.Module):
+        parts = [*value.parameters(), *value.buffers()]
+    elif isinstance(value, list | dict):
+        yield _container_restorer(value)
+        parts = _members(value)
+    elif isinstance(value, tuple):
+        parts = value
+    for part in parts:
+        yield from _restorers(part)
+
+
+def _tensor_restorer(tensor: torch.Tensor) -> Restorer:
+    # The bytes themselves are compared, because a kernel's writes leave no mark on a tensor.
+    memory = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    saved, view = memory.clone(), tensor.detach()
+
+    def restore() -> bool:
+        if (tensor.shape, tensor.stride()) == (view.shape, view.stride()) and torch.equal(memory, saved):
+            return False
+        memory.copy_(saved)
+        tensor.data = view
+        torch.autograd.graph.increment_version(tensor)
+        return True
+
+    return restore
+
+
+def _array_restorer(array: np.ndarray) -> Restorer:
+    saved = array.copy()
+
+    def restore() -> bool:
+        if changed := array.tobytes() != saved.tobytes():
+            array[...] = saved
+        return changed
+
+    return restore
+
+
+def _members(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def _container_restorer(container: Any) -> Restorer:
+    saved = copy.copy(container)
+
+    def restore() -> bool:
+        if changed := [*map(id, _members(container))] != [*map(id, _members(saved))]:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(saved)
+        return changed
+
+    return restore
