@@ -2,16 +2,20 @@
 
 import enum
 import inspect
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 import labkit
-from labkit.lessons.task import Check, WrongAnswer
-from labkit.runtime.numba_internals import python_function
+from labkit.base.comparing import compare, identical
+from labkit.base.explaining import explain
+from labkit.base.trees import tensors_in
+from labkit.lessons.task import GAP_MESSAGE, Check, WrongAnswer
+from labkit.runtime import python_function
 
 Cases = Callable[[], Iterable[tuple]]
 
@@ -31,33 +35,19 @@ def require(condition: Any, complaint: str) -> None:
         raise WrongAnswer(complaint)
 
 
-def require_close(name: str, got: Any, expected: Any, rtol: float = 1e-4, atol: float = 1e-5) -> None:
-    """Compare tensors, or sequences of them, and name the first element that differs."""
-    if isinstance(expected, tuple | list):
-        require(
-            isinstance(got, tuple | list) and len(got) == len(expected),
-            f"Expected {name} to hold {len(expected)} values, but it is {_describe(got)}.",
-        )
-        for position, pair in enumerate(zip(got, expected, strict=True)):
-            require_close(f"{name}[{position}]", pair[0], pair[1], rtol, atol)
-        return
-    mismatch = f"Expected {name} to be {_describe(expected)}, but it is {_describe(got)}."
-    if not isinstance(expected, torch.Tensor):
-        require(not isinstance(got, torch.Tensor) and got == expected, mismatch)
-        return
-    require(
-        isinstance(got, torch.Tensor) and (got.shape, got.dtype) == (expected.shape, expected.dtype), mismatch
-    )
-    if got.is_floating_point() or got.is_complex():
-        wrong = ~torch.isclose(got, expected, rtol=rtol, atol=atol, equal_nan=True)
-    else:
-        wrong = got != expected
-    if wrong.any():
-        first = tuple(wrong.nonzero()[0].tolist())
-        raise WrongAnswer(
-            f"Wrong values in {name} ({int(wrong.sum())} of {wrong.numel()}): at {list(first)} it has "
-            f"{got[first].item():.6g}, where the specification has {expected[first].item():.6g}."
-        )
+def require_close(
+    name: str,
+    got: Any,
+    expected: Any,
+    rtol: float = 1e-4,
+    atol: float = 1e-5,
+    names: Sequence[str] | None = None,
+) -> None:
+    """Compare tensors, nested or not, and name the first element that differs. `names` labels the parts."""
+    found = compare(got, expected, rtol, name=name, names=names, margin=atol, same_dtype=True)
+    part = re.sub(" (is all zeros|has NaNs|has other values)$", "", found.problem)
+    require(not found.detail, f"Wrong values in {part}: {found.detail}.")
+    require(found.ok, f"Unlike the specification, {found.problem}.")
 
 
 def all_of(*checks: Check) -> Check:
@@ -133,13 +123,15 @@ def function_check(
     gradients: bool = False,
     through: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
     max_launches: int | None = None,
+    names: Sequence[str] | None = None,
     rtol: float = 1e-4,
     atol: float = 1e-5,
 ) -> Check:
     """Call the answer and the specification on each case, a tuple of arguments.
 
     `through` wraps both first (`torch.vmap`, say). `gradients` compares those of every floating argument.
-    `max_launches` limits the kernels that one forward call may launch.
+    `max_launches` limits the kernels that one forward call may launch. `names` are what complaints
+    call the parts of a result that is a tuple.
     """
 
     def check(answer: Any, specification: Callable[..., Any]) -> None:
@@ -147,14 +139,14 @@ def function_check(
             answer = answer.apply
         functions = [through(f) if through else f for f in (answer, specification)]
         for args in cases():
-            names = _parameter_names(specification, len(args))
+            parameters = _parameter_names(specification, len(args))
             mine, theirs = _copies(args, gradients), _copies(args, gradients)
             expected = functions[1](*theirs)
-            with _noting(_describe_all(dict(zip(names, args, strict=True)))):
+            with _noting(_describe_all(dict(zip(parameters, args, strict=True)))):
                 with labkit.count_launches() as launches:
                     got = functions[0](*mine)
-                require_close("the result", got, expected, rtol, atol)
-                for name, after, before in zip(names, mine, args, strict=True):
+                require_close("the result", got, expected, rtol, atol, names)
+                for name, after, before in zip(parameters, mine, args, strict=True):
                     _require_unchanged(name, after, before)
                 require(
                     max_launches is None or launches.count <= max_launches,
@@ -162,22 +154,30 @@ def function_check(
                 )
                 if gradients:
                     weights = [torch.randn_like(result) for result in _floats(expected)]
-                    pairs = zip(
-                        _gradients(got, mine, weights), _gradients(expected, theirs, weights), strict=True
-                    )
-                    for name, (actual, wanted) in zip(names, pairs, strict=True):
-                        if wanted is not None:
-                            require(actual is not None or not wanted.any(), f"No gradient reaches {name}.")
-                            actual = torch.zeros_like(wanted) if actual is None else actual
-                            require_close(f"the gradient of {name}", actual, wanted, rtol, atol)
+                    wanted = _gradients(expected, theirs, weights)
+                    try:
+                        actual = _gradients(got, mine, weights)
+                    except Exception as error:
+                        if str(error) == GAP_MESSAGE:
+                            raise
+                        raise WrongAnswer(
+                            f"The values are right, but backward fails: {explain(error)}"
+                        ) from None
+                    for gradient in zip(parameters, actual, wanted, strict=True):
+                        _require_gradient(*gradient, rtol, atol)
 
     return check
 
 
+def _require_gradient(name: str, got: Any, expected: Any, rtol: float, atol: float) -> None:
+    if expected is not None:
+        require(got is not None or not expected.any(), f"No gradient reaches {name}.")
+        got = torch.zeros_like(expected) if got is None else got
+        require_close(f"the gradient of {name}", got, expected, rtol, atol)
+
+
 def _floats(result: Any) -> list[torch.Tensor]:
-    if isinstance(result, tuple | list):
-        return [tensor for part in result for tensor in _floats(part)]
-    return [result] if isinstance(result, torch.Tensor) and result.is_floating_point() else []
+    return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
 
 
 def _gradients(result: Any, args: list[Any], weights: list[torch.Tensor]) -> list[torch.Tensor | None]:
@@ -221,8 +221,7 @@ def _copies(args: Iterable[Any], gradients: bool = False) -> list[Any]:
 
 def _require_unchanged(name: str, after: Any, before: Any) -> None:
     if isinstance(before, torch.Tensor):
-        same = after.shape == before.shape and torch.allclose(after, before, rtol=0, atol=0, equal_nan=True)
-        require(same, f"It changes its input {name}, which the caller still needs.")
+        require(identical(after, before), f"It changes its input {name}, which the caller still needs.")
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

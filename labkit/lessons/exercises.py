@@ -5,14 +5,17 @@ import importlib
 import pkgutil
 import textwrap
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from labkit.base.explaining import explain
 from labkit.lessons import tasks
-from labkit.lessons.failing import brief
-from labkit.lessons.task import GAP, GAP_MESSAGE, Task, WrongAnswer, functions_in, source_of
+from labkit.lessons.failing import COLUMNS
+from labkit.lessons.task import GAP_MESSAGE, Task, WrongAnswer, source_of
+from labkit.runtime import InvalidKernelWarning
 
 
 class Listing:
@@ -39,84 +42,125 @@ class Specification(Listing):
         return self._function(*args, **kwargs)
 
 
+def listing(*definitions: Any) -> Listing:
+    """The source of functions, kernels or classes, which a notebook shows highlighted.
+
+    >>> from labkit.lessons import listing
+    >>> print(repr(listing(listing)).splitlines()[0])
+    def listing(*definitions: Any) -> Listing:
+    """
+    return Listing("\n\n".join(map(source_of, definitions)))
+
+
 class Exercise:
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    """`hint`, `specification` and `solution` ignore an answer, so each can take the place of `check`."""
+
+    def __init__(self, task: Task, name: str | None = None) -> None:
+        self.task, self.name = task, name or task.name
+        self.state = "not attempted"
         self._hints_shown = 0
 
     def __repr__(self) -> str:
-        return f"Exercise {self.task.name}: use .check(answer), .hint(), .specification() or .solution()"
+        return f"Exercise {self.name}: use .check(answer), .hint(), .specification() or .solution()"
 
     def check(self, answer: Any) -> None:
         """Print "passed" or "not attempted", or raise `WrongAnswer` with what is wrong."""
         __tracebackhide__ = True
-        name = self.task.name
         if not callable(answer):
             got = type(answer).__name__
-            raise WrongAnswer(f"{name}: check needs the function, kernel or class itself, but got a {got}.")
-        unfinished, complaint = self.task.unfinished(answer), None
-        if not unfinished:
-            try:
-                # The same inputs every time, and the notebook's own random numbers are left as they were.
-                with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                    torch.default_generator.manual_seed(0)
-                    self.task.check(answer, self.task.specification)
-            except Exception as error:
-                if isinstance(error, NotImplementedError) and str(error) == GAP_MESSAGE:
-                    unfinished = traceback.extract_tb(error.__traceback__)[-1].name
-                else:
-                    complaint = _complaint(error, answer)
-        if complaint is not None:
-            raise WrongAnswer(f'{name}: not yet. {complaint}\nFor a hint, run exercise("{name}").hint().')
-        print(
-            f"{name}: not attempted. In {unfinished}, replace `{GAP}`." if unfinished else f"{name}: passed."
-        )
+            raise WrongAnswer(
+                f"{self.name}: check needs the function, kernel or class itself, but got a {got}."
+            )
+        self.state, details = self._judge(answer)
+        verdict = f"{self.name}: {self.state}. {details}".rstrip()
+        if self.state == "not yet":
+            raise WrongAnswer(f'{verdict}\nFor a hint, run exercise("{self.name}").hint().')
+        print(verdict)
 
-    def hint(self, number: int | None = None) -> None:
+    def _judge(self, answer: Any) -> tuple[str, str]:
+        if unfinished := self.task.unfinished(answer):
+            return "not attempted", f"Replace the `raise` in {unfinished}."
+        try:
+            # The same inputs every time, and the notebook's own random numbers are left as they were.
+            with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
+                warnings.simplefilter("error", InvalidKernelWarning)
+                torch.default_generator.manual_seed(0)
+                self.task.check(answer, self.task.specification)
+        except Exception as error:
+            if isinstance(error, NotImplementedError) and str(error) == GAP_MESSAGE:
+                unfinished = traceback.extract_tb(error.__traceback__)[-1].name
+                return "not attempted", f"Replace the `raise` in {unfinished}."
+            if self.task.is_as_given(answer):
+                return "not attempted", f"As given, it fails like this.\n{_complaint(error)}"
+            return "not yet", _complaint(error)
+        return "passed", ""
+
+    def hint(self, number: Any = None) -> None:
         """Print one more hint with each call, or the first `number` of them."""
         hints = self.task.hints
-        self._hints_shown = max(1, min(self._hints_shown + 1 if number is None else number, len(hints)))
+        wanted = number if isinstance(number, int) else self._hints_shown + 1
+        self._hints_shown = max(1, min(wanted, len(hints)))
         for step, hint in enumerate(hints[: self._hints_shown], start=1):
-            print(textwrap.fill(f"Hint {step} of {len(hints)}: {hint}", 100, subsequent_indent="  "))
+            print(textwrap.fill(f"Hint {step} of {len(hints)}: {hint}", COLUMNS, subsequent_indent="  "))
         more = self._hints_shown < len(hints)
-        print(
-            "Run this again for the next." if more else f'The answer: exercise("{self.task.name}").solution()'
-        )
+        print("Run this again for the next." if more else f'The answer: exercise("{self.name}").solution()')
 
-    def specification(self) -> Specification:
+    def specification(self, answer: Any = None) -> Specification:
         return Specification(self.task.specification)
 
-    def solution(self) -> Listing:
+    def solution(self, answer: Any = None) -> Listing:
         return Listing(self.task.solution_source)
 
 
-def _complaint(error: Exception, answer: Any) -> str:
-    """What went wrong, then the checks' notes on the input, then the learner's own line if one raised."""
-    notes = getattr(error, "__notes__", [])
+def _complaint(error: Exception) -> str:
+    """What went wrong, then the learner's own line if one raised, then the checks' notes on the input."""
     if isinstance(error, WrongAnswer):
-        return "\n".join([str(error), *notes])
-    files = {function.__code__.co_filename for function in functions_in(answer)}
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in files]
-    place = [f"{frame.name}, line {frame.lineno}: {frame.line}" for frame in frames[-1:]]
-    return "\n".join([f"Running it raised {brief(error)}", *place, *notes])
+        return "\n".join([str(error), *getattr(error, "__notes__", [])])
+    return f"Running it raised {explain(error)}"
+
+
+def _modules() -> dict[str, str]:
+    """The module of each notebook's tasks, by the prefix of their names: "01" or, for puzzles, "p1"."""
+    names = sorted(module.name for module in pkgutil.iter_modules(tasks.__path__))
+    return {name.replace("lesson", "").replace("puzzles", "p"): name for name in names}
 
 
 def lessons_with_tasks() -> list[str]:
-    return sorted(module.name.removeprefix("lesson") for module in pkgutil.iter_modules(tasks.__path__))
+    return list(_modules())
 
 
 def tasks_of(lesson: str) -> list[Task]:
-    if lesson not in lessons_with_tasks():
-        return []
-    return list(importlib.import_module(f"{tasks.__name__}.lesson{lesson}").TASKS)
+    module = _modules().get(lesson)
+    return list(importlib.import_module(f"{tasks.__name__}.{module}").TASKS) if module else []
 
 
 @functools.cache
 def exercise(name: str) -> Exercise:
-    """The exercise with a name such as "01-lookup"."""
-    nearby = tasks_of(str(name)[:2])
-    for task in nearby:
-        if task.name == name:
-            return Exercise(task)
-    known = nearby or [task for lesson in lessons_with_tasks() for task in tasks_of(lesson)]
+    """The exercise with a name such as "01-nearest" or "p1-blur".
+
+    >>> from labkit.lessons import exercise
+    >>> exercise("01-nearest")
+    Exercise 01-nearest: use .check(answer), .hint(), .specification() or .solution()
+    """
+    prefix = str(name)[:2]
+    for lesson in (prefix, *_modules()):  # Its own module first: importing all the others takes a while.
+        for task in tasks_of(lesson):
+            if name in (task.name, task.formerly or task.name):
+                return Exercise(task, name)
+    known = tasks_of(prefix) or [task for lesson in _modules() for task in tasks_of(lesson)]
     raise ValueError(f"There is no exercise {name!r}. Choose from {[task.name for task in known]}.")
+
+
+def progress(prefix: str) -> None:
+    """Print how the last check of each exercise went, for the names that begin with `prefix`, such as "p1".
+
+    >>> from labkit.lessons import progress
+    >>> progress("01")  # doctest: +ELLIPSIS
+    Solved ...
+    """
+    states = {task.name: exercise(task.name).state for task in tasks_of(prefix)}
+    if not states:
+        raise ValueError(f"prefix must be one of {lessons_with_tasks()}, but it is {prefix!r}.")
+    print(f"Solved {list(states.values()).count('passed')} of {len(states)} since the kernel started.")
+    for name, state in states.items():
+        print(f"[{'x' if state == 'passed' else ' '}] {name:<{max(map(len, states))}}  {state}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 BRIEF_CHARACTERS = 300
+COLUMNS = 72  # Of printed text, in a window 1024 pixels wide.
 _ANSI_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 _FOLDERS = re.compile(r"""(?<![^\s"'(])(?:[A-Za-z]:)?(?:[/\\][^\s/\\"']+)+[/\\](?=\w)""")
@@ -43,6 +44,6 @@ def fails(expected: type[Exception], fragment: str = "") -> Iterator[None]:
             raise AssertionError(
                 f"Expected an error that says {fragment!r}, but got {brief(error)}"
             ) from error
-        print(textwrap.fill(brief(error, fragment), 100, break_on_hyphens=False, break_long_words=False))
+        print(textwrap.fill(brief(error, fragment), COLUMNS, break_on_hyphens=False, break_long_words=False))
     else:
         raise AssertionError(f"Expected {expected.__name__}, but the block ran without an error.")

@@ -1,5 +1,6 @@
 """How an exercise is written down: one solution, from which the stub and the wrong answers are derived."""
 
+import ast
 import dis
 import inspect
 import itertools
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from labkit.runtime.numba_internals import python_function
+from labkit.runtime import python_function
 
 # Called as check(answer, specification); raises WrongAnswer.
 Check = Callable[[Any, Callable[..., Any]], None]
@@ -30,12 +31,9 @@ class WrongAnswer(AssertionError):
 
 
 @dataclass(frozen=True)
-class Wrong:
-    """A plausible mistake: the solution with `old` replaced by `new`. The check must say `complaint`."""
-
+class _Edit:
     old: str | tuple[str, ...]
     new: str | tuple[str, ...]
-    complaint: str
 
     def apply(self, source: str) -> str:
         olds, news = ((text,) if isinstance(text, str) else text for text in (self.old, self.new))
@@ -48,9 +46,25 @@ class Wrong:
         return source
 
 
+@dataclass(frozen=True)
+class Right(_Edit):
+    """Another right answer: the solution with `old` replaced by `new`. The check must accept it."""
+
+
+@dataclass(frozen=True)
+class Wrong(_Edit):
+    """A plausible mistake: the solution with `old` replaced by `new`. The check must say `complaint`."""
+
+    complaint: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One exercise. `solution` is a function, kernel or class, or a tuple of them with the answer last."""
+    """One exercise. `solution` is a function, kernel or class, or a tuple of them with the answer last.
+
+    The learner starts from the solution less its marked lines or, if there is one, with the mistake `given`.
+    `formerly` is the name that the exercise had in an earlier release, which still finds it.
+    """
 
     name: str
     solution: Any
@@ -58,10 +72,13 @@ class Task:
     check: Check
     hints: Sequence[str]
     wrong: Sequence[Wrong]
+    right: Sequence[Right] = ()
+    given: Wrong | None = None
+    formerly: str | None = None
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"\d\d(-[a-z0-9]+)+", self.name):
-            raise ValueError(f'name must look like "01-lookup", but it is {self.name!r}.')
+        if not re.fullmatch(r"[\dp]\d(-[a-z0-9]+)+", self.name):
+            raise ValueError(f'name must look like "01-lookup" or "p1-blur", but it is {self.name!r}.')
 
     @property
     def parts(self) -> tuple[Any, ...]:
@@ -73,11 +90,11 @@ class Task:
 
     @property
     def stub_source(self) -> str:
-        return self._source(rf"\1{GAP}\n")
+        return self.given.apply(self.solution_source) if self.given else self._source(rf"\1{GAP}\n")
 
     def _source(self, marked_becomes: str) -> str:
         source, count = _MARKED.subn(marked_becomes, "\n\n".join(map(source_of, self.parts)))
-        if not count or re.search("# (begin|end) solution", source):
+        if not (count or self.given) or re.search("# (begin|end) solution", source):
             raise ValueError(f'{self.name} needs pairs of "# begin solution" and "# end solution" lines.')
         return source.rstrip()
 
@@ -97,6 +114,10 @@ class Task:
         for function, part in itertools.product(functions[:], self.parts[:-1]):
             functions += functions_in(function.__globals__.get(_plain(part).__name__))
         return next((function.__qualname__ for function in functions if _has_gap(function.__code__)), None)
+
+    def is_as_given(self, answer: Any) -> bool:
+        """Whether the answer is still the faulty code that the learner was given."""
+        return bool(self.given) and _syntax(answer) == _syntax(self.answer_from(self.stub_source))
 
 
 def _plain(definition: Any) -> Any:
@@ -122,3 +143,11 @@ def _has_gap(code: CodeType) -> bool:
     return any(
         _has_gap(value) if isinstance(value, CodeType) else value == GAP_MESSAGE for value in constants
     )
+
+
+def _syntax(answer: Any) -> list[str]:
+    """An answer's source, less comments and layout."""
+    try:
+        return [ast.dump(ast.parse(source_of(function))) for function in functions_in(answer)]
+    except (OSError, SyntaxError):  # Typed at a prompt, or a lambda in the middle of a statement.
+        return []

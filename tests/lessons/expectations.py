@@ -11,14 +11,18 @@ from labkit.lessons.solving import stub_cells
 from labkit.lessons.task import WrongAnswer
 
 
-def assert_solution_passes(task, capsys):
-    Exercise(task).check(task.answer_from(task.solution_source))
+def assert_solution_passes(task, capsys, right=None):
+    source = right.apply(task.solution_source) if right else task.solution_source
+    Exercise(task).check(task.answer_from(source))
     assert capsys.readouterr().out.endswith(f"{task.name}: passed.\n")
 
 
 def assert_stub_is_not_attempted(task, capsys):
     Exercise(task).check(task.answer_from(task.stub_source))
-    assert capsys.readouterr().out.startswith(f"{task.name}: not attempted.")
+    text = capsys.readouterr().out
+    assert (
+        f"{task.name}: not attempted." in text and (task.given.complaint if task.given else "raise") in text
+    )
 
 
 def assert_rejected(task, wrong):

@@ -5,7 +5,7 @@ from numba import cuda
 
 import labkit
 from labkit.lessons.checks import EMPTY, ZEROS, all_of, audit_check, function_check, kernel_check
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.task import Right, Task, Wrong
 
 
 @cuda.jit(device=True)
@@ -103,6 +103,8 @@ TASKS = [
     ),
     Task(
         name="99-totals",
+        formerly="97-sums",
+        right=[Right("cuda.atomic.add(count, 0, 1)", "cuda.atomic.sub(count, 0, -1)")],
         solution=totals_kernel,
         specification=totals,
         check=kernel_check(totals_launches),
@@ -122,8 +124,13 @@ TASKS = [
         wrong=[
             Wrong("2 * x * grad", "2 * x", "Wrong values in the gradient of x"),
             Wrong("2 * x * grad", "None", "No gradient reaches x"),
-            Wrong("2 * x * grad", "2 * x @ grad", "return 2 * x @ grad\nInput: x=float32 (3, 5)"),
-            Wrong("launch_square(x)", "launch_square(x).double()", "but it is float64 (3, 5)"),
+            Wrong(
+                "2 * x * grad", "2 * x @ grad", "The values are right, but backward fails: RuntimeError: mat1"
+            ),
+            Wrong(
+                "2 * x * grad", "2 * x * grd", "of its cell:\n    return 2 * x * grd\nInput: x=float32 (3, 5)"
+            ),
+            Wrong("launch_square(x)", "launch_square(x).double()", "has dtype float64 instead of float32"),
             Wrong("Square.apply(x)", "torch.stack([Square.apply(row) for row in x])", "took 3 launches"),
             Wrong("in_dims[0]", "0", "labkit.check fails at"),
         ],

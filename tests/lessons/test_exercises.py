@@ -1,6 +1,7 @@
 import dataclasses
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import nbformat
@@ -8,9 +9,11 @@ import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook
 
-from labkit.lessons import exercise, solved, tasks
+from labkit.lessons import exercise, progress, solved, tasks
+from labkit.lessons.checks import function_check
 from labkit.lessons.exercises import Exercise
 from labkit.lessons.task import GAP, Wrong, WrongAnswer
+from labkit.runtime import InvalidKernelWarning
 from tests.lessons import expectations, sample_tasks
 from tests.lessons.sample_tasks import TASKS
 
@@ -40,11 +43,17 @@ def test_the_stub_is_not_attempted(task, capsys):
     expectations.assert_stub_is_not_attempted(task, capsys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "wrong"), [pytest.param(t, w, id=w.complaint[:24]) for t in TASKS for w in t.wrong]
 )
 def test_the_wrong_answer_is_rejected(task, wrong):
     expectations.assert_rejected(task, wrong)
+
+
+@pytest.mark.slow
+def test_another_right_answer_passes(capsys):
+    expectations.assert_solution_passes(TOTALS, capsys, *TOTALS.right)
 
 
 def test_stub_and_solution_come_from_one_source():
@@ -57,7 +66,7 @@ def test_stub_and_solution_come_from_one_source():
 def test_a_half_finished_answer_names_the_gap_but_one_after_a_return_is_harmless(capsys):
     source = FUNCTION.stub_source.replace(GAP, f"return 2 * x * grad\n        {GAP}", 1)
     Exercise(FUNCTION).check(FUNCTION.answer_from(source).apply)
-    assert "not attempted. In Square.vmap" in capsys.readouterr().out
+    assert "not attempted. Replace the `raise` in Square.vmap" in capsys.readouterr().out
 
 
 def test_an_earlier_stub_that_the_answer_calls_is_not_attempted_either(capsys):
@@ -65,7 +74,7 @@ def test_an_earlier_stub_that_the_answer_calls_is_not_attempted_either(capsys):
         raise NotImplementedError("your code here")
 
     Exercise(FUNCTION).check(lambda x: earlier(x))
-    assert "not attempted. In earlier" in capsys.readouterr().out
+    assert "not attempted. Replace the `raise` in earlier" in capsys.readouterr().out
 
 
 def test_a_complaint_is_the_same_every_time_and_has_no_chained_traceback():
@@ -87,6 +96,64 @@ def test_hints_step_and_the_specification_shows_and_runs(lesson_99, capsys):
     for name in ("99-typo", "98-square", 7):
         with pytest.raises(ValueError, match="Choose from.*99-totals"):
             exercise(name)
+
+
+def test_the_helpers_can_take_the_place_of_check_with_the_answer_left_in(lesson_99, capsys):
+    square = exercise("99-square")
+    square.hint(sample_tasks.square_kernel)
+    assert "Hint 1 of 2" in capsys.readouterr().out
+    assert square.specification(sample_tasks.square_kernel)(3) == 9
+    assert square.solution(sample_tasks.square_kernel).source == SQUARE.solution_source
+
+
+def test_a_former_name_finds_the_exercise_and_is_the_one_printed(lesson_99, capsys):
+    exercise("97-sums").check(TOTALS.answer_from(TOTALS.stub_source))
+    assert capsys.readouterr().out.startswith("97-sums: not attempted.")
+
+
+def plain_task(**changes):
+    check = function_check(sample_tasks.matrices)
+    return dataclasses.replace(FUNCTION, **{"solution": sample_tasks.square, "check": check, **changes})
+
+
+def test_faulty_code_counts_as_attempted_only_once_it_has_changed(capsys):
+    task = plain_task(given=Wrong("**2", "**3", "Wrong values"))
+    assert task.stub_source == "def square(x):\n    return x**3"
+    Exercise(task).check(task.answer_from(task.stub_source + "  # Hmm."))
+    assert "not attempted. As given, it fails like this.\nWrong values" in capsys.readouterr().out
+    expectations.assert_rejected(task, Wrong("**2", "**4", "not yet. Wrong values"))
+    expectations.assert_solution_passes(task, capsys)
+
+
+def test_the_parts_of_a_result_go_by_their_names():
+    check = function_check(sample_tasks.matrices, names=["the value", "the gradient of x"])
+    task = plain_task(check=check, specification=lambda x: (x, 2 * x))
+    with pytest.raises(WrongAnswer, match="Wrong values in the gradient of x: 15 of 15"):
+        Exercise(task).check(lambda x: (x, 3 * x))
+
+
+def test_what_a_gpu_would_reject_is_not_a_pass():
+    def answer(x):
+        warnings.warn("A GPU rejects np.exp.", InvalidKernelWarning, stacklevel=1)
+        return x**2
+
+    with pytest.raises(WrongAnswer, match="A GPU rejects np.exp"):
+        Exercise(plain_task()).check(answer)
+
+
+def test_progress_shows_the_last_verdict_of_each(lesson_99, capsys):
+    exercise("99-square").task = plain_task()
+    exercise("99-square").check(torch.square)
+    pytest.raises(WrongAnswer, exercise("99-function").check, torch.abs)
+    progress("99")
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "Solved 1 of 3 since the kernel started.",
+        "[x] 99-square    passed",
+        "[ ] 99-totals    not attempted",
+        "[ ] 99-function  not yet",
+    ]
+    with pytest.raises(ValueError, match="prefix must be one of"):
+        progress("p99")
 
 
 def test_an_authors_mistakes_are_caught():

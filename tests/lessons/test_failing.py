@@ -9,7 +9,7 @@ def test_the_real_error_is_printed(capsys):
     with fails(RuntimeError, "calling .item()"):
         torch.vmap(lambda label: [1, 2][label])(torch.tensor([0, 1]))
     text = capsys.readouterr().out
-    assert text.startswith("RuntimeError: vmap: It looks like") and len(text.splitlines()) <= 4
+    assert text.startswith("RuntimeError: vmap: It looks like") and len(text.splitlines()) <= 5
 
 
 def test_any_other_outcome_raises():
