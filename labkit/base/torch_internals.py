@@ -3,6 +3,7 @@
 A name that the installed torch lacks raises when it is used, so it fails only the features that need it.
 """
 
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -92,6 +93,42 @@ _record_operations = _private("torch.autograd._enable_record_function")
 FakeTensorMode = _private("torch._subclasses.fake_tensor.FakeTensorMode")
 TorchDispatchMode = _private("torch.utils._python_dispatch.TorchDispatchMode")
 _OP_TYPES = _private("torch._ops.OpOverload"), _private("torch._ops.OpOverloadPacket")
+
+# What labkit.op needs to know about a call.
+current_level = _private("torch._C._functorch.maybe_current_level")
+share_storage = _private("torch._C._is_alias_of")
+autocast_is_on = _private("torch._C._is_any_autocast_enabled")
+below_autograd = _private("torch._C._AutoDispatchBelowAutograd")
+forward_mode_enabled = _private("torch.autograd.forward_ad._set_fwd_grad_enabled")
+transforms_are_on = _private("torch._C._are_functorch_transforms_active")
+_dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
+_jit_is_tracing = _private("torch._C._is_tracing")
+_dispatch_keys = _private("torch._C._dispatch_keys")
+
+# The older vmap, behind jacobian(vectorize=True).
+is_legacy_batched = _private("torch._C._functorch.is_legacy_batchedtensor")
+add_legacy_batch_dim = _private("torch._add_batch_dim")  # (tensor, dim, level)
+remove_legacy_batch_dim = _private("torch._remove_batch_dim")  # (tensor, level, batch size, dim)
+
+
+@functools.cache
+def _special_keys() -> int:
+    """The bits of every dispatch key that a plain tensor on the CPU or a CUDA device lacks."""
+    plain = torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView)
+    for name in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"):
+        plain = plain.add(getattr(torch.DispatchKey, name))
+    return ~plain.raw_repr()
+
+
+def dispatcher_can_be_skipped(values: Sequence[Any]) -> bool:
+    """Whether nothing traces or profiles, and every tensor among `values` is a plain one."""
+    if _dispatch_modes() or profiler_is_on() or _jit_is_tracing():
+        return False
+    special = _special_keys()
+    for value in values:
+        if isinstance(value, Tensor) and _dispatch_keys(value).raw_repr() & special:
+            return False
+    return True
 
 
 class Transform(NamedTuple):

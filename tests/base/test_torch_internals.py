@@ -113,3 +113,39 @@ def test_a_missing_name_fails_only_its_own_use(monkeypatch):
         names["is_batched"](torch.ones(1))
     with pytest.raises(RuntimeError, match="TorchDispatchMode"):
         names["OpCounter"]()
+
+
+def test_only_plain_tensors_skip_the_dispatcher():
+    plain = torch.ones(2, dtype=torch.complex64)
+    with torch.inference_mode():
+        inferred = torch.ones(2)
+    assert internals.dispatcher_can_be_skipped([plain, torch.nn.Parameter(plain), inferred, 2.0])
+    for special in (
+        plain.conj(),
+        plain.to("meta"),
+        plain.to_sparse(),
+        internals.add_legacy_batch_dim(plain, 0, 1),
+    ):
+        assert not internals.dispatcher_can_be_skipped([special])
+    with internals.FakeTensorMode():
+        assert not internals.dispatcher_can_be_skipped([])
+
+
+def test_the_older_vmap():
+    rows = internals.add_legacy_batch_dim(torch.ones(2, 3), 1, 1)
+    assert internals.is_legacy_batched(rows) and rows.shape == (2,)
+    assert internals.remove_legacy_batch_dim(rows, 1, 1, 0).shape == (3, 2)
+    assert internals.remove_legacy_batch_dim(torch.ones(2), 1, 1, 0).shape == (1, 2)
+
+
+def test_what_an_op_asks_about_a_call():
+    x = torch.ones(3)
+    assert internals.share_storage(x, x[1:].detach()) and not internals.share_storage(x, x.clone())
+    assert not internals.autocast_is_on() and not internals.transforms_are_on()
+    with torch.autocast("cpu"):
+        assert internals.autocast_is_on()
+    assert vmap(lambda t: t * internals.current_level() * internals.transforms_are_on())(x).tolist() == [
+        1,
+        1,
+        1,
+    ]

@@ -1,0 +1,78 @@
+"""Under `grad(vmap)`, one gradient for a large shared input, not one for each sample.
+
+A backward is written for one sample. But where it gets a gradient from an op whose kernel only adds to it
+atomically, and returns that untouched, all samples can add into the same array.
+"""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor
+
+from labkit.base import torch_internals as internals
+from labkit.wiring.batch import Batch
+from labkit.wiring.execution import Call
+from labkit.wiring.samples import Samples
+
+# Below this many elements in all, private copies are cheap, and their atomics collide less.
+WORTH_SUMMING = 2**16
+
+
+class Sum:
+    """A gradient that is already summed over samples. It is no tensor, so computing with it raises."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Summing:
+    """One attempt at a backward in which ops return a `Sum` wherever they can."""
+
+    def __init__(self, samples: Samples, inputs: Sequence[Any], needs: Sequence[bool]) -> None:
+        self.samples, self.made_a_sum = samples, False
+        batch = samples.batch
+        self.inputs = [
+            (batch.sample_shape(value), needed, self._shared_levels(value))
+            for value, needed in zip(inputs, needs, strict=True)
+            if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+        ]
+
+    def _shared_levels(self, tensor: Tensor) -> int:
+        sizes = reversed(tensor.shape[: self.samples.batch.levels])
+        return sum(1 << bit for bit, size in enumerate(sizes) if size == 1)
+
+    def _levels_to_sum(self, start: Tensor) -> int:
+        """Which input this is the gradient of is not known yet, so it must suit all of its shape."""
+        if start.numel() * self.samples.batch.size < WORTH_SUMMING:
+            return 0
+        alike = [(needed, shared) for shape, needed, shared in self.inputs if shape == start.shape]
+        levels = 0
+        for _, shared in alike:
+            levels |= shared
+        for needed, shared in alike:
+            levels &= shared if needed else -1
+        return levels
+
+    def call(self, call: Call, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        op, samples = call.op, self.samples
+        only_adds = [uses.only_adds for uses in op.uses.values()][len(inputs) :]
+        if not any(only_adds) or op.rules.reads_outputs or internals.current_level() != samples.levels[-1]:
+            return op.apply(call, inputs)
+        starts = op.starting_outputs(inputs)
+        summed = tuple(
+            self._levels_to_sum(t) if adds else 0 for adds, t in zip(only_adds, starts, strict=True)
+        )
+        del starts
+        shown = samples.show(inputs)
+        # A launch sums over the samples that its inputs show it, so they must show them all.
+        if not any(summed) or Batch(samples.batch.levels, shown).shape != samples.batch.shape:
+            return op.apply(call, inputs)
+        self.made_a_sum = True
+        outputs = op.apply(call._replace(levels=samples.batch.levels, summed=summed), shown)
+        return tuple(
+            Sum(t) if bits else samples.hide([t])[0] for t, bits in zip(outputs, summed, strict=True)
+        )
+
+
+attempt: ContextVar[Summing | None] = ContextVar("labkit_summing", default=None)
