@@ -14,6 +14,7 @@ from labkit.cli.kernelspec import KERNEL_NAME, this_interpreter_as_kernel
 from labkit.cli.shipped import (
     copy_lessons,
     create,
+    differs,
     lessons_folder,
     shipped_files,
     unwritable,
@@ -33,6 +34,7 @@ class Destination:
             self._digests = dict(json.loads(self._manifest.read_bytes()))
         except (OSError, ValueError, TypeError):
             self._digests = {}
+        self._current: set[str] = set()
 
     def is_ours(self, name: Path) -> bool:
         path = self.folder / name
@@ -41,8 +43,29 @@ class Destination:
         except OSError:
             return False
 
+    def has_outputs(self, name: Path) -> bool:
+        if not self.is_ours(name):
+            return False
+        return any(cell.get("outputs") for cell in json.loads((self.folder / name).read_bytes())["cells"])
+
+    def keep_outputs(self, name: Path, content: bytes) -> None:
+        """Leave an executed notebook, which took minutes to make, in place of `content`."""
+        path = self.folder / name
+        self._current.add(name.as_posix())
+        advice = " The lesson has changed since: --execute renews it." * differs(path, content)
+        print(f"Kept  {path}: it has the outputs of an earlier --execute.{advice}")
+
+    def left_over(self) -> list[Path]:
+        """The files that an earlier export wrote, and this one has no use for."""
+        return [
+            path
+            for name in self._digests
+            if name not in self._current and (path := self.folder / name).exists()
+        ]
+
     def write(self, name: Path, content: bytes) -> None:
         path = self.folder / name
+        self._current.add(name.as_posix())
         try:
             if self.is_ours(name):
                 path.unlink()
@@ -74,20 +97,24 @@ def main(argv: Sequence[str]) -> int:
 
     import nbformat
 
-    from labkit.cli.slides import slides_html
+    from labkit.cli.slides import SUFFIX, slides_html
     from labkit.lessons import solved
 
     destination = Destination(writable_folder(options.folder))
     for name, content in shipped_files().items():
         if name.suffix == ".ipynb":
             lesson = lessons_folder() / name
-            destination.write("slides" / name.with_suffix(".slides.html"), slides_html(lesson).encode())
+            destination.write("slides" / name.with_suffix(SUFFIX), slides_html(lesson).encode())
             notebook = solved(lesson)
             if options.execute:
                 _execute(notebook, name)
             content = (nbformat.writes(notebook) + "\n").encode()
+            if not options.execute and destination.has_outputs("solved" / name):
+                destination.keep_outputs("solved" / name, content)
+                continue
         destination.write("solved" / name, content)
-    print("The slides load reveal.js and MathJax from the internet when they are opened.")
+    for path in destination.left_over():
+        print(f"Old   {path}: it is from an earlier release, and no longer part of the course.")
     return 0
 
 

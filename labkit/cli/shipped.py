@@ -5,9 +5,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from labkit import __version__
 from labkit.cli.errors import CommandError
 
 PACKAGE = Path(__file__).resolve().parents[1]
+# Says which release a folder's lessons came from. The first release wrote none.
+RELEASE_FILE = ".labkit-release"
+_ONLY_IN_THE_FIRST_RELEASE = ("06_half_precision.ipynb", "07_capstone.ipynb")
 
 
 def lessons_folder() -> Path:
@@ -74,17 +78,28 @@ class Copies:
     different: list[Path] = field(default_factory=list)
 
 
+def holds_another_release(folder: Path) -> bool:
+    try:
+        return (folder / RELEASE_FILE).read_bytes().strip() != __version__.encode()
+    except OSError:
+        shipped = shipped_files()
+    if any((folder / name).exists() for name in _ONLY_IN_THE_FIRST_RELEASE if Path(name) not in shipped):
+        return True
+    return any((folder / name).is_file() and differs(folder / name, each) for name, each in shipped.items())
+
+
 def copy_lessons(folder: Path) -> Copies:
     copies = Copies()
     for name, content in shipped_files().items():
         if create(folder / name, content):
             copies.new.append(name)
-        elif _differs(folder / name, content):
+        elif differs(folder / name, content):
             copies.different.append(name)
+    create(folder / RELEASE_FILE, f"{__version__}\n".encode())
     return copies
 
 
-def _differs(path: Path, shipped: bytes) -> bool:
+def differs(path: Path, shipped: bytes) -> bool:
     """Running a notebook changes its file, so only the text of its cells counts."""
 
     def text(notebook: bytes) -> list[str]:

@@ -1,67 +1,120 @@
-"""A lesson as reveal.js slides."""
+"""A notebook as slides: one HTML file that needs no network.
 
-import copy
+This module turns the cells into a flat run of blocks. slides.html deals them onto slides in the browser,
+which is the only place where their heights are known.
+"""
+
+import base64
+import html
+import io
+import mimetypes
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from string import Template
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+import mistune
 import nbformat
-from nbconvert import SlidesExporter
+from matplotlib.mathtext import math_to_image
+from nbconvert.filters import strip_ansi
+from PIL import Image
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
 
-_FENCE = re.compile(r" {0,3}(`{3,}|~{3,})")
-_HEIGHT = 960
-# nbconvert's own scrolling ignores the slides' scale, and hides plots on a small screen.
-_SCROLLING = f"<style>.reveal section > section {{ max-height: {_HEIGHT}px; overflow-y: auto; }}</style>"
-
-
-def _sections(markdown: str) -> list[str]:
-    """The text, cut before each `##` heading that is outside a code block."""
-    sections, fence = [""], ""
-    for line in markdown.splitlines(keepends=True):
-        if match := _FENCE.match(line):
-            fence = match[1] if not fence else "" if match[1].startswith(fence) else fence
-        elif not fence and line.startswith("## "):
-            sections.append("")
-        sections[-1] += line
-    return [section for section in sections if section.strip()]
+SUFFIX = ".slides.html"
+# A longer cell is cut between its definitions, so that it need not shrink to fit one slide.
+CODE_LINES = 24
+# Slides are wider than a notebook's column, and are read from further away.
+PICTURE_SCALE = 1.4
+# Formulas are drawn at 10 points, so an em is 40 pixels.
+FORMULA_DOTS_PER_INCH = 288
 
 
-def cut_into_slides(notebook: Any) -> Any:
-    """A copy with a slide at each `##` heading, and a sub-slide for each step within it.
+def _image(kind: str, content: str, attributes: str) -> str:
+    return f'<img src="data:{kind};base64,{content}" {attributes}>'
 
-    A step is a piece of prose and the code cell after it, which is about what a screen holds.
-    """
-    deck = copy.deepcopy(notebook)
-    cells, deck.cells = deck.cells, []
-    for cell in cells:
-        pieces = [cell]
+
+def _code(source: str) -> str:
+    return highlight(source, PythonLexer(), HtmlFormatter(cssclass="code"))
+
+
+def _formula(tex: str) -> str:
+    file = io.BytesIO()
+    try:
+        depth = math_to_image(f"${' '.join(tex.split())}$", file, dpi=FORMULA_DOTS_PER_INCH, format="png")
+    except ValueError:  # matplotlib knows only part of TeX.
+        return f"<code>{html.escape(tex)}</code>"
+    style = f"height: {Image.open(file).height / 40}em; vertical-align: {-depth / 10}em"
+    return _image(
+        "image/png", base64.b64encode(file.getvalue()).decode(), f'alt="{html.escape(tex)}" style="{style}"'
+    )
+
+
+class _Prose(mistune.HTMLRenderer):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(escape=False)
+        self._folder = folder
+
+    def link(self, text: str, url: str, title: str | None = None) -> str:
+        """Other notebooks become their slides. Other files are not exported, so only the text stays."""
+        parts = urlsplit(url)
+        if parts.scheme:
+            return super().link(text, url, title)
+        if parts.path.endswith(".ipynb") and (self._folder / unquote(parts.path)).is_file():
+            return super().link(text, parts.path.removesuffix(".ipynb") + SUFFIX, title)
+        return text
+
+    def image(self, text: str, url: str, title: str | None = None) -> str:
+        if not (file := self._folder / unquote(url)).is_file():
+            return super().image(text, url, title)
+        kind, content = mimetypes.guess_type(file)[0] or "", base64.b64encode(file.read_bytes()).decode()
+        return _image(kind, content, f'alt="{html.escape(text)}"')
+
+    def block_code(self, code: str, info: str | None = None) -> str:
+        return _code(code) if info == "python" else super().block_code(code, info)
+
+    def inline_math(self, text: str) -> str:
+        return _formula(text)
+
+    def block_math(self, text: str) -> str:
+        return f'<p style="text-align: center">{_formula(text)}</p>'
+
+
+def _output(output: Any, prose: mistune.Markdown) -> str:
+    data = output.get("data", {})
+    if "image/png" in data:
+        width = output.metadata.get("image/png", {}).get("width")
+        size = f' width="{round(width * PICTURE_SCALE)}"' if width else ""
+        return _image(
+            "image/png", data["image/png"], f'alt="{html.escape(data.get("text/plain", ""))}"{size}'
+        )
+    if markup := data.get("text/html") or data.get("image/svg+xml"):
+        return markup
+    if "text/markdown" in data:
+        return str(prose(data["text/markdown"]))
+    text = output.get("text") or data.get("text/plain") or "\n".join(output.get("traceback", ()))
+    return f"<pre>{html.escape(strip_ansi(text).rstrip())}</pre>" if text.strip() else ""
+
+
+def _blocks(notebook: Any, prose: mistune.Markdown) -> Iterator[str]:
+    for cell in notebook.cells:
         if cell.cell_type == "markdown":
-            extras = {"attachments": cell.attachments} if "attachments" in cell else {}
-            pieces = [nbformat.v4.new_markdown_cell(text, **extras) for text in _sections(cell.source)]
-        for index, piece in enumerate(pieces):
-            if not deck.cells or (piece.cell_type == "markdown" and piece.source.startswith("## ")):
-                kind = "slide"
-            else:
-                kind = "subslide" if deck.cells[-1].cell_type == "code" else "-"
-            piece.metadata["slideshow"] = {"slide_type": kind}
-            # A random id would make every export differ from the last.
-            piece["id"] = f"cell-{len(deck.cells)}-{index}"
-            deck.cells.append(piece)
-    deck.nbformat_minor = max(deck.nbformat_minor, 5)  # The first version with cell ids.
-    return deck
+            yield str(prose(cell.source))
+        elif cell.cell_type == "code" and cell.source.strip():
+            is_long = cell.source.count("\n") >= CODE_LINES
+            yield from map(_code, re.split(r"\n\n\n(?=\S)", cell.source) if is_long else [cell.source])
+            outputs = (_output(output, prose) for output in cell.outputs)
+            yield from (f'<div class="output">{each}</div>' for each in outputs if each)
 
 
 def slides_html(path: Path) -> str:
-    """The lesson with its saved outputs and its exercises unsolved. Pictures are embedded."""
-    exporter = SlidesExporter(
-        reveal_width="1280",  # Room for 110 columns of code.
-        reveal_height=str(_HEIGHT),
-        reveal_number="c/t",
-        reveal_transition="none",
-        embed_images=True,
-        exclude_input_prompt=True,
-        exclude_output_prompt=True,
+    """The notebook with its saved outputs and its exercises unsolved."""
+    prose = mistune.create_markdown(renderer=_Prose(path.parent), plugins=["table", "math", "strikethrough"])
+    return Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
+        title=html.escape(path.stem),
+        code_style=HtmlFormatter().get_style_defs(".code"),
+        blocks="\n".join(_blocks(nbformat.read(path, as_version=4), prose)),
     )
-    deck = cut_into_slides(nbformat.read(path, as_version=4))
-    resources = {"metadata": {"name": path.stem, "path": str(path.parent)}}
-    return exporter.from_notebook_node(deck, resources)[0].replace("</head>", f"{_SCROLLING}</head>", 1)

@@ -7,11 +7,20 @@ import sqlite3
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from labkit import __version__
 from labkit.cli.errors import CommandError
 from labkit.cli.kernelspec import this_interpreter_as_kernel
-from labkit.cli.shipped import copy_lessons, lessons_folder, writable_folder
+from labkit.cli.shipped import copy_lessons, create, holds_another_release, lessons_folder, writable_folder
 
 _FOLDER_OPTIONS = ("notebook-dir", "notebook_dir", "root_dir")
+UPGRADE_NOTE_NAME = "00_READ_ME_these_lessons_are_older.md"
+UPGRADE_NOTE = """# These lessons are from an earlier release
+
+The current course is in the folder `lessons-VERSION` beside this file. If there are several, take the highest
+version. `labkit start` opens it.
+
+The notebooks here are as you left them, and they still run.
+"""
 
 
 def main(argv: Sequence[str]) -> int:
@@ -31,10 +40,10 @@ def main(argv: Sequence[str]) -> int:
     flags = {name for key in LabApp.flags for name in ([key] if isinstance(key, str) else key)}
     name, options = split_arguments(others, flags)
     folder = writable_folder(name)
-    _copy_and_report(folder)
+    current = _copy_and_report(folder)
     if not own.copy_only:
         with this_interpreter_as_kernel():
-            LabApp.launch_instance(lab_arguments(folder, options))
+            LabApp.launch_instance(lab_arguments(folder, current, options))
     return 0
 
 
@@ -58,12 +67,12 @@ def _option_name(option: str) -> str:
     return option.partition("=")[0].lstrip("-").rpartition(".")[2]
 
 
-def lab_arguments(folder: Path, options: Sequence[str]) -> list[str]:
+def lab_arguments(folder: Path, current: Path, options: Sequence[str]) -> list[str]:
     given = {_option_name(option).replace("-", "_") for option in options if option.startswith("-")}
     arguments = [f"--ServerApp.root_dir={folder}"]
     if "default_url" not in given:
-        first = min(lessons_folder().glob("*.ipynb"))
-        arguments.append(f"--LabApp.default_url=/lab/tree/{first.name}")
+        first = current.relative_to(folder) / min(lessons_folder().glob("*.ipynb")).name
+        arguments.append(f"--LabApp.default_url=/lab/tree/{first.as_posix()}")
     # Containers and cloud machines often have no other user. The server still wants its token.
     if "allow_root" not in given and hasattr(os, "geteuid") and os.geteuid() == 0:
         print("You are root, so JupyterLab gets --allow-root.", flush=True)
@@ -71,14 +80,20 @@ def lab_arguments(folder: Path, options: Sequence[str]) -> list[str]:
     return [*arguments, *options]
 
 
-def _copy_and_report(folder: Path) -> None:
+def _copy_and_report(folder: Path) -> Path:
+    """Returns the folder of the current lessons. Each release has its own, for its links' sake."""
+    if holds_another_release(folder):
+        print(f"{folder} has notebooks from another release. They are untouched, and still run.", flush=True)
+        create(folder / UPGRADE_NOTE_NAME, UPGRADE_NOTE.encode())
+        folder /= f"lessons-{__version__}"
     copies = copy_lessons(folder)
     _trust([folder / name for name in copies.new if name.suffix == ".ipynb"])
-    print(f"The lessons are in {folder} ({len(copies.new)} new).", flush=True)
+    print(f"The current lessons are in {folder} ({len(copies.new)} new).", flush=True)
     for name in copies.different:
         print(f"Kept your {name}, which differs from the shipped one.", flush=True)
     if copies.different:
         print("For a fresh copy, rename yours and run this again, or name another folder.", flush=True)
+    return folder
 
 
 def _trust(notebooks: Sequence[Path]) -> None:

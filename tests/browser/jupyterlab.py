@@ -126,7 +126,7 @@ def _shut_down(process):
 
 @contextmanager
 def open_browser(server, size=(1280, 1000)):
-    """A Playwright page whose requests go to `server` or nowhere."""
+    """A Playwright page whose requests go to `server` or nowhere. With no server, it opens files only."""
     from playwright.sync_api import sync_playwright
 
     arguments = [
@@ -141,7 +141,8 @@ def open_browser(server, size=(1280, 1000)):
         try:
             context = browser.new_context(viewport={"width": size[0], "height": size[1]})
             context.set_default_timeout(PATIENCE_SECONDS * 1000)
-            elsewhere = re.compile(f"^(?!(http|ws){re.escape(server.url.removeprefix('http'))})")
+            allowed = f"(http|ws){re.escape(server.url.removeprefix('http'))}" if server else "file:"
+            elsewhere = re.compile(f"^(?!{allowed})")
             context.route(elsewhere, lambda route: route.abort())
             context.route_web_socket(elsewhere, lambda route: route.close())
             yield context.new_page()

@@ -1,11 +1,12 @@
+import re
 import sys
 
 import nbformat
 import pytest
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_output
 
 from labkit.cli import main, shipped
-from labkit.cli.slides import cut_into_slides
+from labkit.cli.slides import slides_html
 from labkit.lessons import exercise
 from labkit.lessons.solving import stub_cells
 
@@ -16,24 +17,23 @@ def add_cell(path, cell):
     nbformat.write(notebook, path)
 
 
-def test_slides_are_cut_at_headings_outside_code_blocks():
-    cells = [
-        new_markdown_cell("# Title\nIntro\n## One\n```python\n## a comment\n```\n### Detail\n## Two\nText"),
-        new_code_cell("## also a comment"),
-        new_markdown_cell("Next step"),
-        new_code_cell("1"),
-    ]
-    deck = cut_into_slides(new_notebook(cells=cells))
-    nbformat.validate(deck)
-    assert [(cell.source.splitlines()[0], cell.metadata.slideshow["slide_type"]) for cell in deck.cells] == [
-        ("# Title", "slide"),
-        ("## One", "slide"),
-        ("## Two", "slide"),
-        ("## also a comment", "-"),
-        ("Next step", "subslide"),
-        ("1", "-"),
-    ]
-    assert "".join(cell.source for cell in deck.cells) == "".join(cell.source for cell in cells)
+def test_slides_link_to_slides_and_embed_all_that_they_show(lessons):
+    text = (
+        "[next](01_next.ipynb#Part) [manual](../docs/ops.md) ![grid](pictures/grid.svg) $r^{-6}$ $\\nonsense$"
+    )
+    add_cell(lessons / "00_tour.ipynb", new_markdown_cell(text))
+    printed = new_output("stream", text="\x1b[31m<b>")
+    add_cell(lessons / "00_tour.ipynb", new_code_cell("1", outputs=[printed]))
+    slides = slides_html(lessons / "00_tour.ipynb")
+    assert re.findall(r'(?:href|src)="(?!data:)(.*?)"', slides) == ["01_next.slides.html"]
+    for part in (
+        "manual",
+        "data:image/svg+xml",
+        'alt="r^{-6}"',
+        "<code>\\nonsense</code>",
+        "<pre>&lt;b&gt;</pre>",
+    ):
+        assert part in slides
 
 
 def test_an_export_replaces_only_what_it_wrote(lessons, tmp_path, capsys):
@@ -53,11 +53,15 @@ def test_an_export_replaces_only_what_it_wrote(lessons, tmp_path, capsys):
     assert "Added later" in (out / "solved" / "01_next.ipynb").read_text()
     assert "Added later" in (out / "slides" / "01_next.slides.html").read_text(encoding="utf-8")
     assert (out / "solved" / "pictures" / "grid.svg").is_file()
-    assert said.count("Kept ") == 2 and "from the internet" in said
+    assert said.count("Kept ") == 2
+
+    (lessons / "01_next.ipynb").unlink()
+    assert main(["export"]) == 0
+    assert capsys.readouterr().out.count("no longer part of the course") == 2
 
 
 @pytest.mark.slow
-def test_execute_fills_in_outputs_and_names_a_lesson_that_fails(lessons, tmp_path, capsys):
+def test_execute_fills_in_outputs_that_last_and_names_a_lesson_that_fails(lessons, tmp_path, capsys):
     add_cell(lessons / "01_next.ipynb", new_code_cell("1 / 0"))
     assert main(["export", "out", "--execute"]) == 1
     tour = nbformat.read(tmp_path / "out" / "solved" / "00_tour.ipynb", 4)
@@ -65,6 +69,12 @@ def test_execute_fills_in_outputs_and_names_a_lesson_that_fails(lessons, tmp_pat
     complaint = capsys.readouterr().err
     assert "01_next.ipynb failed" in complaint and "ZeroDivisionError" in complaint
     assert not (tmp_path / "out" / "solved" / "01_next.ipynb").exists()
+
+    for changed in (False, True):
+        assert main(["export", "out"]) == 0
+        assert nbformat.read(tmp_path / "out" / "solved" / "00_tour.ipynb", 4) == tour
+        assert ("--execute renews it" in capsys.readouterr().out) == changed
+        add_cell(lessons / "00_tour.ipynb", new_markdown_cell("Added later"))
 
 
 @pytest.mark.slow

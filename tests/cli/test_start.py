@@ -11,7 +11,8 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyterlab.labapp import LabApp
 from nbformat.sign import NotebookNotary
 
-from labkit.cli import limits, main, shipped
+from labkit import __version__
+from labkit.cli import limits, main, shipped, start
 
 
 @pytest.fixture
@@ -28,7 +29,8 @@ def launches(monkeypatch):
 
 
 def contents(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+    paths = (path for path in folder.rglob("[!.]*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def test_it_copies_the_lessons_and_opens_the_first(lessons, launches, tmp_path):
@@ -61,6 +63,31 @@ def test_a_learners_files_are_kept_and_only_edits_are_reported(lessons, launches
     assert "00_tour" not in said
 
 
+@pytest.mark.parametrize(
+    "older",
+    [
+        {"01_next.ipynb": "my answers"},
+        {"06_half_precision.ipynb": "my answers"},
+        {shipped.RELEASE_FILE: "0.0.1", "notes.md": "mine"},
+    ],
+)
+def test_an_upgrade_leaves_the_old_lessons_and_opens_the_current(lessons, launches, tmp_path, capsys, older):
+    folder, current = tmp_path / "lessons", f"lessons-{__version__}"
+    folder.mkdir()
+    for name, text in older.items():
+        (folder / name).write_text(text)
+    for _ in range(2):
+        assert main(["start"]) == 0
+        assert {path.name for path in folder.iterdir()} == {*older, current, start.UPGRADE_NOTE_NAME}
+        assert {name: (folder / name).read_text() for name in older} == older
+        assert (
+            contents(folder / current).items() <= contents(lessons).items()
+            and len(contents(folder / current)) == 3
+        )
+        assert launches.pop().arguments[1] == f"--LabApp.default_url=/lab/tree/{current}/00_tour.ipynb"
+        assert f"The current lessons are in {folder.resolve() / current}" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe\x00", b"[1]", b'{"cells": [{}]}'])
 def test_a_damaged_notebook_is_kept_too(lessons, tmp_path, content):
     (tmp_path / "00_tour.ipynb").write_bytes(content)
@@ -82,6 +109,7 @@ def test_a_failed_write_leaves_no_half_lesson(tmp_path):
 
 
 def test_only_fresh_copies_are_trusted(lessons, tmp_path):
+    (tmp_path / shipped.RELEASE_FILE).write_text(__version__)
     theirs = nbformat.read(lessons / "01_next.ipynb", 4)
     theirs.cells[1].source = "from_a_stranger()"
     nbformat.write(theirs, tmp_path / "01_next.ipynb")

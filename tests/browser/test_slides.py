@@ -1,0 +1,72 @@
+"""Every shipped notebook's slides, in a browser with no network."""
+
+import nbformat
+import pytest
+
+from labkit.cli.shipped import lessons_folder
+from labkit.cli.slides import SUFFIX, slides_html
+from tests.browser.jupyterlab import open_browser
+
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
+NOTEBOOKS = sorted(lessons_folder().glob("*.ipynb"))
+
+# What lies outside the window or over the footer, on any slide.
+STRAYS = """() => [...document.querySelectorAll('.slide')].flatMap(slide => {
+    const floor = slide.querySelector('footer').getBoundingClientRect().top;
+    return [...slide.querySelectorAll('.content > *, img, svg, table, pre span')].filter(part => {
+        const box = part.getBoundingClientRect();
+        return box.top < 0 || box.left < 0 || box.bottom > floor || box.right > innerWidth;
+    }).map(part => slide.querySelector('footer').textContent + part.outerHTML.slice(0, 80));
+})"""
+BROKEN_WORDS = """() => [...document.querySelectorAll('.output pre')].flatMap(pre =>
+    [...pre.textContent.matchAll(/\\w+/g)].filter(word => {
+        const range = document.createRange();
+        range.setStart(pre.firstChild, word.index);
+        range.setEnd(pre.firstChild, word.index + word[0].length);
+        return new Set([...range.getClientRects()].map(box => box.top)).size > 1;
+    }).map(word => word[0]))"""
+
+
+@pytest.fixture(scope="module")
+def decks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slides")
+    for path in NOTEBOOKS:
+        (folder / (path.stem + SUFFIX)).write_text(slides_html(path), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def page():
+    with open_browser(None, size=(1280, 800)) as page:
+        yield page
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_folds_are_closed_and_everything_is_inside_its_slide(page, decks, path):
+    cells = nbformat.read(path, 4).cells
+    page.goto((decks / (path.stem + SUFFIX)).as_uri())
+    assert page.locator(".slide:visible").count() == 1
+
+    folds = sum(cell.source.count("<details") for cell in cells if cell.cell_type == "markdown")
+    assert page.locator(".content > details:not([open]):has(> summary + *)").count() == folds
+    pictures = sum(
+        "image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", ())
+    )
+    widths = page.eval_on_selector_all(".output > img", "all => all.map(each => each.naturalWidth)")
+    assert len(widths) == pictures and all(widths)
+    assert page.evaluate(STRAYS) == page.evaluate(BROKEN_WORDS) == []
+    page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
+    assert page.evaluate(STRAYS) == []
+
+    targets = page.eval_on_selector_all("[href], [src]", "all => all.map(each => each.href || each.src)")
+    local = {target for target in targets if not target.startswith(("data:", "https:"))}
+    assert local <= {deck.as_uri() for deck in decks.iterdir()}
+    assert page.locator("[src^=http], link[href^=http]").count() == 0
+
+
+def test_keys_turn_slides_and_a_reload_keeps_the_place(page, decks):
+    page.goto((decks / (NOTEBOOKS[1].stem + SUFFIX)).as_uri())
+    for key in ("Space", "ArrowRight", "PageDown", "ArrowLeft"):
+        page.keyboard.press(key)
+    page.reload()
+    assert page.locator(".slide:visible footer button + span").inner_text().startswith("3 / ")
