@@ -11,6 +11,7 @@ _HOMES = {
     "launch": "runtime",
     "count_launches": "runtime",
     "cpu_backend": "runtime",
+    "op": "wiring",
     "switch": "batching",
     "ragged_vmap": "batching",
     "chunked_vmap": "batching",

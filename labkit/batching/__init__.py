@@ -10,7 +10,6 @@ from labkit.batching.conversions import (
     offsets_from_lengths,
     to_jagged,
 )
-from labkit.batching.offsets import require_offsets, require_offsets_form
 from labkit.batching.ragged import ragged_vmap
 from labkit.batching.switch import switch
 
@@ -23,8 +22,6 @@ __all__ = [
     "offsets_from",
     "offsets_from_lengths",
     "ragged_vmap",
-    "require_offsets",
-    "require_offsets_form",
     "switch",
     "to_jagged",
 ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.batching.offsets import require_integer_vector, require_offsets, require_offsets_form
+from labkit.base.offsets import require_integer_vector, require_offsets, require_offsets_form
 from labkit.batching.validating import whole_number
 
 Function = TypeVar("Function", bound=Callable[..., Any])

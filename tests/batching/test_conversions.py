@@ -10,7 +10,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from labkit import batch_index_from, from_jagged, lengths_from, offsets_from, offsets_from_lengths, to_jagged
-from labkit.batching.offsets import require_offsets, require_offsets_form
+from labkit.base.offsets import require_offsets, require_offsets_form
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -11,17 +12,13 @@ import pytest
 import labkit
 
 ROOT = Path(__file__).parents[2]
-# A package may import from its own layer and from those after it.
-LAYERS = [
-    {"cli"},
-    {"widgets", "lessons", "bench"},
-    {"workloads"},
-    {"measuring", "checking", "inspecting"},
-    {"ops", "batching"},
-    {"runtime"},
-    {"base"},
+# A package may import from those before it.
+ORDER = [
+    *("base", "runtime", "derivatives", "wiring", "ops", "batching"),
+    *("inspecting", "checking", "measuring", "workloads", "bench", "widgets", "lessons", "cli"),
 ]
-DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
+# Collections of separate modules. The other packages say in __init__.py what may be used from outside.
+IMPORTED_BY_MODULE = {"base", "workloads"}
 DRAWING = {"matplotlib", "ipywidgets", "IPython"}
 
 
@@ -38,19 +35,35 @@ def imports(folder):
 
 
 def test_every_package_has_a_layer():
-    assert {path.parent.name for path in (ROOT / "labkit").glob("*/__init__.py")} == set(DEPTH)
+    assert {path.parent.name for path in (ROOT / "labkit").glob("*/__init__.py")} == set(ORDER)
 
 
-@pytest.mark.parametrize("package", sorted(DEPTH))
-def test_no_package_imports_from_above(package):
-    upward = []
+def taken_from_other_packages(package):
     for file, name in imports(ROOT / "labkit" / package):
-        if name[0] == "labkit" and len(name) > 1 and name[1] != "__version__":
-            if DEPTH[labkit._HOMES.get(name[1], name[1])] < DEPTH[package]:
-                upward.append((file, name))
-        elif name[0] in DRAWING and DEPTH[package] >= DEPTH["ops"]:
-            upward.append((file, name))
-    assert upward == []
+        if name[0] == "labkit" and len(name) > 1 and name[1] not in ("__version__", package):
+            yield file, labkit._HOMES.get(name[1], name[1]).partition(".")[0], name[2:]
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_imports_run_one_way(package):
+    taken = taken_from_other_packages(package)
+    assert [(file, home) for file, home, _ in taken if ORDER.index(home) > ORDER.index(package)] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ORDER)
+def test_no_package_imports_anothers_internals(package):
+    def is_exported(home, path):
+        if any(part.startswith("_") for part in path):
+            return False
+        return home in IMPORTED_BY_MODULE or not path or path[0] in import_module(f"labkit.{home}").__all__
+
+    assert [found for found in taken_from_other_packages(package) if not is_exported(*found[1:])] == []
+
+
+@pytest.mark.parametrize("package", ORDER[: ORDER.index("inspecting")])
+def test_the_lower_packages_draw_nothing(package):
+    assert [found for found in imports(ROOT / "labkit" / package) if found[1][0] in DRAWING] == []
 
 
 def test_kernels_are_plain_numba():
