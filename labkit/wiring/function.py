@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from labkit.base import torch_internals as internals
-from labkit.wiring import generated, summing
+from labkit.wiring import generated, second_order, summing
 from labkit.wiring.batch import Batch
 from labkit.wiring.execution import Call
 from labkit.wiring.library import dispatch
@@ -169,8 +169,10 @@ def _gradients(
     try:
         if rule:
             keywords = {"needs": needs} if rule.takes_needs else {}
-            returned = rule.function(*map(samples.hide, (inputs, outputs, grads)), **keywords)
-            found = rule.results(returned, names, "gradient")
+            hidden = [samples.hide(values) for values in (inputs, outputs, grads)]
+            with second_order.watching() as seen:
+                found = rule.results(rule.function(*hidden, **keywords), names, "gradient")
+            found = second_order.differentiable(op, *hidden[::2], found, seen)
         else:
             found = generated.backward(op, samples.hide(inputs), samples.hide(grads), needs)
     finally:

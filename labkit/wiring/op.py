@@ -17,7 +17,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from labkit.base import torch_internals as internals
 from labkit.base.explaining import quote_caller
 from labkit.runtime import jit_option, python_function
-from labkit.wiring import library, summing
+from labkit.wiring import generated, library, second_order, summing
 from labkit.wiring.array_uses import Uses, array_uses
 from labkit.wiring.batch import Extent, covering
 from labkit.wiring.execution import SIXTEEN_BIT, Call, execute
@@ -132,6 +132,21 @@ class Op:
         """
         return self._register(function, validation=function)
 
+    def backward_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Any:
+        """The generated backward for inputs like these, as a kernel. `.source` is its text.
+
+        It takes the inputs, each output's gradient, and zeros for the gradient of each input named in `wrt`:
+        by default, every floating-point tensor. Launch or trace it on the op's own grid.
+        """
+        return generated.kernel(self, generated.backward_op, inputs, wrt)
+
+    def jvp_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Any:
+        """As `backward_kernel`, for forward mode.
+
+        It takes the inputs, their tangents, the outputs, and zeros for the outputs' tangents.
+        """
+        return generated.kernel(self, generated.jvp_op, inputs, wrt)
+
     def _register(self, function: F, **rule: Any) -> F:
         self.rules = dataclasses.replace(self.rules, **rule)
         return function
@@ -157,6 +172,8 @@ class Op:
         call = Call(self, validate)
         attempt = summing.attempt.get()
         outputs = attempt.call(call, inputs) if attempt else self.apply(call, inputs)
+        if (calls := second_order.calls.get()) is not None and all(isinstance(t, Tensor) for t in outputs):
+            calls.append((self, inputs, outputs))
         if issubclass(self._structure, Tensor):
             return outputs[0]
         return getattr(self._structure, "_make", self._structure)(outputs)

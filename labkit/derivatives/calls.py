@@ -1,0 +1,199 @@
+"""Flattening calls: device functions are inlined, and local and shared arrays move to the kernel's top."""
+
+import ast
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from labkit.derivatives.expressions import Expressions
+from labkit.derivatives.jumps import without_jumps
+from labkit.derivatives.program import VIEW_METHODS, Allocation, Origin, Program, Unsupported
+from labkit.derivatives.reading import Definition, definition_of
+from labkit.derivatives.scopes import Closure, Scope, Static, Value, outer
+from labkit.derivatives.syntax import Block, callee, expression, name, statements_in
+from labkit.runtime import python_function
+from labkit_kernels.storage import narrow, widen
+
+_PURE_IN_CUDA = ("grid", "gridsize", "selp", "fma", "cbrt", "popc", "brev", "clz", "ffs", "libdevice")
+
+
+class Calls(Expressions):
+    """The second layer of `Flattener`."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.callers: list[Definition] = []
+        self.shared_arrays: dict[tuple[ast.Call, Allocation], str] = {}
+        self.inlined_by_numba = False
+        self.left_over: set[str] = set()  # The variables of device functions that have returned.
+
+    def run(self, statements: Block) -> None:
+        raise NotImplementedError
+
+    def _read_Call(self, node: ast.Call, label: str = "") -> Value:
+        function, *values = self.read_all(
+            [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
+        )
+        count = len(values) - len(node.keywords)
+        args = values[:count]
+        keywords = {keyword.arg or "": v for keyword, v in zip(node.keywords, values[count:], strict=True)}
+        if isinstance(function, Closure):
+            scope = Scope(function.scope.function, function.definition, function.scope)
+            return self._inline(
+                scope, args, keywords, list(map(self.read, function.definition.args.defaults))
+            )
+        if isinstance(function, Static):
+            if function.path in ("cuda.local.array", "cuda.shared.array"):
+                given = dict(zip(("shape", "dtype"), args, strict=False)) | keywords
+                return self._allocate(
+                    node, label, function.path.split(".")[1], given["shape"], given["dtype"]
+                )
+            if (result := self._call_static(function, args, keywords)) is not None:
+                return result
+        call = ast.Call(
+            self.plain(function),
+            [self.plain(arg) for arg in args],
+            [ast.keyword(key, self.plain(value)) for key, value in keywords.items()],
+        )
+        # NumPy's functions may write to an array that they are given.
+        if not _is_pure(function) or (
+            callee(call).startswith("np.") and any(map(self.program.array_kind, call.args))
+        ):
+            self.effects += 1
+            return self.copied(call, callee(call).rpartition(".")[2].removesuffix("_sync") + "_result")
+        axes = self.program.constant(call.args[0]) if callee(call) in ("cuda.grid", "cuda.gridsize") else 1
+        length = 2 if callee(call) in ("math.modf", "math.frexp") else axes
+        return call if length == 1 else tuple(expression("call[k]", call=call, k=k) for k in range(length))
+
+    def _call_static(self, function: Static, args: list[Value], keywords: dict[str, Value]) -> Value:
+        """None for a call that stays a call."""
+        value = function.value
+        if value is print:
+            return ast.Constant(None)
+        if value is len:
+            sizes = args[0] if isinstance(args[0], tuple) else self.attribute(args[0], "shape")
+            if isinstance(sizes, tuple):
+                return ast.Constant(len(sizes)) if sizes is args[0] else sizes[0]
+        if value is divmod:
+            a, b = self.named(self.plain(args[0]), "dividend"), self.named(self.plain(args[1]), "divisor")
+            return expression("a // b", a=a, b=b), expression("a % b", a=a, b=b)
+        if value in (min, max) and isinstance(args[0], tuple):
+            return ast.Call(name(value.__name__), [self.plain(arg) for arg in args[0]], [])
+        if function.path == "cuda.const.array_like":
+            return args[0]
+        if value in (widen, narrow):  # They do nothing unless an array holds the bits of 16-bit floats.
+            has_bits = any(kind.dtype in (np.int16, np.uint16) for kind in self.program.arrays.values())
+            return None if has_bits else args[0]
+        if isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_fields"):
+            return value(*args, **keywords)
+        inner = python_function(value)
+        if function.path or not inner or not (definition := definition_of(inner)):
+            return None
+        defaults = [outer(self.program, "default", default) for default in inner.__defaults__ or ()]
+        around = self.inlined_by_numba
+        self.inlined_by_numba = value.targetoptions.get("inline") == "always"
+        args, cast_result = self._declared_casts(value, args)
+        result = self._inline(Scope(inner, definition), args, keywords, defaults)
+        self.inlined_by_numba = around
+        return cast_result(result)
+
+    def _declared_casts(self, jitted: Any, args: list[Value]) -> tuple[list[Value], Any]:
+        """A function that was given a signature converts its arguments and its result."""
+
+        def cast(value: Value, declared: Any) -> Value:
+            if not hasattr(declared, "bitwidth"):
+                return value
+            return ast.Call(self.plain(outer(self.program, "", declared)), [value], [])
+
+        if getattr(jitted, "_can_compile", True):
+            return args, lambda result: result
+        if len(jitted.nopython_signatures) != 1:
+            raise Unsupported(f"it calls {jitted.__name__}, which was given several signatures")
+        (signature,) = jitted.nopython_signatures
+        return list(map(cast, args, signature.args)), lambda result: cast(result, signature.return_type)
+
+    def _allocate(self, site: ast.Call, label: str, space: str, shape: Value, dtype: Value) -> Value:
+        sizes = self.program.constant(self.plain(shape))
+        if sizes is None or not isinstance(dtype, Static) or dtype.dtype is None:
+            raise Unsupported(f"the shape or dtype of this {space} array is not a constant")
+        allocation = Allocation(space, tuple(np.atleast_1d(sizes).tolist()), dtype.dtype)
+        # A device function has one shared array however often it is called, unless numba inlines it.
+        if (site, allocation) in self.shared_arrays and not self.inlined_by_numba:
+            return name(self.shared_arrays[site, allocation])
+        array = label if label in self.scope.reserved else self.program.fresh(label or space)
+        self.scope.reserved.discard(array)
+        self.program.allocate(array, allocation)
+        self.emit(ast.Delete([name(array)]))
+        if space == "shared":
+            self.shared_arrays[site, allocation] = array
+        return name(array)
+
+    def enter(
+        self, scope: Scope, args: list[Value], keywords: dict[str, Value], defaults: list[Value]
+    ) -> None:
+        """Make `scope` the current one, with these arguments."""
+        signature = scope.definition.args
+        names = [argument.arg for argument in signature.posonlyargs + signature.args]
+        given = dict(zip(names[::-1], defaults[::-1], strict=False)) | dict(zip(names, args, strict=False))
+        if signature.vararg:
+            given[signature.vararg.arg] = tuple(args[len(names) :])
+        self.scope = scope
+        for parameter, value in (given | keywords).items():
+            fixed = scope.is_fixed(parameter)
+            scope.values[parameter] = self.named(value, parameter) if fixed else self.store(parameter, value)
+
+    def _inline(
+        self, scope: Scope, args: list[Value], keywords: dict[str, Value], defaults: list[Value]
+    ) -> Value:
+        definition, caller, origin = scope.definition, self.scope, self.origin
+        if definition in self.callers:
+            raise Unsupported(f"{function_name(definition)} calls itself")
+        self.callers.append(definition)
+        self.enter(scope, args, keywords, defaults)
+        body = body_of(definition)
+        returns = [each for each in statements_in(body) if isinstance(each, ast.Return)]
+        with self.aside() as block:
+            if returns == body[-1:] and returns[0].value:  # No variable is needed for the result.
+                self.run(body[:-1])
+                self.origin = origin_of(scope, returns[0])
+                scope.result = self.read(returns[0].value)
+            else:
+                self.run(body)
+        self.block += without_jumps(block, ast.Return, self.program.fresh)
+        self.left_over.update(scope.variables.values())
+        self.scope, self.origin = caller, origin
+        self.callers.pop()
+        return ast.Constant(None) if scope.result is None else scope.result
+
+
+def _is_pure(function: Value) -> bool:
+    if isinstance(function, Static):
+        path = function.path or ""
+        return path.split(".")[1] in _PURE_IN_CUDA if path.startswith("cuda.") else bool(path)
+    return callee(function) == "type" or (
+        isinstance(function, ast.Attribute) and function.attr in VIEW_METHODS
+    )
+
+
+def function_name(definition: Definition) -> str:
+    return getattr(definition, "name", "function")
+
+
+def body_of(definition: Definition) -> Block:
+    if isinstance(definition, ast.Lambda):
+        return [ast.copy_location(ast.Return(definition.body), definition)]
+    return definition.body
+
+
+def origin_of(scope: Scope, statement: ast.stmt) -> Origin:
+    return Origin(scope.function.__code__.co_filename, statement.lineno, function_name(scope.definition))
+
+
+def require_definition(function: FunctionType) -> Definition:
+    if definition := definition_of(function):
+        return definition
+    raise Unsupported(
+        "its source cannot be read. Define it in a notebook cell or a file, not in `exec` or at the `>>>` "
+        "prompt, and import it again if its file has changed"
+    )

@@ -1,0 +1,278 @@
+"""Flattening a kernel into a `Program`, statement by statement."""
+
+import ast
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+from labkit.derivatives.calls import Calls, function_name, origin_of, require_definition
+from labkit.derivatives.jumps import before_jumps
+from labkit.derivatives.program import Kind, Program, Unsupported
+from labkit.derivatives.scopes import AMBIGUOUS, Closure, Scope, Static, Value, merged, parts_of, same
+from labkit.derivatives.syntax import Block, assignment, callee, code, expression, name, renamed, text
+
+
+def flatten(function: FunctionType, kinds: Sequence[Kind]) -> Program:
+    """The program that the kernel is, for arguments of these kinds."""
+    definition = require_definition(function)
+    program, scope = Program(function.__name__.strip("<>")), Scope(function, definition)
+    names = [argument.arg for argument in definition.args.posonlyargs + definition.args.args]
+    if rest := definition.args.vararg:
+        names += [f"{rest.arg}_{k}" for k in range(len(kinds) - len(names))]
+    if len(names) != len(kinds):
+        raise TypeError(
+            f"{program.name} takes {len(names)} arguments ({', '.join(names)}), not {len(kinds)}."
+        )
+    program.parameters = {program.fresh(wish): kind for wish, kind in zip(names, kinds, strict=True)}
+    program.arrays = {key: kind for key, kind in program.parameters.items() if kind.ndim is not None}
+    scope.reserved = scope.assignments.keys() - program.taken
+    program.taken |= scope.reserved
+    flattener = Flattener(program)
+    flattener.origin = origin_of(scope, definition)  # type: ignore[arg-type]
+    try:
+        flattener.enter(scope, [name(parameter) for parameter in program.parameters], {}, [])
+        flattener.run(definition.body if isinstance(definition, ast.FunctionDef) else [])
+    except Unsupported as error:
+        raise Unsupported(error.reason, flattener.origin) from None
+    program.body = renamed(flattener.block, flattener.new_names)
+    return program
+
+
+class Flattener(Calls):
+    """Each `_run_X` method emits the statements for a statement of type X."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.new_names: dict[str, str] = {}
+
+    def run(self, statements: Block) -> None:
+        for statement in statements:
+            self.origin = origin_of(self.scope, statement)
+            if isinstance(statement, ast.Break | ast.Continue):
+                self.emit(statement)
+            elif method := getattr(self, f"_run_{type(statement).__name__}", None):
+                method(statement)
+            elif not isinstance(statement, ast.Pass | ast.Assert | ast.Global):  # The kernel itself asserts.
+                raise Unsupported(f"it has a `{text(statement).split()[0]}` statement")
+
+    def _run_Expr(self, node: ast.Expr) -> None:
+        with self.aside() as block:
+            result = self.read(node.value)
+        match block, result:
+            case [*_, ast.Assign([ast.Name(target)], ast.Call() as call)], ast.Name(unused) if (
+                target == unused
+            ):
+                self.block += block[:-1]
+                self.emit(ast.Expr(call))
+            case _:
+                self.block += block
+
+    def _run_FunctionDef(self, node: ast.FunctionDef) -> None:
+        self.scope.values[node.name] = Closure(node, self.scope)
+
+    def _run_Raise(self, node: ast.Raise) -> None:
+        self.emit(ast.Return(None))
+
+    def _run_Return(self, node: ast.Return) -> None:
+        if node.value and self.callers:
+            result = self.store(f"{function_name(self.scope.definition)}_result", self.read(node.value))
+            if self.scope.result is not None and not same(self.scope.result, result):
+                raise Unsupported("it returns different kinds of value on different paths")
+            self.scope.result = result
+        elif node.value:
+            self._run_Expr(ast.Expr(node.value))
+        self.emit(ast.Return(None))
+
+    def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self._assign([node.target], self.read(node.value))
+
+    def _read_NamedExpr(self, node: ast.NamedExpr) -> Value:
+        self._assign([node.target], self.read(node.value))
+        return self.read(node.target)
+
+    def _run_Assign(self, node: ast.Assign) -> None:
+        target = node.targets[0]
+        if (
+            isinstance(node.value, ast.Call)
+            and isinstance(target, ast.Name)
+            and self.scope.is_fixed(target.id)
+        ):
+            self._assign(node.targets, self._read_Call(node.value, target.id))
+        else:
+            self._assign(node.targets, self.read(node.value))
+
+    def _assign(self, targets: list[ast.expr], value: Value) -> None:
+        """Python computes every value before it changes any target."""
+        if len(targets) > 1:
+            value = self.named(value, "value")
+        pairs = [pair for target in targets for pair in self._unpacked(target, value)]
+        assigned: set[str] = set()
+        values, stored = [], False
+        for target, part in pairs:
+            calls = any(isinstance(node, ast.Call) for node in ast.walk(target))
+            values.append(self.shielded(part, assigned, stored or calls))
+            stored |= not isinstance(target, ast.Name)
+            if isinstance(target, ast.Name):
+                assigned |= set(map(text, parts_of(self.scope.values.get(target.id))))
+        for (target, _), part in zip(pairs, values, strict=True):
+            if isinstance(target, ast.Name):
+                self._assign_name(target.id, part)
+            else:
+                self._assign_item(self.plain(self.read(target)), part)
+
+    def _unpacked(self, target: ast.expr, value: Value) -> list[tuple[ast.expr, Value]]:
+        if not isinstance(target, ast.Tuple | ast.List):
+            return [(target, value)]
+        parts = [self.item(value, ast.Constant(k)) for k in range(len(target.elts))]
+        return [
+            pair for each, part in zip(target.elts, parts, strict=True) for pair in self._unpacked(each, part)
+        ]
+
+    def _assign_name(self, label: str, value: Value) -> None:
+        fixed = self.scope.is_fixed(label)
+        is_expression = isinstance(value, ast.expr)
+        if fixed and is_expression and (text(value) in self.program.allocations or callee(value) == "type"):
+            self.scope.values[label] = value
+            return
+        unseen = fixed and label not in self.scope.values
+        if unseen and isinstance(value, ast.Name) and value.id in self.left_over - self.program.arrays.keys():
+            # A device function's result takes the caller's name, in place of a copy.
+            self.left_over.remove(value.id)
+            self.new_names[value.id] = self.scope.variable(self.program, label, None)
+            self.scope.variables[label, None], self.scope.values[label] = value.id, value
+            return
+        self.scope.values[label] = variables = self.store(label, value)
+        for variable, part in zip(parts_of(variables), parts_of(value), strict=True):
+            if fixed and (known := self.program.constant(part)) is not None:
+                self.program.constants[text(variable)] = known
+
+    def _assign_item(self, place: ast.expr, value: Value) -> None:
+        if not isinstance(place, ast.Subscript) or not self.program.array_kind(place.value):
+            raise Unsupported(f"it assigns to `{text(place)}`, which is not part of an array")
+        self.effects += 1
+        if not (kind := self.program.array_kind(place)):
+            self.emit(assignment(place, self.plain(value)))
+            return
+        view, value = self.named(place, "part"), self.named(value, "value")
+        k = name(self.program.fresh("k"))
+        source = None if isinstance(value, tuple) else self.program.array_kind(value)
+        per_row = kind.ndim == (1 if isinstance(value, tuple) else source and source.ndim)
+        with self.aside() as body:
+            self._assign_item(self.item(view, k), self.item(value, k) if per_row else value)
+        self.emit(*code("for k in range(view.shape[0]): body", k=k, view=view, body=body))
+
+    def _run_AugAssign(self, node: ast.AugAssign) -> None:
+        if isinstance(node.target, ast.Name):
+            self._assign([node.target], self.read(ast.BinOp(node.target, node.op, node.value)))
+            return
+        place = self.number(self.read(node.target))
+        effects = self.effects
+        with self.aside() as block:
+            value = self.number(self.read(node.value))
+        old = place
+        if self.effects > effects:
+            place = self.item(place.value, self.shielded(place.slice, set(), True))
+            old = self.copied(place, "value")
+        self.block += block
+        if old is place and isinstance(node.op, ast.Add | ast.Sub):
+            self.effects += 1
+            self.emit(ast.AugAssign(place, node.op, value))
+        else:
+            self._assign_item(place, ast.BinOp(old, node.op, value))
+
+    def _run_If(self, node: ast.If) -> None:
+        test, origin = self.plain(self.read(node.test)), self.origin
+        if (known := self.program.constant(test)) is not None:
+            self.run(node.body if known else node.orelse)
+            return
+        before = dict(self.scope.values)
+        with self.aside() as body:
+            self.run(node.body)
+        after_body, self.scope.values = self.scope.values, before
+        with self.aside() as orelse:
+            self.run(node.orelse)
+        self.scope.values, self.origin = merged(after_body, self.scope.values), origin
+        self.emit(ast.If(test, body, orelse))
+
+    def _run_While(self, node: ast.While) -> None:
+        with self.aside() as head:
+            test = self.plain(self.read(node.test))
+        if head:
+            head, test = head + code("if not test: break", test=test), ast.Constant(True)
+        self._loop(node, head, lambda body: ast.While(test, body, []))
+
+    def _run_For(self, node: ast.For) -> None:
+        target, iterable = node.target, node.iter
+        if isinstance(iterable, ast.Call) and self._is(iterable.func, range):
+            bounds, item = [self.plain(bound) for bound in self.read_all(iterable.args)], lambda k: k
+            label = text(target)
+            only_counts = self.scope.assignments[label] == self.scope.loop_counts[label]
+            if only_counts and label not in self.scope.parameters:
+                counter = self.scope.values[label] = name(self.scope.variable(self.program, label, None))
+                self._loop(node, [], lambda body: _for(counter, bounds, body))
+                return
+        else:
+            length, item = self._sequence(iterable)
+            bounds = [length]
+        counter = name(self.program.fresh("k"))
+        with self.aside() as head:
+            self._assign([target], item(counter))
+        self._loop(node, head, lambda body: _for(counter, bounds, body))
+
+    def _is(self, node: ast.expr, function: Any) -> bool:
+        value = self.read(node) if isinstance(node, ast.Name) else None
+        return isinstance(value, Static) and value.value is function
+
+    def _sequence(self, node: ast.expr) -> tuple[ast.expr, Callable[[ast.expr], Value]]:
+        """The length of something that a `for` runs over, and a function for its items."""
+        if isinstance(node, ast.Call):
+            if self._is(node.func, range):
+                bounds = self.copied(tuple(self.read_all(node.args)), "bound")
+                start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+                length = expression("-((start - stop) // step)", start=start, stop=stop, step=step)
+                return length, lambda k: expression("start + k * step", start=start, k=k, step=step)
+            if self._is(node.func, enumerate):
+                length, item = self._sequence(node.args[0])
+                starts = self.read_all(node.args[1:] + [keyword.value for keyword in node.keywords])
+                start = self.copied(starts[0], "start") if starts else None
+                return length, lambda k: (ast.BinOp(start, ast.Add(), k) if start else k, item(k))
+            if self._is(node.func, zip):
+                lengths, items = zip(*map(self._sequence, node.args), strict=True)
+                return ast.Call(name("min"), [*lengths, lengths[0]], []), lambda k: tuple(f(k) for f in items)
+            if text(node.func).endswith("literal_unroll"):
+                return self._sequence(node.args[0])
+        values = self.copied(self.read(node), "values")
+        if isinstance(values, tuple):
+            return ast.Constant(len(values)), lambda k: self.item(values, k)
+        return expression("len(values)", values=self.plain(values)), lambda k: self.item(values, k)
+
+    def _loop(self, node: ast.For | ast.While, head: Block, build: Callable[[Block], ast.stmt]) -> None:
+        origin, before, known = self.origin, dict(self.scope.values), set(self.scope.variables)
+        with self.aside() as body:
+            self.run(node.body)
+        self.origin, after = origin, self.scope.values
+        self.scope.values = merged(before, after)
+        read = {
+            part.id
+            for part in ast.walk(node)
+            if isinstance(part, ast.Name) and part.ctx.__class__ is ast.Load
+        }
+        for label in read & after.keys():
+            # Both were flattened as one kind of value, which the next turn of the loop would not find.
+            guessed = (label, None) in self.scope.variables.keys() - known
+            changes = guessed and not same(after[label], name(self.scope.variables[label, None]))
+            if changes or (self.scope.values[label] is AMBIGUOUS and before.get(label) is not AMBIGUOUS):
+                raise Unsupported(f"`{label}` changes from one kind of value to another in this loop")
+        if not node.orelse:
+            self.emit(build(head + body))
+            return
+        completed = self.program.fresh("completed")
+        body = before_jumps(body, ast.Break, assignment(completed, False))
+        self.emit(assignment(completed, True), build(head + body))
+        self.scope.values[completed] = name(completed)
+        self._run_If(ast.If(name(completed), node.orelse, []))
+
+
+def _for(counter: ast.expr, bounds: list[ast.expr], body: Block) -> ast.stmt:
+    return ast.For(counter, ast.Call(name("range"), bounds, []), body, [])

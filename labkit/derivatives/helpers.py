@@ -1,0 +1,48 @@
+# mypy: allow-untyped-defs
+"""Device functions that generated kernels call. Each is printed with the kernel, for a learner to read."""
+
+import math
+
+import numpy as np
+from numba import cuda
+
+
+@cuda.jit(device=True, inline="always")
+def nonzero(derivative):
+    """Skipping zeros keeps 0 * inf, a NaN, out of the result."""
+    return derivative != np.float32(0)
+
+
+@cuda.jit(device=True)
+def clear(array):
+    for k in range(array.size):
+        array.flat[k] = 0
+
+
+@cuda.jit(device=True)
+def copy(source, target):
+    for k in range(source.size):
+        target.flat[k] = source.flat[k]
+
+
+@cuda.jit(device=True, inline="always")
+def worth_taping(step, last, goal, free):
+    """Each step if all up to the goal fit, else halfway there."""
+    return goal - step < free or (free > 1 and 2 * step >= last + goal)
+
+
+@cuda.jit(device=True)
+def digamma(x, pi):
+    """The derivative of lgamma."""
+    one, total = np.float32(1), x - x
+    if x <= np.float32(0):
+        total, x = -pi / math.tan(pi * x), one - x
+    for _ in range(16):  # The series below is exact only for large x.
+        total, x = total - one / x, x + one
+    s = one / (x * x)
+    series = s / np.float32(240) - s * s / np.float32(132)
+    series = s / np.float32(120) - s * (s / np.float32(252) - s * series)
+    return total + math.log(x) - np.float32(0.5) / x - s / np.float32(12) + s * series
+
+
+HELPERS = {helper.__name__: helper for helper in (nonzero, clear, copy, worth_taping, digamma)}

@@ -1,0 +1,175 @@
+"""A kernel reduced to a few kinds of statement, which is what the two transformations work on.
+
+    v = value                    a number, or a view of an array
+    a[index] = value             also += and -=; always one element
+    call(...), v = call(...)     an atomic, a barrier, a shuffle, or a function with no source
+    del a                        the local array `a` starts afresh here
+    if, while, for v in range(...), break, continue, return
+
+Values have no side effects. Device functions are inlined, and each part of a tuple is its own variable.
+"""
+
+import ast
+import builtins
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from labkit.derivatives.helpers import HELPERS
+from labkit.derivatives.syntax import Block, callee, indices, names_in, text
+
+# Python's 1.0 would turn float32 arithmetic into float64. These leave either type as it is.
+NUMBERS = {"ZERO": np.float32(0), "ONE": np.float32(1), "TWO": np.float32(2)}
+BUILTINS = ("abs", "bool", "divmod", "float", "int", "len", "max", "min", "pow", "range", "round", "type")
+VIEW_METHODS = ("reshape", "ravel", "transpose")
+UNKNOWN = np.dtype(object)
+
+
+class Kind(NamedTuple):
+    """What a kernel's argument is: an array with `ndim` axes, or a number if that is None."""
+
+    dtype: np.dtype
+    ndim: int | None = None
+
+
+class Origin(NamedTuple):
+    filename: str
+    line: int
+    function: str
+
+
+class Unsupported(Exception):
+    """A reason, which follows the word "because", and the line that it is about."""
+
+    def __init__(self, reason: str, origin: Origin | None = None) -> None:
+        self.reason, self.origin = reason, origin
+
+
+class Allocation(NamedTuple):
+    space: str  # "local" or "shared"
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.shape == (0,)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Store(NamedTuple):
+    array: ast.expr
+    index: ast.expr  # type: ignore[assignment]
+    value: ast.expr
+    how: str  # "set", "add", "sub", or another atomic's name
+
+
+@dataclass
+class Program:
+    name: str
+    parameters: dict[str, Kind] = field(default_factory=dict)
+    body: Block = field(default_factory=list)
+    allocations: dict[str, Allocation] = field(default_factory=dict)
+    # Every name that holds an array: parameters, allocations, global arrays and views.
+    arrays: dict[str, Kind] = field(default_factory=dict)
+    globals: dict[str, Any] = field(default_factory=lambda: NUMBERS | HELPERS)
+    # Globals, and variables that are only ever given one constant.
+    constants: dict[str, Any] = field(default_factory=lambda: dict(NUMBERS))
+    taken: set[str] = field(default_factory=lambda: {"math", "np", "cuda", *BUILTINS, *NUMBERS, *HELPERS})
+
+    def fresh(self, wish: str) -> str:
+        numbered = (f"{wish}_{number}" for number in itertools.count(1))
+        found = next(name for name in itertools.chain([wish], numbered) if name not in self.taken)
+        self.taken.add(found)
+        return found
+
+    def allocate(self, name: str, allocation: Allocation) -> str:
+        self.allocations[name] = allocation
+        self.arrays[name] = Kind(allocation.dtype, len(allocation.shape))
+        return name
+
+    def constant(self, node: ast.expr) -> Any:
+        """The value of an expression that is the same for every thread and launch, or else None."""
+        known = {
+            "np": np,
+            "math": math,
+            **{name: getattr(builtins, name) for name in BUILTINS},
+        } | self.constants
+        if not names_in(node) <= known.keys():
+            return None
+        try:
+            return eval(text(node), known)
+        except (
+            ArithmeticError,
+            LookupError,
+            TypeError,
+            ValueError,
+        ):  # It may lie in a branch that never runs.
+            return None
+
+    def array_kind(self, node: ast.expr) -> Kind | None:
+        """None if the expression is not an array."""
+        match node:
+            case ast.Name(name):
+                return self.arrays.get(name)
+            case ast.Subscript(ast.Tuple([first, *_])):
+                return self.array_kind(first)
+            case ast.Subscript(base, index) if kind := self.array_kind(base):
+                assert kind.ndim is not None
+                constants = [part.value for part in indices(index) if isinstance(part, ast.Constant)]
+                kept = sum(isinstance(part, ast.Slice) for part in indices(index)) + constants.count(...)
+                ndim = kind.ndim - len(indices(index)) + kept + 2 * constants.count(None)
+                return Kind(kind.dtype, ndim) if ndim > 0 else None
+            case ast.Attribute(base, "T"):
+                return self.array_kind(base)
+            case ast.Attribute(base, "flat") if kind := self.array_kind(base):
+                return Kind(kind.dtype, 1)
+            case ast.Call(ast.Attribute(base, method), args) if method in VIEW_METHODS:
+                if (kind := self.array_kind(base)) and method != "transpose":
+                    return Kind(kind.dtype, sum(len(indices(arg)) for arg in args) or 1)
+                return kind
+        return None
+
+
+def store_in(statement: ast.stmt) -> Store | None:
+    """What a statement writes to an array, if anything."""
+    match statement:
+        case ast.Assign([ast.Subscript(array, index)], value):
+            return Store(array, index, value, "set")
+        case ast.AugAssign(ast.Subscript(array, index), operator, value):
+            return Store(array, index, value, "add" if isinstance(operator, ast.Add) else "sub")
+        case ast.Assign(value=ast.Call() as call) | ast.Expr(ast.Call() as call):
+            if callee(call).startswith("cuda.atomic."):
+                return Store(call.args[0], call.args[1], call.args[-1], callee(call).rpartition(".")[2])
+    return None
+
+
+def arrays_under(view: ast.expr) -> set[str]:
+    """The variables that a view or an element is taken from."""
+    match view:
+        case ast.Name(name):
+            return {name}
+        case ast.Tuple(parts):
+            return set().union(*map(arrays_under, parts))
+        case ast.Subscript(base) | ast.Attribute(base) | ast.Call(base):
+            return arrays_under(base)
+    return set()
+
+
+def same_place(view: Any, twins: dict[str, str]) -> Any:
+    """The same view or element, of each array's twin."""
+    match view:
+        case ast.Name(name):
+            return ast.Name(twins[name], ast.Load())
+        case ast.Tuple(parts):
+            return ast.Tuple([same_place(part, twins) for part in parts], ast.Load())
+        case ast.Subscript(base, index):
+            return ast.Subscript(same_place(base, twins), index, ast.Load())
+        case ast.Attribute(base, attribute):
+            return ast.Attribute(same_place(base, twins), attribute, ast.Load())
+    return ast.Call(same_place(view.func, twins), view.args, [])

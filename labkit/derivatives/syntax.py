@@ -1,0 +1,137 @@
+"""Building and searching Python syntax trees. Nodes are shared, so nothing here changes one in place."""
+
+import ast
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Block = list[ast.stmt]
+LOOPS = (ast.For, ast.While)
+
+
+def rewrite(node: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy of a node or list, with `replace(part)` for each outermost part for which that is not None."""
+    if isinstance(node, list):
+        parts = (rewrite(part, replace) for part in node)
+        return [each for part in parts for each in (part if isinstance(part, list) else [part])]
+    if not isinstance(node, ast.expr | ast.stmt | ast.keyword):
+        return node
+    if (replacement := replace(node)) is not None:
+        return replacement
+    if isinstance(node, ast.Name | ast.Constant):
+        return node
+    return changed(node, **{field: rewrite(value, replace) for field, value in ast.iter_fields(node)})
+
+
+def changed(node: Any, **fields: Any) -> Any:
+    copy = type(node).__new__(type(node))
+    vars(copy).update(vars(node), **fields)
+    return copy
+
+
+def name(identifier: str) -> ast.Name:
+    return ast.Name(identifier, ast.Load())
+
+
+_parse = functools.cache(ast.parse)
+
+
+def code(template: str, **parts: Any) -> Block:
+    """Statements, in which each name among `parts` stands for a node, a block, a variable or a number."""
+
+    def fill(node: Any) -> Any:
+        match node:
+            case ast.Expr(ast.Name(key)) if isinstance(parts.get(key), list):
+                return parts[key]
+            case ast.Name(key) if key in parts:
+                part = parts[key]
+                if isinstance(part, ast.AST):
+                    return part
+                return name(part) if isinstance(part, str) else _parse(repr(part), mode="eval").body
+        return None
+
+    return rewrite(_parse(template).body, fill)
+
+
+def expression(template: str, **parts: Any) -> Any:
+    return code(template, **parts)[0].value  # type: ignore[attr-defined]
+
+
+def assignment(target: str | ast.expr, value: Any) -> ast.stmt:
+    return code("target = value", target=target, value=value)[0]
+
+
+def comment(text: str) -> ast.stmt:
+    return ast.Expr(ast.Constant(f"# {text}"))
+
+
+def is_comment(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def text(node: ast.AST) -> str:
+    if isinstance(node, ast.Name):
+        return node.id
+    return ast.unparse(ast.fix_missing_locations(node) if isinstance(node, ast.stmt) else node)
+
+
+@functools.lru_cache(maxsize=4096)
+def callee(node: ast.AST | None) -> str:
+    """For example "math.exp"; "" for anything but a call."""
+    return text(node.func) if isinstance(node, ast.Call) else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(node: ast.AST) -> frozenset[str]:
+    if isinstance(node, ast.Name):
+        return frozenset([node.id])
+    return frozenset().union(*map(names_in, ast.iter_child_nodes(node)))
+
+
+def statements_in(block: Block) -> Iterator[Any]:
+    """Every statement, at any depth."""
+    for statement in block:
+        yield statement
+        yield from statements_in(getattr(statement, "body", []) + getattr(statement, "orelse", []))
+
+
+def own_parts(statement: Any) -> list[ast.expr]:
+    """A statement's expressions, without those of the statements inside it."""
+    return [part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr)]
+
+
+def renamed(block: Block, new_names: dict[str, str]) -> Block:
+    return rewrite(
+        block, lambda node: name(new_names[node.id]) if getattr(node, "id", "") in new_names else None
+    )
+
+
+def indices(index: ast.expr) -> list[ast.expr]:
+    return index.elts if isinstance(index, ast.Tuple) else [index]
+
+
+def negated(value: ast.expr) -> ast.expr:
+    match value:
+        case ast.UnaryOp(ast.USub(), operand):
+            return operand
+        case ast.BinOp(left, ast.Mult() | ast.Div()):
+            return changed(value, left=negated(left))
+    return ast.UnaryOp(ast.USub(), value)
+
+
+def product_sign(value: ast.expr) -> tuple[bool, ast.expr]:
+    """Whether a term starts with a minus, as `-a * b` does, and the term without it."""
+    match value:
+        case ast.UnaryOp(ast.USub(), operand):
+            return True, operand
+        case ast.BinOp(left, ast.Mult() | ast.Div()):
+            negative, left = product_sign(left)
+            return negative, changed(value, left=left)
+    return False, value
+
+
+def plus(total: ast.expr | None, term: ast.expr) -> ast.expr:
+    if total is None:
+        return term
+    negative, term = product_sign(term)
+    return ast.BinOp(total, ast.Sub() if negative else ast.Add(), term)
