@@ -3,11 +3,13 @@
 from labkit.runtime.arguments import host_arguments
 from labkit.runtime.backends import chosen_backend, cpu_backend
 from labkit.runtime.counting import count_launches, record_launch
+from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, Record, Sync
+from labkit.runtime.cpu.state import Site
 from labkit.runtime.cuda_names import cuda_path
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
-from labkit.runtime.geometry import MAX_BLOCKS, launch_shape
+from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
 from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned, use_huge_pages
-from labkit.runtime.launching import launch
+from labkit.runtime.launching import launch, record
 from labkit.runtime.numba_internals import jit_option, python_function
 from labkit.runtime.rebinding import rebind
 from labkit.runtime.workers import worker_count
@@ -17,6 +19,18 @@ __all__ = [
     "CompileError",
     "DeadlockError",
     "InvalidKernelWarning",
+    "MAX_COOPERATIVE_THREADS",
+    "MAX_SHARED_BYTES",
+    "Access",
+    "BadIndex",
+    "CompileError",
+    "DeadlockError",
+    "Failure",
+    "InvalidKernelWarning",
+    "Memory",
+    "Record",
+    "Site",
+    "Sync",
     "chosen_backend",
     "count_launches",
     "cpu_backend",
@@ -28,6 +42,7 @@ __all__ = [
     "launch_shape",
     "python_function",
     "rebind",
+    "record",
     "record_launch",
     "run_jobs",
     "runs_tuned",

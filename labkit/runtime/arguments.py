@@ -1,65 +1,101 @@
 """Turning a launch's arguments into what a kernel takes."""
 
-from collections.abc import Callable, Sequence
+import enum
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-_SCALARS = (int, float, complex, np.number, np.bool_)
+_SCALARS = (int, float, complex, np.number, np.bool_, np.datetime64, np.void, enum.Enum, type(None))
+_ON_THE_HOST = (np.ndarray, *_SCALARS)
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, _SCALARS) or (isinstance(value, tuple) and all(map(_is_scalar, value)))
+def _leaves(args: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    for position, arg in enumerate(args):
+        if isinstance(arg, tuple):
+            yield from ((position, leaf) for _, leaf in _leaves(arg))
+        else:
+            yield position, arg
 
 
-def launch_device(kernel_name: str, args: Sequence[Any]) -> torch.device | None:
-    """The CUDA device that holds every tensor, or None for the CPU."""
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    if all(tensor.is_cpu for tensor in tensors):
-        return None
-    device = tensors[0].device
-    if device.type != "cuda" or any(tensor.device != device for tensor in tensors):
-        places = ", ".join(
-            f"argument {position} is on {arg.device}"
-            for position, arg in enumerate(args)
-            if isinstance(arg, torch.Tensor)
-        )
+def _is_device_array(arg: Any) -> bool:
+    # An array of `emulate_gpu` has the interface too, but lives on the host.
+    return not hasattr(arg, "labkit_array") and hasattr(arg, "__cuda_array_interface__")
+
+
+def launch_device(kernel_name: str, args: Sequence[Any]) -> tuple[bool, torch.device | None]:
+    """Whether a launch needs a GPU, and which one, if a tensor says."""
+    for arg in args:
+        if not (arg.is_cpu if isinstance(arg, torch.Tensor) else isinstance(arg, _ON_THE_HOST)):
+            break
+    else:
+        return False, None
+    leaves = list(_leaves(args))
+    devices = {arg.device for _, arg in leaves if isinstance(arg, torch.Tensor)}
+    others = [
+        position for position, arg in leaves if not isinstance(arg, torch.Tensor) and _is_device_array(arg)
+    ]
+    if not others and all(device.type == "cpu" for device in devices):
+        return False, None
+    if len(devices) > 1 or any(device.type != "cuda" for device in devices):
+        places = [f"argument {n} is on {arg.device}" for n, arg in leaves if isinstance(arg, torch.Tensor)]
+        places += [f"argument {position} is a device array" for position in others]
         raise ValueError(
-            f"{kernel_name} needs all its tensors on the CPU or on one CUDA device, but {places}."
+            f"{kernel_name} needs all its tensors on the CPU or on one CUDA device, but {', '.join(places)}."
         )
-    return device
+    return True, next(iter(devices), None)
+
+
+def _converted(kernel_name: str, position: int, arg: Any, as_array: Callable[[torch.Tensor], Any]) -> Any:
+    if isinstance(arg, torch.Tensor):
+        if arg.dtype is torch.bfloat16:
+            raise TypeError(
+                f"argument {position} of {kernel_name} is bfloat16, which NumPy and numba lack. "
+                "Pass tensor.view(torch.int16) and widen the bits in the kernel."
+            )
+        try:
+            return as_array(arg.detach() if arg.requires_grad else arg)
+        except (RuntimeError, TypeError) as error:
+            raise RuntimeError(
+                f"argument {position} of {kernel_name} has no plain memory for a kernel ({error}). "
+                "Under vmap or torch.func.grad a tensor is a wrapper: launch from the forward of an "
+                "autograd.Function, give it a vmap rule, and give its backward kernel a Function too."
+            ) from None
+    if isinstance(arg, _SCALARS):
+        return arg
+    if isinstance(arg, tuple):
+        items = [_converted(kernel_name, position, item, as_array) for item in arg]
+        return type(arg)(*items) if hasattr(arg, "_fields") else tuple(items)
+    arg = getattr(arg, "labkit_array", arg)
+    if isinstance(arg, np.ndarray) and not isinstance(arg, np.ma.MaskedArray):
+        dtype = arg.dtype
+        if (
+            dtype.hasobject
+            or not dtype.isnative
+            or not (dtype.kind in "biufcmM" or dtype.names)
+            or dtype.char in "gG"
+        ):
+            raise TypeError(
+                f"argument {position} of {kernel_name} must hold numbers or records in native byte order, "
+                f"but its dtype is {dtype}."
+            )
+        return np.asarray(arg)
+    if as_array is not torch.Tensor.numpy and _is_device_array(arg):
+        return arg
+    way_out = " Use torch.tensor or np.array." * isinstance(arg, list)
+    raise TypeError(
+        f"argument {position} of {kernel_name} must be a tensor, an array, a number or a tuple of those, "
+        f"but is a {type(arg).__name__}.{way_out}"
+    )
 
 
 def convert_arguments(
     kernel_name: str, args: Sequence[Any], as_array: Callable[[torch.Tensor], Any]
 ) -> list[Any]:
-    converted = []
-    for position, arg in enumerate(args):
-        if isinstance(arg, torch.Tensor):
-            if arg.dtype is torch.bfloat16:
-                raise TypeError(
-                    f"argument {position} of {kernel_name} is bfloat16, which NumPy and numba lack. "
-                    "Pass tensor.view(torch.int16) and widen the bits in the kernel."
-                )
-            try:
-                arg = as_array(arg.detach())
-            except (RuntimeError, TypeError) as error:
-                raise RuntimeError(
-                    f"argument {position} of {kernel_name} has no plain memory for a kernel ({error}). "
-                    "Under vmap or torch.func.grad a tensor is a wrapper: launch from the forward of an "
-                    "autograd.Function, give it a vmap rule, and give its backward kernel a Function too."
-                ) from None
-        elif not _is_scalar(arg):
-            way_out = " Use torch.from_numpy." if isinstance(arg, np.ndarray) else ""
-            raise TypeError(
-                f"argument {position} of {kernel_name} must be a tensor, a number or a tuple of numbers, "
-                f"but is a {type(arg).__name__}.{way_out}"
-            )
-        converted.append(arg)
-    return converted
+    return [_converted(kernel_name, position, arg, as_array) for position, arg in enumerate(args)]
 
 
 def host_arguments(kernel_name: str, args: Sequence[Any]) -> list[Any]:
-    """CPU tensors as NumPy views of the same memory; scalars as they are."""
+    """CPU tensors as NumPy views of the same memory; arrays and numbers as they are."""
     return convert_arguments(kernel_name, args, torch.Tensor.numpy)

@@ -9,6 +9,10 @@ Extent = int | Sequence[int]
 MAX_BLOCKS: Dim3 = (2**31 - 1, 65_535, 65_535)
 MAX_THREADS: Dim3 = (1024, 1024, 64)
 MAX_THREADS_PER_BLOCK = 1024
+# Static and dynamic together. Some GPUs have more, but only for a kernel that asks the driver for it.
+MAX_SHARED_BYTES = 48 * 1024
+# For a kernel that syncs the whole grid. It is about what the largest GPUs hold at once.
+MAX_COOPERATIVE_THREADS = 2**18
 
 
 def _dim3(name: str, extent: Extent, limits: Dim3) -> Dim3:
@@ -42,3 +46,15 @@ def launch_shape(blocks: Extent, threads: Extent) -> tuple[Dim3, Dim3]:
             f"{MAX_THREADS_PER_BLOCK:,}. Use more blocks instead."
         )
     return grid, block
+
+
+def dynamic_shared_bytes(shared_bytes: int) -> int:
+    try:
+        count = operator.index(shared_bytes)
+    except TypeError:
+        raise TypeError(f"shared_bytes must be an int, but is {shared_bytes!r}.") from None
+    if not 0 <= count <= MAX_SHARED_BYTES:
+        raise ValueError(
+            f"shared_bytes is {count:,}, but a GPU allows 0 to {MAX_SHARED_BYTES:,} for a block."
+        )
+    return count

@@ -1,37 +1,29 @@
-"""`launch`: one call for three back ends."""
+"""`launch`, one call for a GPU and the CPU, and `record`, the CPU engine's account of a launch."""
 
 import inspect
-import warnings
 import weakref
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from labkit.runtime import simulator
 from labkit.runtime.arguments import host_arguments, launch_device
 from labkit.runtime.backends import chosen_backend
 from labkit.runtime.counting import record_launch
-from labkit.runtime.cpu.running import CompiledKernel
-from labkit.runtime.cpu.translating import NeedsSimulator
-from labkit.runtime.geometry import Extent, launch_shape
+from labkit.runtime.cpu.building import build_for
+from labkit.runtime.cpu.recording import Record, Recorder
+from labkit.runtime.cpu.running import check_launch, run, warn_of_rejection
+from labkit.runtime.errors import CompileError
+from labkit.runtime.geometry import Extent, dynamic_shared_bytes, launch_shape
 from labkit.runtime.gpu import launch_on_gpu
 from labkit.runtime.numba_internals import jit_option, python_function
-from labkit.runtime.simulator import launch_in_simulator
-
-_FLOAT16 = np.dtype(np.float16)
 
 
-@dataclass
-class _Known:
-    """What earlier launches found out about a kernel."""
-
+class _Known(NamedTuple):
     name: str
     parameters: tuple[str, ...]
     takes_any_number: bool
-    compiled: CompiledKernel | None = None
-    needs_simulator_for: str | None = None
-    warned_of: set[str] = field(default_factory=set)
 
 
 _known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
@@ -47,53 +39,87 @@ def _recognise(kernel: Any) -> _Known:
     return _known.setdefault(kernel, _Known(function.__name__, tuple(spec.args), spec.varargs is not None))
 
 
-def _reason_to_simulate(kernel: Any, known: _Known, arrays: list[Any]) -> str | None:
-    if known.compiled is None and known.needs_simulator_for is None:
-        try:
-            known.compiled = CompiledKernel(kernel)
-        except NeedsSimulator as feature:
-            known.needs_simulator_for = str(feature)
-    for array in arrays:
-        if type(array) is np.ndarray and array.dtype == _FLOAT16:
-            return "float16 arrays"
-    return known.needs_simulator_for
+def _checked_name(kernel: Any, args: Sequence[Any]) -> str:
+    try:
+        name, parameters, takes_any_number = _known[kernel]
+    except (KeyError, TypeError):
+        name, parameters, takes_any_number = _recognise(kernel)
+    if len(args) != len(parameters) and not (takes_any_number and len(args) > len(parameters)):
+        raise TypeError(
+            f"kernel {name} takes {len(parameters)} arguments ({', '.join(parameters)}), "
+            f"but launch passed it {len(args)}."
+        )
+    return name
 
 
 @torch.compiler.disable  # Dynamo would trace into numba, and turn NumPy scalars into arrays.
-def launch(kernel: Any, blocks: Extent, threads: Extent, *args: Any) -> None:
-    """Run a `@cuda.jit` kernel on whatever its tensors are on.
+def launch(kernel: Any, blocks: Extent, threads: Extent, *args: Any, shared_bytes: int = 0) -> None:
+    """Run a `@cuda.jit` kernel on whatever its arrays are on.
 
-    CUDA tensors use their GPU and torch's current stream. CPU tensors use the same source, compiled
-    with bounds checks, or numba's simulator if the kernel has barriers, shared memory or float16 arrays.
-    `blocks` and `threads` are ints or tuples of up to three; `args` are tensors and numbers.
+    CUDA tensors use their GPU and torch's current stream. CPU tensors and NumPy arrays use the same source,
+    compiled for the CPU with bounds checks. Ctrl-C stops it there.
+
+    Args:
+        kernel: A function decorated with `@cuda.jit`.
+        blocks, threads: The grid and each block, as ints or tuples of up to three.
+        args: Tensors, NumPy arrays, device arrays, numbers, records, and tuples of those.
+        shared_bytes: Each block's dynamic shared memory, which `cuda.shared.array(0, dtype)` views.
+
+    >>> import labkit, torch
+    >>> from numba import cuda, float32
+    >>> @cuda.jit
+    ... def reverse(x):
+    ...     staged, i = cuda.shared.array(0, float32), cuda.threadIdx.x
+    ...     staged[i] = x[i]
+    ...     cuda.syncthreads()
+    ...     x[i] = staged[x.size - 1 - i]
+    >>> x = torch.arange(4.0)
+    >>> labkit.launch(reverse, 1, 4, x, shared_bytes=x.nbytes)
+    >>> x.tolist()
+    [3.0, 2.0, 1.0, 0.0]
     """
-    try:
-        known = _known[kernel]
-    except (KeyError, TypeError):
-        known = _recognise(kernel)
+    name = _checked_name(kernel, args)
     grid, block = launch_shape(blocks, threads)
-    if len(args) != len(known.parameters) and not known.takes_any_number:
-        raise TypeError(
-            f"kernel {known.name} takes {len(known.parameters)} arguments ({', '.join(known.parameters)}), "
-            f"but launch passed it {len(args)}."
-        )
-    if device := launch_device(known.name, args):
-        launch_on_gpu(kernel, grid, block, args, device)
+    shared_bytes = dynamic_shared_bytes(shared_bytes)
+    on_gpu, device = launch_device(name, args)
+    if on_gpu:
+        launch_on_gpu(kernel, grid, block, args, device, shared_bytes)
+    elif chosen_backend.get() == "simulator":
+        simulator.launch_in_simulator(kernel, grid, block, host_arguments(name, args), shared_bytes)
     else:
-        arrays = host_arguments(known.name, args)
-        if chosen_backend.get() == "simulator":
-            launch_in_simulator(kernel, grid, block, arrays)
-        elif reason := _reason_to_simulate(kernel, known, arrays):
-            if reason not in known.warned_of:
-                known.warned_of.add(reason)
-                warnings.warn(
-                    f"kernel {known.name} uses {reason}, so on CPU tensors it runs in numba's simulator. "
-                    "That is very slow: keep inputs small, and do not time it.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
-            launch_in_simulator(kernel, grid, block, arrays)
+        arrays = tuple(host_arguments(name, args))
+        try:
+            build = build_for(kernel, arrays)
+        except CompileError as error:
+            if not simulator.rescue(kernel, grid, block, arrays, shared_bytes):
+                raise error.with_traceback(None) from None
+            warn_of_rejection(name, f"It ran in numba's simulator, which is very slow. {error}", stacklevel=3)
         else:
-            assert known.compiled is not None
-            known.compiled(grid, block, arrays)
+            check_launch(build, shared_bytes, stacklevel=3)
+            run(build, grid, block, shared_bytes, arrays)
     record_launch()
+
+
+def record(
+    kernel: Any,
+    blocks: Extent,
+    threads: Extent,
+    *args: Any,
+    shared_bytes: int = 0,
+    max_accesses: int = 500_000,
+    max_steps: int = 5_000_000,
+) -> Record:
+    """Launch on one CPU core, in place, and log every access, barrier and branch. `trace` is built on this.
+
+    A bad index is logged and skipped. A deadlock, an exception or a passed limit ends the run, and is the
+    record's `failure`. A step is a test of a branch or a turn of a loop. Shared and local memory start
+    as zeros.
+    """
+    name = _checked_name(kernel, args)
+    grid, block = launch_shape(blocks, threads)
+    shared_bytes, arrays = dynamic_shared_bytes(shared_bytes), tuple(host_arguments(name, args))
+    build = build_for(kernel, arrays, recording=True)
+    check_launch(build, shared_bytes, stacklevel=3)
+    return Recorder(build, grid, block, shared_bytes, (max_accesses, max_steps)).record_launch(
+        kernel.py_func, arrays
+    )

@@ -1,20 +1,67 @@
 """Every name that the runtime takes from outside numba's documented interface."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import ctypes
+import importlib
+import itertools
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
+import numba
 import numpy as np
-from numba.core import cgutils, ir
-from numba.core.compiler import Compiler, run_frontend
+from llvmlite import binding as llvm
+from numba import types
+from numba.core import (
+    callconv,
+    cgutils,
+    compiler,
+    config,
+    errors,
+    fastmathpass,
+    funcdesc,
+    imputils,
+    ir,
+    sigutils,
+    targetconfig,
+    typed_passes,
+    typeinfer,
+    typing,
+    untyped_passes,
+)
+from numba.core.analysis import compute_cfg_from_blocks as control_flow
+from numba.core.callconv import CPUCallConv
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
+from numba.core.cpu import CPUContext
+from numba.core.datamodel import default_manager
+from numba.core.datamodel.manager import DataModelManager
 from numba.core.ir_utils import build_definitions
-from numba.core.typing.npydecl import parse_dtype, parse_shape
+from numba.core.lowering import Lower, _VarArgItem
+from numba.core.registry import cpu_target
+from numba.core.typing.npydecl import parse_dtype
+from numba.core.typing.templates import Signature
+from numba.core.utils import OPERATORS_TO_BUILTINS
 from numba.np.arrayobj import populate_array
 
-__all__ = ["build_definitions", "cgutils", "ir", "parse_dtype", "parse_shape", "populate_array"]
+__all__ = [
+    "OPERATORS_TO_BUILTINS",
+    "CPUCallConv",
+    "CPUContext",
+    "Lower",
+    "Signature",
+    "build_definitions",
+    "cgutils",
+    "control_flow",
+    "ir",
+    "parse_dtype",
+    "populate_array",
+]
 
-# A kernel cannot allocate, and reference counting would cost an atomic per array per thread.
-NO_ALLOCATOR = {"_nrt": False}
+# Functions and their decorators.
 
 
 def python_function(jitted: Any) -> FunctionType | None:
@@ -29,38 +76,264 @@ def jit_option(jitted: Any, name: str) -> Any:
     return getattr(jitted, "targetoptions", {}).get(name, False)
 
 
-def intermediate_form(function: FunctionType) -> Any:
-    """numba's untyped form of a function. It comes from bytecode, so no source file is needed."""
-    return run_frontend(function, inline_closures=True)
+def declared_signatures(jitted: Any) -> list[Any]:
+    """The signatures that a decorator was given. `emulate_gpu` leaves them in `labkit_signatures`."""
+    declared = getattr(jitted, "labkit_signatures", None)
+    if declared is None and not getattr(jitted, "_can_compile", True):
+        declared = [getattr(compiled, "signature", args) for args, compiled in jitted.overloads.items()]
+    return [
+        Signature(result, tuple(args), None)
+        for args, result in map(sigutils.normalize_signature, declared or ())
+    ]
 
 
-def refresh_definitions(form: Any) -> None:
-    form._definitions = build_definitions(form.blocks)
+def known_to_numba(function: FunctionType) -> bool:
+    return cpu_typing_context()._lookup_global(function) is not None
+
+
+def overloads_of(function: Any) -> list[tuple[Callable[..., Any], bool]]:
+    """A function's `@overload`s that are not numba's own, and whether each prefers literals.
+
+    Those for the CPU are taken if there are any, since those for CUDA may hold a GPU's instructions.
+    """
+    if (getattr(function, "__module__", None) or "").partition(".")[0] in (
+        "numba",
+        "numpy",
+        *sys.stdlib_module_names,
+    ):
+        return []
+    found = getattr(cpu_typing_context()._lookup_global(function), "templates", ())
+    if not found and (templates := sys.modules.get("numba.cuda.typing.templates")):
+        kinds = [kind for value, kind in templates.builtin_registry.globals if value is function]
+        found = [template for kind in kinds for template in kind.templates]
+    return [(t._overload_func, t.prefer_literal) for t in found if hasattr(t, "_overload_func")]
+
+
+def cuda_has(namespace: str, name: str) -> bool:
+    with contextlib.suppress(ImportError):
+        return hasattr(importlib.import_module(f"numba.{namespace}"), name)
+    return False
+
+
+# Type inference.
+
+
+def cpu_typing_context() -> Any:
+    return cpu_target.typing_context
+
+
+def cpu_target_context() -> Any:
+    return cpu_target.target_context
+
+
+def compiling() -> Any:
+    """The lock that all of numba's compiling holds."""
+    return global_compiler_lock
+
+
+def _flags() -> Any:
+    flags = compiler.Flags()
+    flags.nrt = False  # A kernel cannot allocate, and reference counting would cost an atomic per array.
+    flags.error_model = "numpy"
+    return flags
+
+
+@contextlib.contextmanager
+def generating(context: Any, library: Any) -> Iterator[None]:
+    cpu_typing_context().refresh()
+    cpu_target_context().refresh()
+    with targetconfig.ConfigStack().enter(_flags()), context.push_code_library(library):
+        yield
+
+
+_UNTYPED_PASSES = """
+    TranslateByteCode FixupArgs IRProcessing InlineClosureLikes RewriteSemanticConstants
+    DeadBranchPrune GenericRewrites RewriteDynamicRaises MakeFunctionToJitFunction DeadBranchPrune
+    LiteralUnroll ReconstructSSA DeadBranchPrune LiteralPropagationSubPipelinePass
+"""
+
+
+def untyped_form(context: Any, function: FunctionType, args: Sequence[Any]) -> Any:
+    """numba's intermediate form of a function. It comes from bytecode, so no source file is needed."""
+    state = compiler.Compiler(context, cpu_target_context(), None, args, None, _flags(), {}).state
+    state.func_id = compiler.bytecode.FunctionIdentity.from_function(function)
+    state.bc = compiler.bytecode.ByteCode(state.func_id)
+    passes = PassManager("labkit")
+    for name in _UNTYPED_PASSES.split():
+        passes.add_pass(getattr(untyped_passes, name))
+    passes.finalize()
+    passes.run(state)
+    return state.func_ir
+
+
+@contextlib.contextmanager
+def type_inferer(context: Any, form: Any, args: Sequence[Any], result: Any) -> Iterator[Any]:
+    inferer = typeinfer.TypeInferer(context, form, errors.WarningsFixer(errors.NumbaWarning))
+    with context.callstack.register(cpu_target_context().target, inferer, form.func_id, args):
+        for position, (name, kind) in enumerate(zip(form.arg_names, args, strict=True)):
+            inferer.seed_argument(name, position, kind)
+        if result is not None:
+            inferer.seed_return(result)
+        inferer.build_constraint()
+        yield inferer
+
+
+def propagate(inferer: Any) -> list[tuple[int, Exception]]:
+    """Find all the types that can be found. Returns each error that is left, unwrapped, with its line."""
+    before, failures = None, []
+    while before != (before := inferer.get_state_token()):
+        failures = []
+        for constraint in inferer.constraints.constraints:
+            try:
+                constraint(inferer)
+            except (errors.NumbaError, NotImplementedError) as error:
+                failures.append((constraint.loc.line, error))
+    return failures
+
+
+def known_return_types(inferer: Any) -> list[Any]:
+    variables = (inferer.typevars[variable.name] for variable in inferer._get_return_vars())
+    return [variable.getone() for variable in variables if variable.defined]
+
+
+def strip_phis(form: Any) -> None:
+    typed_passes.PreLowerStripPhis().run_pass(compiler.StateDict(func_ir=form, typemap=None))
+
+
+def fold_argument_types(parameters: Any, args: Sequence[Any], kws: dict[str, Any]) -> Sequence[Any]:
+    """A type for each of a function's parameters, with defaults and `*args` as numba has them."""
+    return typing.fold_arguments(
+        parameters,
+        args,
+        kws,
+        lambda position, parameter, kind: kind,
+        lambda position, parameter, default: types.Omitted(default),
+        lambda position, parameter, kinds: types.StarArgTuple(kinds),
+    )
+
+
+def positional_arguments(call: Any, typemap: dict[str, Any]) -> list[Any]:
+    starred = range(len(typemap[call.vararg.name])) if call.vararg else ()
+    return [*call.args, *(_VarArgItem(call.vararg, position) for position in starred)]
+
+
+def variable_name(variable: Any) -> str:
+    """As the source has it, or "" for an intermediate value."""
+    return "" if getattr(variable, "is_temp", True) else variable.unversioned_name
+
+
+# Code generation.
+
+_function_numbers = itertools.count()
+
+
+def isolate(context: Any, own_models: dict[type, Any]) -> None:
+    """Give a copy of numba's target its own data models, helpers and (absent) division errors."""
+    context.data_model_manager = DataModelManager(dict(own_models)).chain(default_manager)
+    context.cached_internal_func = {}
+    context.error_model = callconv.create_error_model("numpy", context)
+
+
+def describe_function(typed: Any) -> Any:
+    description = funcdesc.PythonFunctionDescriptor.from_specialized_function(
+        typed.form,
+        typed.typemap,
+        typed.result,
+        typed.calltypes,
+        mangler=None,
+        inline=True,
+        noalias=False,
+        abi_tags=[f"labkit{next(_function_numbers)}"],
+    )
+    description.global_dict = {"__name__": __name__}  # Or numba would import the function's module.
+    return description
+
+
+def call_with(
+    context: Any, builder: Any, function: Any, typed: Any, extra: Any, values: Sequence[Any]
+) -> Any:
+    """Call by numba's convention, with the pointer `extra` as the parameter that is meant for exceptions."""
+    place, exceptions = (parameter.type for parameter in function.args[:2])
+    result = cgutils.alloca_once_value(builder, cgutils.get_null_value(place.pointee))
+    packed = context.get_arg_packer(typed.args).as_arguments(builder, values)
+    code = builder.call(function, [result, builder.bitcast(extra, exceptions), *packed])
+    status = context.call_conv._get_return_status(builder, code, cgutils.get_null_value(exceptions.pointee))
+    return status, context.get_returned_value(builder, typed.result, builder.load(result))
+
+
+def returned_value(context: Any, builder: Any, kind: Any, status: Any, result: Any) -> Any:
+    return imputils.fix_returning_optional(context, builder, Signature(kind, (), None), status, result)
+
+
+def allow(function: Any, flags: list[str]) -> None:
+    """Put LLVM's fast-math flags on a function's arithmetic."""
+    fastmathpass.FastFloatBinOpVisitor(flags).visit_Function(function)
+    fastmathpass.FastFloatCallVisitor(flags).visit_Function(function)
 
 
 def array_value(array: Any) -> Any:
     return array._getvalue()
 
 
-def pipeline_from(build: Callable[[], Any]) -> type:
-    """A `pipeline_class` that compiles the intermediate form `build()` in place of the decorated function."""
+def stored_exception(address: int) -> tuple[type[BaseException], tuple[Any, ...]]:
+    """The class and arguments of an exception that one of numba's own helpers raised."""
+    if not address:
+        return RuntimeError, ()
+    data, size = ctypes.c_void_p.from_address(address), ctypes.c_int32.from_address(address + 8)
+    kind, args, _ = pickle.loads(ctypes.string_at(data, size.value))
+    return kind, tuple(args or ())
 
-    class Pipeline(Compiler):
-        def compile_extra(self, func: FunctionType) -> Any:
-            return self.compile_ir(build())
 
-    return Pipeline
+# Machine code.
+
+
+def library_bitcode(library: Any) -> bytes:
+    return library._get_module_for_linking().as_bitcode()
+
+
+def host_machine(level: int) -> Any:
+    """A new LLVM target for this CPU, set up as numba's own."""
+    codegen, options = cpu_target_context().codegen(), {"opt": level}
+    codegen._customize_tm_options(options)
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
+
+
+def machine_identity() -> tuple[Any, ...]:
+    return *cpu_target_context().codegen().magic_tuple(), numba.__version__, sys.version
+
+
+def use_own_memory_manager() -> bool | None:
+    return config.USE_LLVMLITE_MEMORY_MANAGER
+
+
+# The simulator.
 
 
 def simulate(
-    function: Callable[..., None], grid: Sequence[int], block: Sequence[int], args: Sequence[Any]
+    function: Callable[..., None],
+    grid: Sequence[int],
+    block: Sequence[int],
+    args: Sequence[Any],
+    shared_bytes: int,
 ) -> None:
     from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
-    from numba.cuda.simulator.kernel import FakeCUDAKernel
+    from numba.cuda.simulator.kernel import BlockThread, FakeCUDAKernel
 
     # Bare arrays would be copied in and out, which loses strides and aliasing.
     views = [FakeCUDAArray(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
-    FakeCUDAKernel(function, device=False)[tuple(grid), tuple(block)](*views)
+    try:
+        FakeCUDAKernel(function, device=False)[tuple(grid), tuple(block), 0, shared_bytes](*views)
+    finally:
+        # After an error or an interrupt, the simulator leaves threads waiting at barriers, or still looping.
+        while left := [t for t in threading.enumerate() if isinstance(t, BlockThread) and t.is_alive()]:
+            for thread in left:
+                thread.abort = True
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)
+                )
+                thread.syncthreads_event.set()
+            for thread in left:
+                thread.join(0.01)
 
 
 def simulated_cuda_module() -> Any:

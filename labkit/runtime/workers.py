@@ -6,6 +6,7 @@ numba's own `parallel=True` kills forked workers and overwrites torch's thread c
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
@@ -57,24 +58,39 @@ def _python_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(usable_cores(), thread_name_prefix="labkit")
 
 
-def run_ranges(run: Callable[[int, int], None], count: int, expected_seconds: float) -> None:
-    """Call `run(first, last)` on ranges that cover `range(count)`, on several cores if that pays."""
+def run_ranges(
+    run: Callable[[int, int], None],
+    count: int,
+    expected_seconds: float,
+    failures: dict[int, BaseException] | None = None,
+) -> None:
+    """Call `run(first, last)` on ranges that cover `range(count)`, on several cores if that pays.
+
+    Errors and interrupts are put in `failures` as they happen, so that a long range can look and give up.
+    """
     if expected_seconds < _WORTH_SHARING_SECONDS or count < 2:
         run(0, count)
         return
     workers = min(worker_count(), count)
     wanted = workers if expected_seconds < 10 * _WORTH_SHARING_SECONDS else workers * _RANGES_PER_WORKER
     pieces = min(count, max(wanted, int(expected_seconds / _RANGE_SECONDS)))
-    pending = iter(range(pieces))
-    errors: dict[int, BaseException] = {}
+    pending, unfinished = iter(range(pieces)), iter(range(pieces - 1, -1, -1))
+    errors = {} if failures is None else failures
+    caller, running = threading.get_ident(), threading.Lock()
+    running.acquire()
 
     def work(_: Any = None) -> None:
-        piece = -1
+        piece = pieces
         try:
             while not errors and (piece := next(pending, pieces)) < pieces:
                 run(count * piece // pieces, count * (piece + 1) // pieces)
+                if not next(unfinished):
+                    running.release()
+            # Only the caller hears Ctrl-C, and it would not while it waited inside OpenMP.
+            while threading.get_ident() == caller and not errors and not running.acquire(timeout=0.02):
+                pass
         except BaseException as error:  # Nothing may unwind through OpenMP, not even an interrupt.
-            errors[piece] = error
+            errors[piece if isinstance(error, Exception) else -1] = error
 
     if workers == 1:
         work()
@@ -83,6 +99,6 @@ def run_ranges(run: Callable[[int, int], None], count: int, expected_seconds: fl
     else:
         others = [_python_pool().submit(work) for _ in range(workers - 1)]
         work()
-        wait(others)
+        wait([other for other in others if not other.cancel()])
     if errors:
         raise errors[min(errors)]

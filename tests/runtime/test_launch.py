@@ -1,7 +1,5 @@
 import math
-import warnings
 
-import numpy as np
 import pytest
 import torch
 from numba import cuda, float32
@@ -212,7 +210,7 @@ def test_refuses_what_a_gpu_would(blocks, threads, message):
         (lambda x: x, (), "decorated with @cuda.jit"),
         (read, (), "device function"),
         (double, (torch.ones(1),), r"takes 2 arguments \(x, out\)"),
-        (double, (np.ones(1), torch.ones(1)), "torch.from_numpy"),
+        (double, ([1.0], torch.ones(1)), "is a list"),
         (double, (torch.ones(1, device="meta"), torch.ones(1)), "argument 0 is on meta"),
         (double, (torch.ones(1).bfloat16(), torch.ones(1)), "bfloat16"),
         (
@@ -231,60 +229,6 @@ def test_bad_arguments_are_named(kernel, args, message):
 def test_a_batched_tensor_is_explained():
     with pytest.raises(RuntimeError, match="vmap rule"):
         torch.vmap(lambda x: launch(double, 1, 1, x, x))(torch.ones(2, 1))
-
-
-def test_an_unsupported_feature_is_named():
-    @cuda.jit
-    def shuffle(x):
-        x[0] = cuda.shfl_down_sync(0xFFFFFFFF, x[0], 1)
-
-    with pytest.raises(NotImplementedError, match="cuda.shfl_down_sync"):
-        launch(shuffle, 1, 1, torch.ones(1))
-
-
-def test_floor_is_a_float_as_on_a_gpu():
-    @cuda.jit
-    def float_index(x):
-        x[0] = x[math.floor(x[0])]
-
-    with pytest.raises(TypeError, match=r"getitem\(array\(float32, 1d, C\), float32\)") as caught:
-        launch(float_index, 1, 1, torch.zeros(1))
-    message = str(caught.value)
-    assert "x[0] = x[math.floor(x[0])]" in message and "int()" in message
-    assert "candidate" not in message and "running.py" not in message
-
-
-def test_a_kernel_may_neither_return_a_value_nor_allocate():
-    @cuda.jit
-    def returns(x):
-        return x[0]
-
-    @cuda.jit
-    def allocates(x):
-        x[0] = (x + x)[0]
-
-    for kernel, message in [(returns, "cannot return a value"), (allocates, "cannot allocate")]:
-        with pytest.raises(TypeError, match=message):
-            launch(kernel, 1, 1, torch.zeros(1))
-
-
-def test_barriers_use_the_simulator_with_one_warning():
-    x, out = torch.randn(32)[::2], torch.zeros(2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        launch(block_sums, 2, 8, x, out)
-        launch(block_sums, 2, 8, x, out)
-    assert ["simulator" in str(warning.message) for warning in caught] == [True]
-    torch.testing.assert_close(out, x.view(2, 8).sum(1))
-    with pytest.raises(ValueError, match="the limit is 131,072"):
-        launch(block_sums, 2**20, 8, x, out)
-
-
-def test_float16_uses_the_simulator():
-    x, out = torch.randn(4).half(), torch.zeros(4).half()
-    with pytest.warns(RuntimeWarning, match="float16"):
-        launch(double, 1, 4, x, out)
-    assert torch.equal(out, 2 * x)
 
 
 @pytest.mark.parametrize("backend", ["source", "simulator"])

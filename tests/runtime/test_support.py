@@ -75,8 +75,6 @@ def test_numba_internals():
     function = numba_internals.python_function(first)
     assert function([5]) == 5 and numba_internals.python_function(function) is None
     assert numba_internals.jit_option(first, "device") and numba_internals.jit_option(first, "fastmath")
-    pipeline = numba_internals.pipeline_from(lambda: numba_internals.intermediate_form(function))
-    assert njit(lambda x: None, pipeline_class=pipeline, **numba_internals.NO_ALLOCATOR)((7, 8)) == 7
     assert [cuda_path(v) for v in (cuda, cuda.grid, cuda.atomic.add, torch)] == [
         "cuda",
         "cuda.grid",

@@ -1,1 +1,6 @@
-"""Compiling an unchanged CUDA kernel with numba's CPU target."""
+"""The CPU engine: an unchanged CUDA kernel, compiled to machine code.
+
+`inference` gives a kernel the types that CUDA's compiler would, and `lowering` turns it into LLVM code for
+one thread, with `accesses` checked. `driver` adds the loops over threads, or the `scheduler` if they wait for
+each other. `building` makes machine code of it all, and `running` or `recording` runs that.
+"""

@@ -1,43 +1,123 @@
-"""Why a kernel does not compile, in a few lines."""
+"""Why a kernel does not compile, in a sentence or two."""
 
+import difflib
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from numba import typeof, types
+from numba import types
 from numba.core.errors import TypingError
-from numba.extending import intrinsic
 
-_CLUTTER = [
-    r"\x1b\[[0-9;]*m",
-    r"(?s)There are \d+ candidate implementations:.*?(?=\nDuring: )",
-    r"(?s)During: resolving callee type: type\(CPUDispatcher.*",
-    r"(?m)^(Failed in nopython mode pipeline|During: |\s*<source elided>).*$",
-]
+from labkit.runtime.cpu.kinds import DeviceFunction, Named
+from labkit.runtime.cpu.state import Site
+from labkit.runtime.numba_internals import OPERATORS_TO_BUILTINS
+
+NO_ALLOCATION = "A kernel cannot allocate or use whole-array expressions. Use scalars or cuda.local.array."
 
 
-@intrinsic
-def expect_none(typing_context: Any, result: Any) -> Any:
-    if result != types.none:
-        raise TypingError("A kernel cannot return a value. Store it in an output array.")
-    return types.none(result), lambda context, builder, signature, args: context.get_dummy_value()
+class Complaint(TypingError):
+    """A reason not to compile. Whoever knows the line sets `site`."""
+
+    def __init__(self, reason: str, site: Site | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.site = reason, site
 
 
-def explain(kernel_name: str, parameters: Sequence[str], args: Sequence[Any], error: Exception) -> str:
-    """numba's complaint, without its list of candidates and the layers that the driver adds."""
-    text = str(error)
-    # The kit's own stand-ins for `cuda` functions say what is wrong, deep inside that list.
-    if own := re.search(r"TypingError: (?:\x1b\[[0-9;]*m)*((?:cuda\.|A kernel )[^\x1b\n]*)", text):
-        text = own[1]
-    elif "NRT" in text:
-        text = "A kernel cannot allocate or use whole-array expressions. Use scalars or cuda.local.array."
-    else:
-        advice = "\nAn index must be an integer: put int() around it." * ("array index type float" in text)
-        for pattern in _CLUTTER:
-            text = re.sub(pattern, "", text)
-        text = "\n".join(line for line in text.splitlines() if line.strip()) + advice
-    given = ", ".join(
-        f"{name}: {kind.ndim}-D {kind.dtype}" if isinstance(kind, types.Array) else f"{name}: {kind}"
-        for name, kind in zip(parameters, map(typeof, args), strict=False)
+def described(kind: Any) -> str:
+    """A type as a learner would say it."""
+    if isinstance(kind, types.Array):
+        return f"{kind.ndim}-D {described(kind.dtype)}"
+    if isinstance(kind, types.BaseTuple):
+        return f"({listed(kind)}{',' * (len(kind) == 1)})"
+    if isinstance(kind, types.Optional):
+        return f"{described(kind.type)} or None"
+    if isinstance(kind, types.Record):
+        return "record"
+    if isinstance(kind, types.Function):
+        return getattr(kind.typing_key, "__name__", "function")
+    if isinstance(kind, types.Module):
+        return kind.pymod.__name__
+    return {"none": "None", "unicode_type": "str"}.get(name := str(types.unliteral(kind)), name)
+
+
+def listed(kinds: Iterable[Any]) -> str:
+    return ", ".join(map(_noun, kinds))
+
+
+def _noun(kind: Any) -> str:
+    return described(kind) + " array" * isinstance(kind, types.Array)
+
+
+def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
+    close = difflib.get_close_matches(name, [other for other in known if not other.startswith("_")], 1)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
+
+
+def no_attribute(owner: Any, name: str) -> Complaint:
+    known: Iterable[str] = getattr(owner, "fields", ())
+    if isinstance(owner, types.Array):
+        known = ("shape", "size", "ndim", "strides", "dtype")
+    what = "An index register" if known == ("x", "y", "z") else f"A value of type {_noun(owner)}"
+    return Complaint(f"{what} has no attribute '{name}'.{suggestion(name, known, '.')}")
+
+
+def _bad_index(array: Any, index: Any) -> str | None:
+    parts = list(index) if isinstance(index, types.BaseTuple) else [index]
+    if isinstance(array, types.Number | types.Boolean):
+        return f"A single {described(array)} cannot be indexed. Is there one index too many?"
+    if floats := [part for part in parts if isinstance(part, types.Float)]:
+        return (
+            f"An index must be an integer, but this one is {floats[0]}: put int() around it. "
+            "On a GPU, `/` and math.floor both give a float."
+        )
+    if not isinstance(array, types.Array):
+        return f"A value of type {_noun(array)} cannot be indexed by {_noun(index)}."
+    if len(parts) > array.ndim:
+        return f"A {_noun(array)} got {len(parts)} {'index' if len(parts) == 1 else 'indices'}."
+    if not all(isinstance(part, types.Integer | types.SliceType) for part in parts):
+        return f"An array's index must be integers or slices, but is {_noun(index)}."
+    return None
+
+
+def bad_store(array: Any, index: Any, value: Any) -> Complaint:
+    if isinstance(array, types.Array) and not array.mutable:
+        return Complaint("This array is read-only. A kernel cannot write to a global or a constant array.")
+    if isinstance(array, types.BaseTuple):
+        return Complaint("A tuple cannot be changed. Use cuda.local.array.")
+    return Complaint(
+        _bad_index(array, index) or f"A {_noun(array)} cannot hold {_noun(value)} at this index."
     )
-    return f"kernel {kernel_name}({given}) does not compile.\n{text}"
+
+
+def bad_call(function: Any, args: Sequence[Any], error: Exception | None) -> Complaint:
+    """For an operator, or a function of numba's own, that does not take these arguments."""
+    key = getattr(function, "typing_key", function)
+    if "NRT" in str(error):
+        return Complaint(NO_ALLOCATION)
+    if key is operator.getitem and (reason := _bad_index(*args)):
+        return Complaint(reason)
+    if key in ("getiter", "exhaust_iter"):
+        return Complaint(f"A value of type {_noun(args[0])} cannot be looped over or unpacked.")
+    if not isinstance(function, types.Callable | Named | DeviceFunction | str):
+        return Complaint(f"A value of type {_noun(function)} cannot be called.")
+    name = OPERATORS_TO_BUILTINS.get(key) or getattr(key, "__name__", None) or described(function)
+    advice = " Put int() around a float." * (key is range)
+    return Complaint(f"`{name}` does not take ({listed(args)}) in a kernel.{advice}")
+
+
+def from_numba(error: Exception) -> Complaint:
+    """numba's own error, without its colours, its pipeline's name and its copy of the source."""
+    if isinstance(error, Complaint):
+        return error
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
+    if "NRT" in text or "Only accept returning of array" in text:
+        return Complaint(NO_ALLOCATION)
+    if clash := re.search(r"Cannot unify (.*) and (.*) for '(.*?)(\.\d+)*'", text):
+        name = "This value" if "$" in clash[3] else f"`{clash[3]}`"
+        return Complaint(f"{name} is {clash[1]} on one path and {clash[2]} on another. Give it one type.")
+    if unset := re.search(r"The compiler failed to analyze the bytecode. Variable '(.*?)'", text):
+        return Complaint(f"`{unset[1]}` is used before it is set.")
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    reason = next((line for line in lines if not line.startswith("Failed in")), type(error).__name__)
+    return Complaint(reason.rstrip(".") + ".")

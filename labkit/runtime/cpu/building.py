@@ -1,0 +1,173 @@
+"""A kernel's machine code for one set of argument types. The library's own is kept on disk."""
+
+import ctypes
+import inspect
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+from numba import typeof, types
+
+from labkit.runtime import numba_internals as internals
+from labkit.runtime.cpu.complaints import Complaint, described
+from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES, Driver
+from labkit.runtime.cpu.inference import Typed, Typing
+from labkit.runtime.cpu.machine_code import Loaded, ObjectFile, compile_object
+from labkit.runtime.cpu.program import Facts, Program
+from labkit.runtime.cpu.state import SLOT_BYTES
+from labkit.runtime.errors import CompileError
+from labkit.runtime.rebinding import names_used
+from labkit_kernels.caching import shelf_for
+
+_LAYOUT_FLAGS = 0x503  # NumPy's: C order, Fortran order, aligned, writeable.
+_PLAIN = frozenset([float, bool, complex, np.float32, np.float64, np.int32, np.int64, type(None)])
+
+
+class Build:
+    def __init__(self, function: FunctionType, facts: Facts, file: ObjectFile, constants: list[Any]) -> None:
+        self.name, self.facts, self._constants, self._loaded = (
+            function.__name__,
+            facts,
+            constants,
+            Loaded(file),
+        )
+        code = function.__code__
+        self.named_arguments = code.co_argcount if code.co_flags & inspect.CO_VARARGS else None
+        self.entry = self._loaded.function(
+            ENTRY, ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_void_p
+        )
+        self.needs_workspace, self.slot_bytes = facts.needs_workspace, 0
+        if facts.waits:
+            size = SLOT_BYTES + self._loaded.function(FRAME_BYTES, ctypes.c_int64)()
+            # An odd number of cache lines, so that the threads' frames do not all fall into a few cache sets.
+            self.slot_bytes = size + -size % 64 | 64
+        self.seconds_per_thread = 0.0
+
+
+_builds: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Build]] = weakref.WeakKeyDictionary()
+
+
+def _key(arg: Any) -> Any:
+    """Equal for two arguments only if their numba types are. It is much quicker to find."""
+    if (kind := type(arg)) is np.ndarray:
+        return arg.dtype, arg.ndim, arg.flags.num & _LAYOUT_FLAGS
+    if kind in _PLAIN or (kind is int and -(2**63) < arg < 2**63):
+        return kind
+    return (kind, *map(_key, arg)) if isinstance(arg, tuple) else typeof(arg)
+
+
+def build_for(kernel: Any, args: Sequence[Any], recording: bool = False) -> Build:
+    key = (recording, *map(_key, args))
+    try:
+        return _builds[kernel][key]
+    except KeyError:
+        pass
+    with internals.compiling():
+        builds = _builds.setdefault(kernel, {})
+        if key not in builds:
+            builds[key] = _build(kernel, tuple(map(typeof, args)), recording)
+        return builds[key]
+
+
+def _build(kernel: Any, given: tuple[Any, ...], recording: bool) -> Build:
+    function = kernel.py_func
+    # A learner's kernel can change through any global, so only the library's are safe to keep.
+    is_librarys = (function.__module__ or "").startswith("labkit_kernels.")
+    shelf = shelf_for("engine", Path(__file__).parents[1]) if is_librarys else None
+    key = shelf and (list(_fingerprint(kernel, set())), given, recording, internals.machine_identity())
+    if shelf and (stored := shelf.load(key)) and not stored[1].missing():
+        return Build(function, *stored, [])
+    try:
+        program, sources = generate(kernel, given, recording)
+        file = compile_object(sources, program.libraries, [ENTRY, FRAME_BYTES], 1 if recording else 3)
+        if missing := file.missing():
+            raise Complaint(f"It calls {', '.join(missing)}, which has no CPU version on this system.")
+    except Complaint as complaint:
+        names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        shown = ", ".join(f"{name}: {described(kind)}" for name, kind in zip(names, given, strict=False))
+        place = f"\n{complaint.site.quoted}" if complaint.site else ""
+        message = f"{complaint.reason}\nSo kernel {function.__name__}({shown}) does not compile.{place}"
+        raise CompileError(message) from None
+    if shelf and "numba.dynamic.globals" not in sources[0]:  # Those are addresses in this process.
+        shelf.save(key, (program.facts, file))
+    return Build(function, program.facts, file, program.constants)
+
+
+def generate(kernel: Any, given: tuple[Any, ...], recording: bool) -> tuple[Program, list[str]]:
+    """The kernel and its driver, as LLVM assembly."""
+    function, taken = kernel.py_func, _as_declared(kernel, given)
+    parameters = inspect.signature(function)
+    given, taken = (tuple(internals.fold_argument_types(parameters, kinds, {})) for kinds in (given, taken))
+    program = Program(recording)
+    with internals.generating(program.context, program):
+        typed = Typing().typed(kernel, function, taken)
+        _check_returns_nothing(typed)
+        support = Driver(program, typed, given).emit()
+    return program, [str(program.module), support]
+
+
+def _check_returns_nothing(typed: Typed) -> None:
+    for block in typed.form.blocks.values():
+        for cast in block.find_exprs("cast"):
+            if typed.typemap[cast.value.name] != types.none:
+                reason = "A kernel cannot return a value. Store it in an output array."
+                raise Complaint(reason, typed.site(cast.loc.line))
+
+
+def _fits(given: Any, declared: Any) -> bool:
+    if isinstance(declared, types.BaseTuple):
+        return (
+            isinstance(given, types.BaseTuple)
+            and len(given) == len(declared)
+            and all(map(_fits, given, declared))
+        )
+    if not isinstance(declared, types.Array):
+        return internals.cpu_typing_context().can_convert(given, declared) is not None
+    if not isinstance(given, types.Array) or given.ndim != declared.ndim:
+        return False
+    # A GPU does not look at the sign, and programs rely on that.
+    same_bits = str(given.dtype).removeprefix("u") == str(declared.dtype).removeprefix("u")
+    return same_bits and declared.layout in (
+        "A",
+        given.layout,
+        "F" * (given.ndim == 1 and given.layout == "C"),
+    )
+
+
+def _as_declared(kernel: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    declared = [signature.args for signature in internals.declared_signatures(kernel)]
+    fitting = [args for args in declared if _fits(types.Tuple(given), types.Tuple(args))]
+    if declared and not fitting:
+        shown = " or ".join(f"({', '.join(map(str, args))})" for args in declared)
+        raise Complaint(f"The arguments do not match the signature that @cuda.jit was given: {shown}.")
+    return max(fitting, key=lambda args: sum(map(lambda a, b: a == b, args, given)), default=given)
+
+
+def _fingerprint(value: Any, seen: set[int]) -> Iterator[Any]:
+    """All that a kernel depends on, apart from the library's source files. It may be generated code."""
+    function = internals.python_function(value) or value
+    if isinstance(function, FunctionType):
+        yield function.__module__, function.__qualname__
+        if id(function) not in seen and not (function.__module__ or "").startswith("numba"):
+            seen.add(id(function))
+            names = sorted(set(names_used(function.__code__)) & function.__globals__.keys())
+            cells = [cell.cell_contents for cell in function.__closure__ or ()]
+            options = internals.jit_option(value, "fastmath"), function.__defaults__
+            for part in function.__code__, options, *cells, *(function.__globals__[name] for name in names):
+                yield from _fingerprint(part, seen)
+    elif isinstance(value, CodeType):
+        yield value.co_code, value.co_names, value.co_varnames, value.co_argcount, value.co_filename
+        yield from _fingerprint(value.co_consts, seen)
+    elif isinstance(value, tuple):
+        yield len(value)
+        for item in value:
+            yield from _fingerprint(item, seen)
+    elif isinstance(value, np.ndarray):
+        yield value.dtype, value.shape, value.tobytes()
+    elif isinstance(value, int | float | complex | str | np.generic | types.Type | frozenset | None):
+        yield repr(value)
+    else:
+        yield getattr(value, "__name__", type(value).__name__)

@@ -1,0 +1,95 @@
+"""float16 arithmetic: the operators and `cuda.fp16`. Each is done in a wider type and rounded once."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+from numba import types
+from numba.types import boolean, float16, float32, float64, int16, uint16
+
+from labkit.runtime.cpu.builtins.arithmetic import WITH_FLOAT16, c_math, from_c_math
+from labkit.runtime.cpu.builtins.table import OPERATORS, concrete, in_python
+from labkit.runtime.cpu.kinds import Native
+from labkit.runtime.numba_internals import cpu_typing_context
+
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv", "neg": "neg"}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+# These have no float16 form on a GPU, and give a float32.
+_WIDENING = ("floordiv", "mod", "pow")
+_FIT_IN_HALF = (float16, types.int8, boolean)
+
+
+def _in_float32(function: Any, code: Any, signature: Any, *values: Any) -> Any:
+    """Exact for + - * /, because a float32 has more than twice a float16's digits."""
+    wide = [code.cast(value, float16, float32) for value in values]
+    typing = cpu_typing_context()
+    wide_signature = typing.resolve_function_type(function, (float32,) * len(wide), {})
+    result = code.context.get_function(typing.resolve_value_type(function), wide_signature)(
+        code.builder, wide
+    )
+    return code.cast(result, wide_signature.return_type, signature.return_type)
+
+
+def _operator(function: Any, result: Any, *args: Any) -> Any:
+    if float16 not in args:
+        return None
+    if result and all(arg in _FIT_IN_HALF for arg in args):
+        signature = result(*[float16] * len(args))
+        return Native(result, signature.args, lambda code, *xs: _in_float32(function, code, signature, *xs))
+    widened = tuple(float32 if arg == float16 else arg for arg in args)
+    return cpu_typing_context().resolve_function_type(function, widened, {})
+
+
+def _enter(name: str, result: Any) -> Any:
+    function = getattr(operator, name)
+    for key in function, getattr(operator, f"i{name}", function):
+        OPERATORS[key] = functools.partial(_operator, function, result)
+    return function
+
+
+def _fp16(name: str, count: int, generate: Any, result: Any = float16) -> None:
+    concrete(f"cuda.fp16.h{name}", [result(*[float16] * count)], generate)
+
+
+for _name, _operation in _ARITHMETIC.items():
+    _generate = functools.partial(_in_float32, _enter(_operation, float16))
+    for _suffix in ("", "_rn") if _name in ("add", "sub", "mul") else ("",):
+        _fp16(_name + _suffix, 1 if _name == "neg" else 2, _generate)
+for _name in _COMPARISONS:
+    _fp16(_name, 2, functools.partial(_in_float32, _enter(_name, boolean)), boolean)
+for _name in _WIDENING:
+    _enter(_name, None)
+_enter("pos", float16)
+OPERATORS[abs] = functools.partial(_operator, abs, float16)
+OPERATORS[bool] = functools.partial(_operator, bool, None)
+OPERATORS[operator.not_] = functools.partial(_operator, operator.not_, None)
+
+for _name in *WITH_FLOAT16.split(), "rint":
+    _fp16(_name, 1, from_c_math(_name))
+_fp16("tanh_approx", 1, from_c_math("tanh"))
+_fp16("abs", 1, from_c_math("fabs"))
+_fp16("max", 2, from_c_math("maxnum"))
+_fp16("min", 2, from_c_math("minnum"))
+
+
+def _fused(code: Any, _: Any, *values: Any) -> Any:
+    return code.cast(c_math(code, "fma", *(code.cast(x, float16, float64) for x in values)), float64, float16)
+
+
+_fp16("fma", 3, _fused)
+in_python("cuda.fp16.hrcp", [float16(float16)], lambda x: 1 / float32(x))
+in_python("cuda.fp16.hrsqrt", [float16(float16)], lambda x: 1 / math.sqrt(float32(x)))
+in_python("cuda.fp16.hexp10", [float16(float16)], lambda x: math.pow(10.0, float64(x)))
+in_python("cuda.fp16.hisnan", [boolean(float16)], lambda x: x != x)
+
+for _name, _case in {
+    "float2half": float16(float32),
+    "float2half_rn": float16(float32),
+    "double2half": float16(float64),
+    "half2float": float32(float16),
+}.items():
+    in_python(f"cuda.fp16.{_name}", [_case], lambda x: x)
+for _name, _bits in {"short": int16, "ushort": uint16}.items():
+    concrete(f"cuda.fp16.half_as_{_name}", [_bits(float16)], lambda code, _, x: x)
+    concrete(f"cuda.fp16.{_name}_as_half", [float16(_bits)], lambda code, _, x: x)

@@ -1,0 +1,49 @@
+"""`print` in a kernel. It goes to `sys.stdout`, in a GPU's formats."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from numba import types
+
+from labkit.runtime.cpu.complaints import Complaint, listed
+from labkit.runtime.cpu.state import I64, MAX_VALUES
+from labkit.runtime.numba_internals import cgutils
+
+_READERS = {
+    "signed": str,
+    "unsigned": lambda word: str(word % 2**64),
+    "bool": lambda word: str(bool(word)),
+    "real": lambda word: "{:f}".format(*struct.unpack("d", struct.pack("q", word))),
+}
+
+
+def emit(code: Any, kinds: Sequence[Any], values: Sequence[Any]) -> None:
+    readers, words = [], []
+
+    def pattern(kind: Any, value: Any) -> str:
+        if isinstance(kind, types.StringLiteral):
+            return kind.literal_value.replace("%", "%%")
+        if isinstance(kind, types.BaseTuple):
+            items = map(pattern, kind, cgutils.unpack_tuple(code.builder, value, len(kind)))
+            return f"({', '.join(items)}{',' * (len(kind) == 1)})"
+        if isinstance(kind, types.Float):
+            readers.append("real")
+            words.append(code.builder.bitcast(code.cast(value, kind, types.float64), I64))
+        elif isinstance(kind, types.Integer | types.Boolean):
+            readers.append(
+                "bool" if isinstance(kind, types.Boolean) else "signed" if kind.signed else "unsigned"
+            )
+            words.append(code.cast(value, kind, types.int64))
+        else:
+            raise Complaint(f"A kernel can print numbers, tuples and fixed text, but not {listed([kind])}.")
+        return "%s"
+
+    line = " ".join(map(pattern, kinds, values))
+    if len(words) > MAX_VALUES:
+        raise Complaint(f"A kernel can print at most {MAX_VALUES} numbers at once.")
+    code.send("printed", (line, readers), *words)
+
+
+def text(pattern: str, readers: Sequence[str], words: Sequence[int]) -> str:
+    return pattern % tuple(_READERS[reader](word) for reader, word in zip(readers, words, strict=False))

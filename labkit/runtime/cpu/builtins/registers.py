@@ -1,0 +1,63 @@
+"""A thread's place in the launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+
+from labkit.runtime.cpu.builtins.table import builtin, concrete
+from labkit.runtime.cpu.complaints import Complaint
+from labkit.runtime.cpu.kinds import DIM3, Native
+from labkit.runtime.cpu.state import I32
+from labkit.runtime.numba_internals import cgutils
+
+REGISTERS = {
+    **{f"cuda.{name}": DIM3 for name in ("threadIdx", "blockIdx", "blockDim", "gridDim")},
+    "cuda.laneid": types.int32,
+    "cuda.warpsize": types.int32,
+}
+
+
+def _lane(code: Any) -> Any:
+    return code.builder.trunc(code.thread.lane(), I32)
+
+
+def read_register(code: Any, path: str) -> Any:
+    name = path.removeprefix("cuda.")
+    if REGISTERS[path] == DIM3:
+        return cgutils.pack_array(code.builder, [code.thread[f"{name}.{axis}"] for axis in "xyz"])
+    return _lane(code) if name == "laneid" else I32(32)
+
+
+def _along_axes(ndim: Any, along: Callable[[Any, str], Any]) -> Native:
+    if not isinstance(ndim, types.IntegerLiteral) or ndim.literal_value not in (1, 2, 3):
+        raise Complaint("cuda.grid and cuda.gridsize take the constant 1, 2 or 3.")
+    axes = "xyz"[: ndim.literal_value]
+
+    def generate(code: Any, _: Any) -> Any:
+        values = [along(code.thread, axis) for axis in axes]
+        return values[0] if axes == "x" else cgutils.pack_array(code.builder, values)
+
+    return Native(types.int64 if axes == "x" else types.UniTuple(types.int64, len(axes)), [ndim], generate)
+
+
+@builtin("cuda.grid")
+def _grid(ndim: Any) -> Native:
+    return _along_axes(ndim, lambda thread, axis: thread.position(axis))
+
+
+@builtin("cuda.gridsize")
+def _gridsize(ndim: Any) -> Native:
+    def size(thread: Any, axis: str) -> Any:
+        return thread.builder.mul(
+            thread.wide(f"gridDim.{axis}"), thread.wide(f"blockDim.{axis}"), flags=["nsw"]
+        )
+
+    return _along_axes(ndim, size)
+
+
+concrete(
+    "cuda.lanemask_lt",
+    [types.uint32()],
+    lambda code, _: code.builder.sub(code.builder.shl(I32(1), _lane(code)), I32(1)),
+)

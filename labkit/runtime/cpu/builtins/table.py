@@ -1,0 +1,59 @@
+"""The tables of builtins. Each entry takes a call's argument types, and gives a `Native` or complains."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numba import types
+
+from labkit.runtime.cpu.complaints import Complaint, listed
+from labkit.runtime.cpu.kinds import Native
+from labkit.runtime.numba_internals import cpu_typing_context
+
+Typer = Callable[..., Any]
+
+BUILTINS: dict[str, Typer] = {}
+# By Python's own function. These may give None, which leaves the call to numba.
+OPERATORS: dict[Any, Typer] = {}
+NAMESPACES = {
+    "cuda",
+    *(f"cuda.{name}" for name in ("atomic", "cg", "const", "fp16", "libdevice", "local", "shared")),
+    "grid_group",
+}
+
+
+def builtin(*paths: str) -> Callable[[Typer], Typer]:
+    def enter(typer: Typer) -> Typer:
+        BUILTINS.update(dict.fromkeys(paths, typer))
+        return typer
+
+    return enter
+
+
+def choose(name: str, cases: Sequence[Any], args: Sequence[Any]) -> Any:
+    """The signature that fits best, by numba's own rating."""
+    plain = [types.unliteral(arg) for arg in args]
+    if chosen := cpu_typing_context().resolve_overload(name, cases, plain, {}):
+        return chosen
+    taken = " or ".join(f"({listed(case.args)})" for case in cases)
+    raise Complaint(f"{name} does not take ({listed(args)}). It takes {taken}.")
+
+
+def concrete(path: str, cases: Sequence[Any], generate: Callable[..., Any], **traits: Any) -> None:
+    """A builtin with fixed signatures. `generate(code, signature, *values)` emits the chosen one."""
+
+    def typer(*args: Any) -> Native:
+        chosen = choose(path, cases, args)
+        return Native(
+            chosen.return_type, chosen.args, lambda code, *values: generate(code, chosen, *values), **traits
+        )
+
+    BUILTINS[path] = typer
+
+
+def in_python(path: str, cases: Sequence[Any], function: Callable[..., Any]) -> None:
+    """A builtin that is written as a device function."""
+    concrete(
+        path,
+        cases,
+        lambda code, chosen, *values: code.call_python(function, chosen.args, values, chosen.return_type),
+    )

@@ -1,0 +1,265 @@
+"""Giving a kernel and its device functions the types that CUDA's compiler would.
+
+numba's inference does the work. It asks `Typing` what each name and call means, and that answers for
+`cuda`, `math` and device functions, and leaves the rest to numba's CPU target.
+"""
+
+import builtins
+import functools
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any
+
+from numba import cuda, types
+from numba.core.errors import ForceLiteralArg, NumbaError, TypingError, UnsupportedBytecodeError
+
+from labkit.base.explaining import is_users_file
+from labkit.runtime import numba_internals as internals
+from labkit.runtime.cpu import complaints
+from labkit.runtime.cpu.builtins import BUILTINS, NAMESPACES, OPERATORS, REGISTERS, choose
+from labkit.runtime.cpu.complaints import Complaint, suggestion
+from labkit.runtime.cpu.kinds import Call, DeviceFunction, Named, Native
+from labkit.runtime.cpu.shapes import fold_array_shapes
+from labkit.runtime.cpu.state import Site
+from labkit.runtime.cuda_names import cuda_path
+from labkit.runtime.numba_internals import ir, jit_option, python_function
+
+
+@dataclass(eq=False)
+class Typed:
+    """A function with the type of every variable, for one set of argument types."""
+
+    source: Any
+    function: FunctionType
+    args: tuple[Any, ...]
+    result: Any = None
+    form: Any = None
+    typemap: dict[str, Any] = field(default_factory=dict)
+    calltypes: dict[Any, Any] = field(default_factory=dict)
+    inferer: Any = None  # Only while its types are being found.
+    cooperates: bool = False
+    # What a GPU's compiler would refuse, with the line.
+    rejections: list[tuple[str, int]] = field(default_factory=list)
+
+    def site(self, line: int | None) -> Site:
+        code = self.function.__code__
+        return Site(0, self.function.__name__, code.co_filename, line or code.co_firstlineno)
+
+    def statements(self) -> Iterator[Any]:
+        for block in self.form.blocks.values():
+            yield from block.body
+
+    @property
+    def is_users(self) -> bool:
+        return is_users_file(self.function.__code__.co_filename)
+
+    @property
+    def inlined(self) -> bool:
+        return jit_option(self.source, "inline") in ("always", True)
+
+
+def attribute_of(owner: Any, name: str) -> Any:
+    """The object that an attribute of a module, or of a part of `cuda`, stands for."""
+    prefix = owner.name if isinstance(owner, Named) else owner.pymod.__name__
+    path = f"{prefix}.{name.removeprefix('__')}"
+    if path in BUILTINS or path in NAMESPACES or path in REGISTERS:
+        return Named(path)
+    module = cuda if prefix == "cuda" else getattr(owner, "pymod", None)
+    if module is not None and hasattr(module, name):
+        return getattr(module, name)
+    if prefix in ("cuda.libdevice", "cuda.fp16") and internals.cuda_has(prefix, name):
+        raise Complaint(f"{prefix}.{name} has no CPU version, so it needs CUDA tensors.")
+    paths = [*BUILTINS, *NAMESPACES, *REGISTERS]
+    known = [path.rpartition(".")[2] for path in paths if path.rpartition(".")[0] == prefix] or dir(module)
+    raise Complaint(f"{prefix} has no attribute '{name}'.{suggestion(name, known, prefix + '.')}")
+
+
+def builtin_path(value: Any) -> str | None:
+    if isinstance(value, Named):
+        return value.name
+    name = getattr(value, "__name__", None)
+    if isinstance(name, str) and getattr(math, name, None) is value and f"math.{name}" in BUILTINS:
+        return f"math.{name}"
+    return cuda_path(value)
+
+
+class Typing:
+    """The typing context of one kernel. It remembers each function that it has typed."""
+
+    def __init__(self) -> None:
+        self._numba = internals.cpu_typing_context()
+        self._typed: dict[tuple[Any, ...], Typed | Complaint] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._numba, name)
+
+    def resolve_value_type(self, value: Any) -> Any:
+        if path := builtin_path(value):
+            if path in REGISTERS:
+                return REGISTERS[path]
+            if path in BUILTINS or path in NAMESPACES:
+                return Named(path)
+            raise Complaint(f"{path} cannot be used inside a kernel on the CPU.")
+        if python_function(value) or (isinstance(value, FunctionType) and self._has_source(value)):
+            return DeviceFunction(value)
+        if type(value) is tuple:
+            return types.BaseTuple.from_types([self.resolve_value_type(item) for item in value])
+        return self._numba.resolve_value_type(value)
+
+    def _has_source(self, function: FunctionType) -> bool:
+        """Whether a plain function is compiled here, which checks its accesses, and not by numba."""
+        if internals.overloads_of(function):
+            return True
+        filename = function.__code__.co_filename
+        return (is_users_file(filename) or function.__module__.startswith(__package__)) and (
+            not internals.known_to_numba(function)
+        )
+
+    def resolve_getattr(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Named | types.Module):
+            value = attribute_of(owner, name)
+            return self._constant_type(f"{complaints.described(owner)}.{name}", value)
+        if (kind := self._numba.resolve_getattr(owner, name)) is None:
+            raise complaints.no_attribute(owner, name)
+        return kind
+
+    def _constant_type(self, name: str, value: Any) -> Any:
+        try:
+            return self.resolve_value_type(value)
+        except Complaint:
+            raise
+        except (ValueError, NumbaError):
+            way_out = "" if callable(value) or isinstance(value, ModuleType) else " Pass numbers and arrays."
+            way_out = " Pass it as an argument." if hasattr(value, "shape") else way_out
+            raise Complaint(
+                f"A kernel cannot use `{name}`, which is a {type(value).__name__}.{way_out}"
+            ) from None
+
+    def resolve_setitem(self, target: Any, index: Any, value: Any) -> Any:
+        try:
+            signature = self._numba.resolve_setitem(target, index, value)
+        except TypingError:
+            signature = None
+        if signature is None:
+            raise complaints.bad_store(target, index, value)
+        return signature
+
+    def resolve_function_type(self, function: Any, args: Sequence[Any], kws: dict[str, Any]) -> Any:
+        if isinstance(function, DeviceFunction):
+            return self._call(function.source, args, kws)
+        if isinstance(function, Named) and function.name in BUILTINS:
+            typer = BUILTINS[function.name]
+            return typer(*_bound(function.name, typer, args, kws).args)
+        key = getattr(function, "typing_key", None)
+        if key in OPERATORS and not kws and (signature := OPERATORS[key](*map(types.unliteral, args))):
+            return signature
+        try:
+            signature, error = self._numba.resolve_function_type(function, args, kws), None
+        except TypingError as caught:
+            signature, error = None, caught
+        if signature is None:
+            raise complaints.bad_call(function, [*args, *kws.values()], error)
+        return signature
+
+    def _call(self, source: Any, args: Sequence[Any], kws: dict[str, Any]) -> Call:
+        function = python_function(source) or _implementation(source, args, kws)
+        _bound(function.__name__, function, args, kws)
+        parameters = inspect.signature(function)
+        folded, result = internals.fold_argument_types(parameters, args, kws), None
+        if declared := internals.declared_signatures(source):
+            chosen = choose(function.__name__, declared, folded)
+            folded, result = chosen.args, chosen.return_type
+        callee = self.typed(source, function, tuple(folded), result)
+        if callee.inferer is None or callee.result is not None:
+            return Call(callee.result, callee, parameters)
+        if not (known := internals.known_return_types(callee.inferer)):
+            raise Complaint(f"{function.__name__} calls itself on every path, so it would never return.")
+        return Call(self.unify_types(*map(types.unliteral, known)), callee, parameters)
+
+    def typed(self, source: Any, function: FunctionType, args: tuple[Any, ...], result: Any = None) -> Typed:
+        key = (id(source), function, args)
+        if key not in self._typed:
+            self._typed[key] = typed = Typed(source, function, args, result)
+            try:
+                self._infer(typed)
+            except ForceLiteralArg:
+                self._typed[key] = Complaint("`literally` needs a constant.", typed.site(None))
+            except (NumbaError, UnsupportedBytecodeError) as error:
+                self._typed[key] = complaint = complaints.from_numba(error)
+                complaint.site = complaint.site or typed.site(_line_of(error))
+            except BaseException:
+                del self._typed[key]
+                raise
+        if isinstance(found := self._typed[key], Complaint):
+            raise Complaint(found.reason, found.site)
+        return found
+
+    def _infer(self, typed: Typed) -> None:
+        if inspect.isgeneratorfunction(typed.function):
+            raise Complaint("A kernel cannot use `yield`.")
+        typed.form = internals.untyped_form(self, typed.function, typed.args)
+        self._check_globals(typed)
+        typed.rejections += fold_array_shapes(typed.form)
+        with internals.type_inferer(self, typed.form, typed.args, typed.result) as typed.inferer:
+            if failures := internals.propagate(typed.inferer):
+                line, error = failures[0]
+                complaint = complaints.from_numba(error)
+                # A line inside a library says less than the user's own call of it.
+                if complaint.site is None or (typed.is_users and not is_users_file(complaint.site.filename)):
+                    complaint.site = typed.site(line)
+                raise complaint
+            typed.typemap, typed.result, typed.calltypes = typed.inferer.unify()
+        typed.inferer = None
+        internals.strip_phis(typed.form)
+        typed.cooperates = any(
+            signature.callee.cooperates if isinstance(signature, Call) else signature.cooperates
+            for signature in typed.calltypes.values()
+            if isinstance(signature, Call | Native)
+        )
+
+    def _check_globals(self, typed: Typed) -> None:
+        for statement in typed.statements():
+            if isinstance(node := getattr(statement, "value", None), ir.Global | ir.FreeVar):
+                try:
+                    if node.value is ir.UNDEFINED:
+                        known = [*typed.function.__code__.co_varnames, *typed.function.__globals__]
+                        hint = suggestion(node.name, [*known, *dir(builtins)])
+                        raise Complaint(f"The name '{node.name}' is not defined.{hint}")
+                    self._constant_type(node.name, node.value)
+                except Complaint as complaint:
+                    complaint.site = typed.site(node.loc.line)
+                    raise
+
+
+def _line_of(error: Exception) -> int | None:
+    return getattr(getattr(error, "loc", None), "line", None)
+
+
+def _bound(name: str, function: Any, args: Sequence[Any], kws: dict[str, Any]) -> inspect.BoundArguments:
+    parameters = inspect.signature(function)
+    try:
+        return parameters.bind(*args, **kws)
+    except TypeError as error:
+        raise Complaint(f"{name}({', '.join(parameters.parameters)}) is called wrongly: {error}.") from None
+
+
+def _implementation(function: FunctionType, args: Sequence[Any], kws: dict[str, Any]) -> FunctionType:
+    """What a plain function's `@overload` gives for these arguments, or the function if it has none."""
+    overloads = internals.overloads_of(function)
+    for overload, prefers_literals in overloads:
+        for convert in (lambda kind: kind, types.unliteral)[:: 1 if prefers_literals else -1]:
+            found = overload(*map(convert, args), **{name: convert(kind) for name, kind in kws.items()})
+            if isinstance(found, FunctionType):
+                return found
+    if overloads:
+        raise Complaint(f"`{function.__name__}` does not take ({complaints.listed(args)}).")
+    return function
+
+
+@functools.cache
+def engine_function(function: FunctionType, args: tuple[Any, ...]) -> Typed:
+    """A part of the engine that is written in Python. Its types are found once a process."""
+    return Typing().typed(function, function, args)

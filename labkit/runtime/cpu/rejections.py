@@ -1,0 +1,90 @@
+"""What numba's CPU target compiles and CUDA's does not. Such kernels run, with a warning and the way out."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from labkit.runtime.cpu.inference import Typed
+from labkit.runtime.cpu.kinds import DIM3, Call, Named
+from labkit.runtime.numba_internals import ir, overloads_of, python_function
+
+_CUDA_UFUNCS = """
+    sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh deg2rad radians
+    rad2deg degrees greater greater_equal less less_equal not_equal equal logical_and logical_or logical_xor
+    logical_not maximum minimum fmax fmin bitwise_and bitwise_or bitwise_xor invert left_shift right_shift
+    log log2 log10 isnan conjugate divide
+"""
+_INSTEAD = {
+    "absolute": "abs",
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "negative": "-",
+    "power": "**",
+    "square": "x * x",
+    "remainder": "%",
+    "floor_divide": "//",
+    "reciprocal": "1 / x",
+    "rint": "round",
+    "cbrt": "cuda.cbrt",
+    "sign": "(x > 0) - (x < 0)",
+    "dot": "a loop",
+    "vdot": "a loop",
+    "gcd": "a loop",
+}
+_TAKE_KEYWORDS = (
+    "cuda.shared.",
+    "cuda.local.",
+    "cuda.const.",
+    "cuda.grid",
+    "cuda.shfl_",
+    "cuda.syncthreads_",
+)
+
+
+def _of_function(function: Any) -> str | None:
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
+    owner = type(getattr(function, "__self__", None)).__module__
+    if "random" in module or "random" in owner:
+        return f"CUDA has no random.{name}. Use the xoroshiro128p functions of numba.cuda.random."
+    if isinstance(function, np.ufunc) and name not in _CUDA_UFUNCS.split() or function in (np.dot, np.vdot):
+        instead = _INSTEAD.get(name) or (f"math.{name}" if hasattr(math, name) else "the math module")
+        return f"CUDA has no np.{name}. Use {instead}."
+    if module == "math" or module.startswith("numpy.linalg") or function is hash:
+        return f"CUDA has no {module}.{name}. Write it out as a device function."
+    return None
+
+
+def _of_call(typed: Typed, call: Any) -> str | None:
+    function, signature = typed.typemap[call.func.name], typed.calltypes[call]
+    if isinstance(function, Named):
+        if call.kws and not function.name.startswith(_TAKE_KEYWORDS) and not function.name.endswith("_sync"):
+            return f"On a GPU, {function.name} takes no keywords. Pass its arguments by position."
+    elif isinstance(signature, Call):
+        callee, name = signature.callee, function.name
+        if callee.is_users and not python_function(callee.source) and not overloads_of(callee.source):
+            return f"{name} is a plain Python function. Decorate it with @cuda.jit(device=True)."
+        if isinstance(callee.result, types.Array) and not callee.inlined and _returns_new_array(callee):
+            return f'{name} returns an array that is not one of its arguments. Give it inline="always".'
+    elif isinstance(function, types.Function):
+        return _of_function(function.typing_key)
+    return None
+
+
+def _returns_new_array(typed: Typed) -> bool:
+    casts = [expr for block in typed.form.blocks.values() for expr in block.find_exprs("cast")]
+    return python_function(typed.source) is not None and any(
+        cast.value.name not in typed.form.arg_names for cast in casts
+    )
+
+
+def of_statement(typed: Typed, statement: Any) -> str | None:
+    if not (isinstance(statement, ir.Assign) and isinstance(expr := statement.value, ir.Expr)):
+        return None
+    if expr.op == "call":
+        return _of_call(typed, expr)
+    if expr.op in ("getitem", "static_getitem", "exhaust_iter") and typed.typemap[expr.value.name] == DIM3:
+        return "On a GPU, threadIdx and its like are not tuples. Use .x, .y and .z."
+    return None

@@ -1,0 +1,183 @@
+"""What generated code keeps for a launch, a thread and a wait, and how it calls back into Python."""
+
+import linecache
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from labkit.base.explaining import quote_line
+from labkit.runtime.numba_internals import cgutils
+
+I1, I8, I32, I64 = (ir.IntType(width) for width in (1, 8, 32, 64))
+BYTES, WORDS = I8.as_pointer(), I64.as_pointer()
+
+# A thread's code returns one of these, or a positive number that says where it waits.
+FINISHED, FAILED = 0, -1
+
+# Statements between two visits to Python, which is where Ctrl-C is heard: from 1 ms to about half a second.
+FUEL = 2**25
+MAX_VALUES = 80
+
+# A launch is an array of int64 that Python fills and generated code reads. The last fields go the other way.
+Launch = IntEnum(
+    "Launch",
+    "first last grid_x grid_y grid_z block_x block_y block_z shared_bytes fuel workspace block_stride "
+    "slot_words resuming log log_rows logged python_state host message block rank values",
+    start=0,
+)
+
+
+class Wait(IntEnum):
+    """What a thread waits for. It reports `site << WAIT_BITS | kind`."""
+
+    BLOCK = 1
+    GRID = 2
+    ACTIVE = 3
+    SYNCWARP = 4
+    SHUFFLE = 5
+    VOTE = 6
+    MATCH = 7
+
+
+WAIT_BITS = 3
+
+# The words in front of each thread's coroutine frame. It sets the first four, and the scheduler the rest.
+WAITS_AT, OFFERS, MASK, HANDLE, OFFERED, MET, VOTES = range(7)
+SLOT_BYTES = 64
+
+
+class Row(IntEnum):
+    """The kinds of row in a recording's log: (kind, site, thread, turn, memory, value, size, element)."""
+
+    LOAD = 0
+    STORE = 1
+    ATOMIC = 2
+    ALLOCATE = 3
+    WAIT = 4
+    BRANCH = 5
+
+
+ROW_WORDS = 8
+
+
+class Site(NamedTuple):
+    """One expression of a kernel, reached through one chain of calls."""
+
+    number: int
+    function: str
+    filename: str
+    line: int
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
+
+    @property
+    def quoted(self) -> str:
+        return quote_line(self.filename, self.line, self.function)
+
+    def __str__(self) -> str:
+        return f"{self.function}, line {self.line}" + (f": {self.source}" if self.source else "")
+
+
+class Message(NamedTuple):
+    """One place where generated code calls Python. `kind` names the method of `Host` that answers."""
+
+    kind: str
+    site: Site
+    detail: tuple[Any, ...]
+
+
+class Allocation(NamedTuple):
+    """A shared or local array. `start` is its place in shared memory, or None if it is dynamic."""
+
+    name: str
+    space: str
+    shape: tuple[int, ...]
+    itemsize: int
+    start: int | None
+
+
+_FIELDS = {
+    **{f"{name}.{axis}": I32 for name in ("threadIdx", "blockIdx", "blockDim", "gridDim") for axis in "xyz"},
+    "rank": I64,  # Within the block, x fastest.
+    "block": I64,
+    "launch": WORDS,
+    "fuel": WORDS,
+    "arguments": BYTES,
+    "shared": BYTES,
+    "dynamic_shared": BYTES,
+    "slot": WORDS,
+    "slot_words": I64,  # From one thread's slot to the next one's.
+    "stack_top": I64,
+    "turn": I64,
+}
+THREAD = ir.LiteralStructType(list(_FIELDS.values()))
+_POSITIONS = {name: position for position, name in enumerate(_FIELDS)}
+
+
+def declare(builder: Any, name: str, result: Any, *parameters: Any) -> Any:
+    return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, parameters), name)
+
+
+def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    """Call an LLVM intrinsic, a C function, or one of the engine's own."""
+    return builder.call(declare(builder, name, result, *(value.type for value in values)), values)
+
+
+def word(builder: Any, words: Any, position: Any) -> Any:
+    return builder.gep(words, [I64(int(position)) if isinstance(position, int) else position])
+
+
+class Thread:
+    """A thread's registers, as generated code sees them. LLVM keeps them in the CPU's own."""
+
+    def __init__(self, builder: Any, pointer: Any) -> None:
+        self.builder, self.pointer = builder, builder.bitcast(pointer, THREAD.as_pointer())
+
+    def __getitem__(self, name: str) -> Any:
+        return self.builder.load(cgutils.gep_inbounds(self.builder, self.pointer, 0, _POSITIONS[name]))
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.builder.store(value, cgutils.gep_inbounds(self.builder, self.pointer, 0, _POSITIONS[name]))
+
+    def wide(self, name: str) -> Any:
+        return self.builder.sext(self[name], I64)
+
+    def position(self, axis: str) -> Any:
+        """One axis of `cuda.grid`."""
+        start = self.builder.mul(self.wide(f"blockIdx.{axis}"), self.wide(f"blockDim.{axis}"), flags=["nsw"])
+        return self.builder.add(start, self.wide(f"threadIdx.{axis}"), flags=["nsw"])
+
+    def lane(self) -> Any:
+        return self.builder.and_(self["rank"], I64(31))
+
+    def block_size(self) -> Any:
+        x, y, z = (self.wide(f"blockDim.{axis}") for axis in "xyz")
+        return self.builder.mul(self.builder.mul(x, y), z)
+
+    def setting(self, field: int) -> Any:
+        return self.builder.load(word(self.builder, self["launch"], field))
+
+    def send(self, message: int, *values: Any) -> Any:
+        """Call Python with a message. The result is true if that raised."""
+        launch = self["launch"]
+        for position, value in enumerate(
+            [I64(message), self["block"], self["rank"], *values], Launch.message
+        ):
+            self.builder.store(value, word(self.builder, launch, position))
+        return call(self.builder, "labkit.call_host", I1, launch)
+
+    def stop_if(self, failed: Any) -> None:
+        with self.builder.if_then(failed, likely=False):
+            self.builder.ret(I32(FAILED))
+
+    def burn(self, amount: Any, message: int, may_pause: Any = cgutils.true_bit) -> None:
+        """Use up fuel, and visit Python for more when it runs out."""
+        builder, fuel = self.builder, self["fuel"]
+        left = builder.sub(builder.load(fuel), amount)
+        builder.store(left, fuel)
+        with builder.if_then(builder.and_(may_pause, builder.icmp_signed("<", left, I64(0))), likely=False):
+            self.stop_if(self.send(message))
+            builder.store(self.setting(Launch.fuel), fuel)

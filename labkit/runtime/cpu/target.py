@@ -1,0 +1,137 @@
+"""numba's CPU target, changed to convert numbers as a GPU does and to report through the engine.
+
+numba also compiles its own helpers with it. Their builders have no `code`, so the hooks pass them by.
+"""
+
+import copy
+import functools
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import models
+
+from labkit.runtime import numba_internals as internals
+from labkit.runtime.cpu.state import I32, I64, Row, call
+from labkit_kernels import conversions
+
+_BITS = ir.IntType(16)
+
+
+def real_suffix(value: Any) -> str:
+    return "f32" if isinstance(value.type, ir.FloatType) else "f64"
+
+
+def _to_integer(builder: Any, value: Any, target: Any) -> Any:
+    """PTX's `cvt.rzi`: it saturates, at 16 bits or more. NaN gives 0, or the top bit if either is 64-bit."""
+    width = max(target.bitwidth, 16)
+    integer, top_bit = ir.IntType(width), 1 << (width - 1)
+    wide = width == 64 or real_suffix(value) == "f64"
+    if target.signed and wide:  # The usual case, in fewer instructions than LLVM's own.
+        inside = builder.fcmp_ordered(">", value, value.type(-float(top_bit)))
+        result = builder.fptosi(builder.select(inside, value, value.type(-float(top_bit))), integer)
+        too_large = builder.fcmp_ordered(">=", value, value.type(float(top_bit)))
+        result = builder.select(too_large, integer(top_bit - 1), result)
+    else:
+        name = f"llvm.fpto{'si' if target.signed else 'ui'}.sat.i{width}.{real_suffix(value)}"
+        result = call(builder, name, integer, value)
+        if wide:
+            result = builder.select(builder.fcmp_unordered("uno", value, value), integer(-top_bit), result)
+    return builder.trunc(result, ir.IntType(target.bitwidth))
+
+
+def _round_to_odd(builder: Any, value: Any) -> Any:
+    """A float64 as a float32 that then rounds to float16 as the float64 itself would."""
+    rounded = builder.fptrunc(value, ir.FloatType())
+    back, bits = builder.fpext(rounded, value.type), builder.bitcast(rounded, I32)
+    sizes = [call(builder, "llvm.fabs.f64", value.type, number) for number in (back, value)]
+    bits = builder.sub(bits, builder.zext(builder.fcmp_ordered(">", *sizes), I32))
+    bits = builder.or_(bits, builder.zext(builder.fcmp_ordered("!=", *sizes), I32))
+    return builder.bitcast(bits, rounded.type)
+
+
+class _Convention(internals.CPUCallConv):
+    """Sends each exception to Python at once, where the thread and the line are still known."""
+
+    def return_user_exc(self, builder: Any, exc: Any, exc_args: Any = None, **where: Any) -> None:
+        if hasattr(builder, "code"):
+            builder.code.fail("raised", (exc or RuntimeError, exc_args or ()))
+        else:
+            super().return_user_exc(builder, exc, exc_args, **where)
+
+    def return_dynamic_user_exc(self, builder: Any, exc: Any, exc_args: Any, *_: Any, **where: Any) -> None:
+        self.return_user_exc(builder, exc, tuple(arg for arg in exc_args if not isinstance(arg, ir.Value)))
+
+    def return_status_propagate(self, builder: Any, status: Any) -> None:
+        if hasattr(builder, "code"):
+            record = builder.select(status.is_user_exc, builder.ptrtoint(status.excinfoptr, I64), I64(0))
+            builder.code.fail("raised_by_numba", (), record)
+        else:
+            super().return_status_propagate(builder, status)
+
+
+class _Target(internals.CPUContext):
+    @property
+    def call_conv(self) -> _Convention:
+        return _Convention(self)
+
+    def cast(self, builder: Any, value: Any, source: Any, target: Any) -> Any:
+        numbers = types.Number | types.Boolean
+        if source == target or not (isinstance(source, numbers) and isinstance(target, numbers)):
+            return super().cast(builder, value, source, target)
+        if source == types.float16:
+            value = conversions.widen(self, builder, value, conversions.FLOAT16_BITS)
+            if isinstance(
+                target, types.Integer
+            ):  # numba-cuda rounds a float16, where it truncates the others.
+                value = call(builder, "llvm.rint.f32", value.type, value)
+            return self.cast(builder, value, types.float32, target)
+        if target == types.float16:
+            if source != types.float32:
+                value = _round_to_odd(builder, self.cast(builder, value, source, types.float64))
+            return conversions.narrow(self, builder, value, conversions.FLOAT16_BITS)
+        if isinstance(source, types.Float) and isinstance(target, types.Integer):
+            return _to_integer(builder, value, target)
+        return super().cast(builder, value, source, target)
+
+    def get_constant_generic(self, builder: Any, kind: Any, value: Any) -> Any:
+        if kind == types.float16:
+            return _BITS(int(np.float16(value).view(np.int16)))
+        return super().get_constant_generic(builder, kind, value)
+
+    def make_constant_array(self, builder: Any, kind: Any, array: np.ndarray) -> Any:
+        if hasattr(builder, "code"):
+            # numba refers to a large array by its address. A copy freezes it, as a GPU's compiler does.
+            array = array.copy(order="A")
+            builder.code.program.constants.append(array)
+        return super().make_constant_array(builder, kind, array)
+
+    # numba reads and writes every element and field through these two.
+
+    def unpack_value(self, builder: Any, kind: Any, pointer: Any, align: Any = None) -> Any:
+        if hasattr(builder, "code") and not isinstance(kind, types.Record):
+            builder.code.log_access(Row.LOAD, kind, pointer)
+        return super().unpack_value(builder, kind, pointer, align)
+
+    def pack_value(self, builder: Any, kind: Any, value: Any, pointer: Any, align: Any = None) -> None:
+        if hasattr(builder, "code"):
+            builder.code.log_access(Row.STORE, kind, pointer)
+        super().pack_value(builder, kind, value, pointer, align)
+
+
+def _float_model(manager: Any, kind: Any) -> Any:
+    # A float16 is kept as its bits, since some CPUs have no instruction for it at all.
+    return (
+        models.PrimitiveModel(manager, kind, _BITS)
+        if kind == types.float16
+        else models.FloatModel(manager, kind)
+    )
+
+
+@functools.cache
+def target() -> Any:
+    context = copy.copy(internals.cpu_target_context())
+    context.__class__ = _Target
+    internals.isolate(context, {types.Float: _float_model})
+    return context
