@@ -16,9 +16,6 @@ from labkit.runtime.workers import worker_count
 
 __all__ = [
     "MAX_BLOCKS",
-    "CompileError",
-    "DeadlockError",
-    "InvalidKernelWarning",
     "MAX_COOPERATIVE_THREADS",
     "MAX_SHARED_BYTES",
     "Access",
