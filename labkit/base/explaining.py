@@ -25,7 +25,9 @@ _CELL = re.compile(r"<.*>$|.*[/\\](ipykernel|xpython)_\d+[/\\]")
 _QUOTED_LINE = re.compile(r"^(In \S+, line|Line) \d+ of .*:\n    ", re.MULTILINE)
 _CLUTTER = re.compile(
     r"\x1b\[[0-9;]*m"  # Colours.
-    r"|^(Exception raised from |frame #\d+: |Set TORCHDYNAMO_VERBOSE=1|<omitting python frames>).*\n?",
+    r"|^(Exception raised from |frame #\d+: |Set TORCHDYNAMO_VERBOSE=1|<omitting python frames>).*\n?"
+    r"|^ *(Developer debug context:|For more details about this graph break).*\n?"
+    r"|^from user code:\n(.+\n?)*",  # torch.compile's own traceback, which runs through the kit.
     re.MULTILINE,
 )
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]{9,}")

@@ -1,4 +1,4 @@
-"""`check` itself: the table of rows, and which of them run."""
+"""`check` itself: the table of checks, and which of them run."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,67 +7,76 @@ from typing import Any
 import torch
 
 from labkit.checking import (
-    gradient_rows,
-    loop_rows,
-    transform_rows,
-    value_rows,
-    vmap_gradient_rows,
-    vmap_rows,
+    gradient_checks,
+    loop_checks,
+    transform_checks,
+    value_checks,
+    vmap_checks,
+    vmap_gradient_checks,
 )
 from labkit.checking.isolation import isolated
+from labkit.checking.progress import progress_line
 from labkit.checking.report import Finding, Report
-from labkit.checking.subject import Subject, TooLarge
-from labkit.checking.verdicts import Verdict, errors_are_unsupported, errors_fail
+from labkit.checking.subject import Subject
+from labkit.checking.verdicts import Verdict, errors_fail
 
 
 @dataclass(frozen=True)
-class Row:
+class Check:
     group: str
     name: str
     run: Callable[[Subject], None]
-    # A row is skipped unless these pass, so that one fault is reported once.
+    # A check is skipped unless these pass, so that one fault is reported once.
     needs: tuple[str, ...]
 
 
 _PLAIN = ("mutation",)
 _SLOPES = ("finite differences",)
-ROWS = (
-    Row("values", "call", value_rows.call, ()),
-    Row("values", "repeatable", value_rows.repeatable, ("call",)),
-    Row("values", "mutation", value_rows.mutation, ("repeatable",)),
-    Row("values", "reference", value_rows.reference, _PLAIN),
-    Row("values", "input strides", value_rows.input_strides, _PLAIN),
-    Row("values", "precision", value_rows.precision, _PLAIN),
-    Row("gradients", "backward", gradient_rows.backward, _PLAIN),
-    Row("gradients", "finite differences", gradient_rows.finite_differences, ("backward",)),
-    Row("gradients", "gradient strides", gradient_rows.gradient_strides, ("backward",)),
-    Row("vmap", "in_dims", vmap_rows.in_dims, _PLAIN),
-    Row("vmap", "batch axes", vmap_rows.batch_axes, ("in_dims",)),
-    Row("vmap", "nested vmap", vmap_rows.nested, ("batch axes",)),
-    Row("vmap", "batch of one", vmap_rows.batch_of_one, ("in_dims",)),
-    Row("vmap", "empty batch", vmap_rows.empty_batch, ("in_dims",)),
-    Row("vmap", "hidden loops", loop_rows.forward_loops, ("in_dims",)),
-    Row(
+CHECKS = (
+    Check("values", "call", value_checks.call, ()),
+    Check("values", "repeatable", value_checks.repeatable, ("call",)),
+    Check("values", "mutation", value_checks.mutation, ("repeatable",)),
+    Check("values", "reference", value_checks.reference, _PLAIN),
+    Check("values", "input strides", value_checks.input_strides, _PLAIN),
+    Check("values", "precision", value_checks.precision, _PLAIN),
+    Check("gradients", "backward", gradient_checks.backward, _PLAIN),
+    Check("gradients", "finite differences", gradient_checks.finite_differences, ("backward",)),
+    Check("gradients", "gradient strides", gradient_checks.gradient_strides, ("backward",)),
+    Check("vmap", "in_dims", vmap_checks.in_dims, _PLAIN),
+    Check("vmap", "batch axes", vmap_checks.batch_axes, ("in_dims",)),
+    Check("vmap", "nested vmap", vmap_checks.nested, ("batch axes",)),
+    Check("vmap", "batch of one", vmap_checks.batch_of_one, ("in_dims",)),
+    Check("vmap", "empty batch", vmap_checks.empty_batch, ("in_dims",)),
+    Check("vmap", "hidden loops", loop_checks.forward_loops, ("in_dims",)),
+    Check(
         "vmap gradients",
         "vmap backward",
-        vmap_gradient_rows.backward_through_vmap,
+        vmap_gradient_checks.backward_through_vmap,
         ("backward", "batch axes"),
     ),
-    Row("vmap gradients", "func.grad", vmap_gradient_rows.func_grad, ("backward", "in_dims")),
-    Row("vmap gradients", "grad(vmap)", vmap_gradient_rows.grad_of_vmap, ("func.grad", "vmap backward")),
-    Row("vmap gradients", "vmap(grad)", vmap_gradient_rows.vmap_of_grad, ("func.grad", "vmap backward")),
-    Row("vmap gradients", "jacrev", vmap_gradient_rows.jacrev, ("vmap(grad)",)),
-    Row("vmap gradients", "backward loops", loop_rows.backward_loops, ("vmap(grad)", "hidden loops")),
-    Row("transforms", "forward mode", transform_rows.forward_mode, _SLOPES),
-    Row("transforms", "forward mode twice", transform_rows.forward_mode_twice, ("forward mode",)),
-    Row("transforms", "second order", transform_rows.second_order, _SLOPES),
-    Row("transforms", "autocast", transform_rows.autocast, _PLAIN),
-    Row("compile", "torch.compile", transform_rows.compiled, _PLAIN),
-    Row("compile", "compile(vmap)", transform_rows.compiled_vmap, ("in_dims",)),
+    Check("vmap gradients", "func.grad", vmap_gradient_checks.func_grad, ("backward", "in_dims")),
+    Check("vmap gradients", "grad(vmap)", vmap_gradient_checks.grad_of_vmap, ("func.grad", "vmap backward")),
+    Check("vmap gradients", "vmap(grad)", vmap_gradient_checks.vmap_of_grad, ("func.grad", "vmap backward")),
+    Check("vmap gradients", "jacrev", vmap_gradient_checks.jacrev, ("vmap(grad)",)),
+    Check("vmap gradients", "backward loops", loop_checks.backward_loops, ("vmap(grad)", "hidden loops")),
+    Check("transforms", "forward mode", transform_checks.forward_mode, _SLOPES),
+    Check("transforms", "forward mode twice", transform_checks.forward_mode_twice, ("forward mode",)),
+    Check("transforms", "second order", transform_checks.second_order, _SLOPES),
+    Check("transforms", "autocast", transform_checks.autocast, _PLAIN),
+    Check("compile", "torch.compile", transform_checks.compiled, _PLAIN),
+    Check("compile", "compile(vmap)", transform_checks.compiled_vmap, ("in_dims",)),
 )
-_BY_NAME = {row.name: row for row in ROWS}
+_NAMES = [step.name for step in CHECKS]
 # Only a rule can have these faults, and a few of torch's own do.
-_RULE_FAULTS = ("ignores-in-dims", "nested-vmap", "empty-batch", "python-loop", "backward-rule", "nested-jvp")
+_RULE_FAULTS = (
+    "ignores-in-dims",
+    "nested-vmap",
+    "empty-batch",
+    "python-loop",
+    "backward-rule",
+    "nested-jvp",
+    "rule-dtype",
+)
 
 
 def check(
@@ -79,6 +88,7 @@ def check(
     skip: str | Iterable[str] = (),
     differentiable: bool | None = None,
     compile: bool | str = False,
+    progress: bool = True,
 ) -> Report:
     """Audit `fn(*args)`: its values, strides, gradients, vmap rule and other transforms.
 
@@ -87,14 +97,20 @@ def check(
     Args:
         reference: A function of the same arguments whose values `fn` must match.
         fixed: Names or positions of arguments that are never varied, batched or differentiated.
-        only, skip: Names of rows, or of the groups "values", "gradients", "vmap", "vmap gradients",
-            "transforms" and "compile". `only` brings the rows that its rows build on.
-        differentiable: True fails a function that has no gradients, and False skips the gradient rows.
+        only, skip: Names of checks, or of the groups "values", "gradients", "vmap", "vmap gradients",
+            "transforms" and "compile". `only` brings the checks that its checks build on.
+        differentiable: True fails a function that has no gradients, and False skips the gradient checks.
             By default, having none fails only if `reference` has them.
-        compile: True adds the torch.compile rows, with the "aot_eager" back end. A string names another.
+        compile: True adds the torch.compile checks, with the "aot_eager" back end. A string names another.
+        progress: Whether an audit that takes over three seconds says how far it has got.
 
     Returns:
-        A report that is true when no row failed: `assert report.ok, report`.
+        A report that is true when no check failed: `assert report.ok, report`.
+
+    >>> import torch
+    >>> import labkit
+    >>> labkit.check(torch.sin, torch.randn(5), reference=torch.cos, only="values")["reference"].cause
+    'wrong-values'
     """
     if isinstance(fn, type) and issubclass(fn, torch.autograd.Function):
         fn = fn.apply
@@ -106,38 +122,43 @@ def check(
         raise TypeError(
             f"reference must be a function of fn's arguments, but it is a {type(reference).__name__}."
         )
-    rows = _select(only, skip, bool(compile))
+    checks = _select(only, skip, bool(compile))
     labels = list(fixed) if isinstance(fixed, Iterable) and not isinstance(fixed, str) else [fixed]
     backend = compile if isinstance(compile, str) else "aot_eager"
     with torch.inference_mode(False):
         subject = Subject(fn, args, reference, labels, differentiable, backend)
     findings: dict[str, Finding] = {}
     blockers: dict[str, str] = {}
-    with isolated(subject.device):
-        for row in rows:
-            if blocker := next((blockers[name] for name in row.needs if name in blockers), None):
-                findings[row.name] = Finding(row.name, "skipped", "blocked", f'Needs "{blocker}".')
-                blockers[row.name] = blocker
+    with isolated(subject.device), progress_line(progress) as show:
+        for number, step in enumerate(checks, start=1):
+            if blocker := next((blockers[name] for name in step.needs if name in blockers), None):
+                findings[step.name] = Finding(step.name, "skipped", "blocked", f'Needs "{blocker}".')
+                blockers[step.name] = blocker
             else:
-                findings[row.name] = _run(row, subject)
-                if _blocks_others(findings[row.name], subject):
-                    blockers[row.name] = row.name
+                show(f"Checking {subject.name}: {step.name} ({number} of {len(checks)})")
+                findings[step.name] = _run(step, subject)
+                if _blocks_others(findings[step.name], subject):
+                    blockers[step.name] = step.name
     return Report(subject.text(), tuple(findings.values()), tuple(subject.notes))
 
 
-def _run(row: Row, subject: Subject) -> Finding:
-    optional = row.group in ("transforms", "compile")
+def _run(step: Check, subject: Subject) -> Finding:
+    subject.refusals.clear()
     try:
-        with errors_are_unsupported(subject.text()) if optional else errors_fail("raises", subject.text()):
-            row.run(subject)
+        with errors_fail(None if step.group in ("transforms", "compile") else "raises", subject.text()):
+            step.run(subject)
+        if subject.refusals:
+            raise subject.refusals[0]
     except Verdict as verdict:
-        if isinstance(verdict.error, TooLarge | value_rows.BadReference):
-            raise ValueError(str(verdict.error)) from verdict.error.__cause__
+        if verdict.cause == "no-vmap-rule" and step.name in ("vmap(grad)", "jacrev"):
+            verdict.cause = "backward-rule"  # Forward is known to have a rule by now.
+        if verdict.error and subject.has_sparse_gradient and step.group == "vmap gradients":
+            verdict.status, verdict.cause = "unsupported", "not-implemented"  # torch.func has few sparse ops.
         if verdict.cause in _RULE_FAULTS and subject.is_plain_torch:
             verdict.status, verdict.cause = "unsupported", "torch-fault"
             verdict.evidence = f"{verdict.call}: {verdict.evidence}"
-        return verdict.finding(row.name)
-    return Finding(row.name, "pass")
+        return verdict.finding(step.name)
+    return Finding(step.name, "pass")
 
 
 def _blocks_others(finding: Finding, subject: Subject) -> bool:
@@ -148,35 +169,37 @@ def _blocks_others(finding: Finding, subject: Subject) -> bool:
     return finding.status != "pass"
 
 
-def _select(only: str | Iterable[str] | None, skip: str | Iterable[str], compile: bool) -> list[Row]:
-    wanted = {row.name for row in ROWS if row.group != "compile"} if only is None else _names("only", only)
+def _select(only: str | Iterable[str] | None, skip: str | Iterable[str], compile: bool) -> list[Check]:
+    wanted = (
+        {step.name for step in CHECKS if step.group != "compile"} if only is None else _names("only", only)
+    )
     if compile:
         wanted |= _names("compile", "compile")
     unwanted = _names("skip", skip)
-    # The first three rows make every comparison meaningful, so they always run.
+    # The first three checks make every comparison meaningful, so they always run.
     unwanted -= {"call", "repeatable", "mutation"}
-    for row in ROWS:
-        if unwanted.intersection(row.needs):
-            unwanted.add(row.name)
+    for step in CHECKS:
+        if unwanted.intersection(step.needs):
+            unwanted.add(step.name)
     wanted -= unwanted
     if not wanted:
-        raise ValueError(f"only={only!r} and skip={skip!r} leave no row to run.")
-    for row in reversed(ROWS):
-        if row.name in wanted:
-            wanted.update(row.needs)
-            if row.group == "compile" and "backward" not in unwanted:
+        raise ValueError(f"only={only!r} and skip={skip!r} leave no check to run.")
+    for step in reversed(CHECKS):
+        if step.name in wanted:
+            wanted.update(step.needs)
+            if step.group == "compile" and "backward" not in unwanted:
                 wanted.add("backward")
-    return [row for row in ROWS if row.name in wanted]
+    return [step for step in CHECKS if step.name in wanted]
 
 
 def _names(option: str, given: str | Iterable[str]) -> set[str]:
     names = set()
     for name in [given] if isinstance(given, str) else given:
-        matches = {row.name for row in ROWS if name in (row.name, row.group)}
+        matches = {step.name for step in CHECKS if name in (step.name, step.group)}
         if not matches:
-            groups = list(dict.fromkeys(row.group for row in ROWS))
+            groups = list(dict.fromkeys(step.group for step in CHECKS))
             raise ValueError(
-                f"{option} holds {name!r}, but must name groups from {groups} or rows from {list(_BY_NAME)}."
+                f"{option} holds {name!r}, but must name groups from {groups} or checks from {_NAMES}."
             )
         names |= matches
     return names

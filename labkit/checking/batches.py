@@ -1,4 +1,4 @@
-"""Batches of a subject's rows, and the plain loop that vmap must equal."""
+"""Batches of a subject's samples, and the plain loop that vmap must equal."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
@@ -6,8 +6,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from labkit.checking.comparing import TensorFunction, Tensors
-from labkit.checking.subject import ROWS, InDims, Subject
+from labkit.checking.flat import TensorFunction, Tensors
+from labkit.checking.subject import SAMPLES, InDims, Subject
 from labkit.checking.verdicts import Verdict
 
 _ALL_SUBSETS_UP_TO = 5
@@ -42,10 +42,10 @@ def on_last_axes(subject: Subject, dims: InDims) -> InDims:
     return tuple(None if dim is None else t.ndim for dim, t in zip(dims, subject.inputs, strict=True))
 
 
-def batch(subject: Subject, dims: InDims, size: int, first_row: int = 0) -> list[Tensor]:
-    rows = [subject.rows[(first_row + row) % ROWS] for row in range(max(size, 1))]
+def batch(subject: Subject, dims: InDims, size: int, first: int = 0) -> list[Tensor]:
+    samples = [subject.samples[(first + step) % SAMPLES] for step in range(max(size, 1))]
     return [
-        given.clone() if dim is None else torch.stack([row[index] for row in rows], dim).narrow(dim, 0, size)
+        given.clone() if dim is None else torch.stack([s[index] for s in samples], dim).narrow(dim, 0, size)
         for index, (given, dim) in enumerate(zip(subject.inputs, dims, strict=True))
     ]
 
@@ -59,8 +59,8 @@ def looped(function: TensorFunction, dims: InDims) -> TensorFunction:
         pairs = list(zip(tensors, dims, strict=True))
         size = next(tensor.shape[dim] for tensor, dim in pairs if dim is not None)
         results = []
-        for row in range(size):
-            inputs = [tensor if dim is None else tensor.select(dim, row) for tensor, dim in pairs]
+        for sample in range(size):
+            inputs = [tensor if dim is None else tensor.select(dim, sample) for tensor, dim in pairs]
             results.append(function(*(t.clone(memory_format=torch.contiguous_format) for t in inputs)))
         return [torch.stack(column) for column in zip(*results, strict=True)]
 
@@ -68,7 +68,7 @@ def looped(function: TensorFunction, dims: InDims) -> TensorFunction:
 
 
 def has_loop(subject: Subject, dims: Sequence[InDims], inputs: Tensors) -> bool:
-    """Whether the plain loop accepts this mix of rows: without it, nothing can be said about vmap."""
+    """Whether the plain loop accepts this mix of samples: without it, nothing can be said about vmap."""
     function: TensorFunction = subject.call
     for level in dims:
         function = looped(function, level)
@@ -87,8 +87,9 @@ def verdict_of(attempt: Callable[[int], None], size: int) -> Verdict | None:
     return None
 
 
-def with_smallest_batch(attempt: Callable[[int], None], size: int) -> None:
+def with_smallest_batch(subject: Subject, attempt: Callable[[int], None]) -> None:
     """Run `attempt`, and if it fails, report the same failure at the smallest batch that shows it."""
+    size = batch_size(subject)
     if verdict := verdict_of(attempt, size):
         for smaller in range(2, size):
             if (again := verdict_of(attempt, smaller)) and again.cause == verdict.cause:

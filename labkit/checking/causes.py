@@ -7,10 +7,11 @@ LESSONS = {
     "04": "ragged batches",
     "05": "chunking",
     "06": "mixed precision",
+    "09": "your own kernel, with labkit.op",
 }
 
 CAUSES: dict[str, tuple[str, str]] = {
-    "raises": ("01", "The function must accept the arguments given before anything else can be checked."),
+    "raises": ("01", "Nothing else can be checked until this call runs."),
     "no-output": ("01", "Return a tensor, or a tuple, list or dict that holds some."),
     "out-of-bounds": (
         "01",
@@ -45,12 +46,22 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "not-differentiable": (
         "01",
-        "If it should have gradients, wrap the kernel in an autograd.Function with a backward.",
+        "If it should have gradients, wrap the kernel in an autograd.Function, or use labkit.op.",
     ),
     "backward-raises": ("01", "Write a backward that returns one gradient, or None, for each input."),
     "backward-mutates": (
         "01",
         "Other nodes share the incoming gradient and the saved tensors. Write to a new tensor.",
+    ),
+    "shared-state": (
+        "01",
+        "Backward reads something that a later call replaces. Keep it on ctx, or use save_for_backward: "
+        "not a global, an attribute of the class or a shared buffer.",
+    ),
+    "spoils-saved-state": (
+        "01",
+        "Backward changes or deletes what forward saved, but it may run again, as for a Jacobian. "
+        "Write to a new tensor.",
     ),
     "missing-gradient": (
         "01",
@@ -64,7 +75,7 @@ CAUSES: dict[str, tuple[str, str]] = {
     "nan-gradient": (
         "03",
         "torch.where differentiates the branch not taken too, and 0 * NaN is NaN. "
-        "Make that branch's input safe first, or run each branch on its own rows only.",
+        "Make that branch's input safe first, or run each branch on its own samples only.",
     ),
     "needs-input-grad": (
         "01",
@@ -82,7 +93,7 @@ CAUSES: dict[str, tuple[str, str]] = {
     "no-vmap-rule": (
         "02",
         "vmap cannot see inside a kernel. Give the Function a `vmap` staticmethod, "
-        "or the custom op a rule with register_vmap.",
+        "give the custom op a rule with register_vmap, or let labkit.op write the rule.",
     ),
     "no-setup-context": (
         "02",
@@ -95,7 +106,7 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "data-dependent-size": (
         "04",
-        "vmap needs one output shape for all rows. Use a mask, or flat values with offsets.",
+        "vmap needs one output shape for all samples. Use a mask, or flat values with offsets.",
     ),
     "in-place-under-vmap": (
         "02",
@@ -107,8 +118,12 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "wrong-vmap-rule": (
         "02",
-        "The rule must equal a loop over rows. Check how it folds and unfolds the batch, "
+        "The rule must equal a loop over samples. Check how it folds and unfolds the batch, "
         "and the out_dims it returns.",
+    ),
+    "rule-dtype": (
+        "02",
+        "The rule must return the dtype of a plain call. Look for a cast, or a tensor made with no dtype=.",
     ),
     "shared-argument": (
         "02",
@@ -116,7 +131,7 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "batched-argument": (
         "02",
-        "The rule treats an argument as shared even when it is batched. Give each row its own, "
+        "The rule treats an argument as shared even when it is batched. Give each sample its own, "
         "or name the argument in fixed= if it is never batched.",
     ),
     "ignores-in-dims": (
@@ -139,12 +154,12 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "launch-loop": (
         "02",
-        "The rule launches once for each row. Fold the batch into the grid and launch once.",
+        "The rule launches once for each sample. Fold the batch into the grid, as labkit.op does.",
     ),
-    "python-loop": ("02", "The rule loops over rows in Python. Fold the batch into one call."),
+    "python-loop": ("02", "The rule loops over samples in Python. Fold the batch into one call."),
     "vmap-fallback": (
         "02",
-        "With no batching rule, torch calls the op once for each row. Register a rule, or use another op.",
+        "With no batching rule, torch calls the op once for each sample. Register a rule, or use another op.",
     ),
     "rule-drops-gradient": (
         "02",
@@ -153,16 +168,17 @@ CAUSES: dict[str, tuple[str, str]] = {
     "vmap-gradient": (
         "02",
         "Backward is wrong for the batched call that the rule makes. "
-        "A shared argument's gradient is the sum over rows.",
+        "A shared argument's gradient is the sum over samples.",
     ),
     "kernel-in-backward": (
         "02",
         "Under torch.func, backward gets wrapped tensors that have no memory. "
-        "Give the backward kernel its own Function, with its own vmap rule.",
+        "Give the backward kernel its own Function, with its own vmap rule, or decorate it with labkit.op.",
     ),
     "custom-op-autograd": (
         "02",
-        "torch.func cannot use register_autograd. Call the custom op from an autograd.Function.",
+        "torch.func cannot use register_autograd. Call the custom op from an autograd.Function, "
+        "or use labkit.op.",
     ),
     "func-gradient": (
         "02",
@@ -170,23 +186,24 @@ CAUSES: dict[str, tuple[str, str]] = {
     ),
     "backward-rule": (
         "02",
-        "The backward Function needs a vmap rule that keeps each row's gradient apart, "
+        "The backward Function needs a vmap rule that keeps each sample's gradient apart, "
         "whichever of the incoming gradient and the saved tensors are batched.",
     ),
     "torch-fault": ("02", "No custom rule is involved, so this comes from torch itself."),
     "jvp-zeros": (
-        "02",
-        "A custom op drops tangents silently. Call it from an autograd.Function.",
+        "09",
+        "A custom op drops tangents silently. Call it from an autograd.Function, or use labkit.op.",
     ),
-    "wrong-jvp": ("02", "The jvp staticmethod must apply the same Jacobian as backward."),
+    "wrong-jvp": ("09", "The jvp must apply the same Jacobian as backward."),
     "nested-jvp": (
-        "02",
-        "torch does not differentiate a Function's jvp in forward mode. Use jacfwd(jacrev(f)) for a Hessian.",
+        "09",
+        "torch does not differentiate a Function's jvp in forward mode. Use jacfwd(jacrev(f)) for a Hessian, "
+        "or labkit.op, which generates every order.",
     ),
     "second-order": (
-        "02",
+        "09",
         "Part of backward is hidden from autograd, by @once_differentiable, a detach or a saved "
-        "intermediate. Make it a Function whose own backward is right, or raises.",
+        "intermediate. Make it a Function whose own backward is right or raises, or use labkit.op.",
     ),
     "autocast-rounds-inputs": (
         "06",
@@ -196,10 +213,10 @@ CAUSES: dict[str, tuple[str, str]] = {
         "06",
         "Check that 16-bit storage is read as the right type, and that sums stay in float32.",
     ),
-    "compile-values": ("02", "Check the op's fake implementation, and that it declares what it mutates."),
+    "compile-values": ("09", "Check the op's fake implementation, and that it declares what it mutates."),
     "compile-gradient": (
-        "02",
+        "09",
         "The compiler traced through the Function and lost its backward. "
-        "Call it from a function marked torch.compiler.allow_in_graph.",
+        "Call it from a function marked torch.compiler.allow_in_graph, or use labkit.op.",
     ),
 }

@@ -2,26 +2,32 @@
 
 A kink, a jump or rounding inside a step shows up as a gap between the two one-sided slopes, or between
 two step sizes. A claim is wrong only if it lies well outside those gaps, so kinks need no loose tolerance.
+A large slope would drown a wrong small one in the same sum, so the faint parts are also judged alone.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from labkit.checking.comparing import (
+from labkit.checking.agreement import computes_in_float64
+from labkit.checking.flat import (
     TensorFunction,
     Tensors,
+    cast,
     coarsest,
     copies,
     finite_part,
+    replaced,
     same_shapes,
     wide,
 )
-from labkit.checking.subject import Subject, replaced
+from labkit.checking.subject import Subject
 from labkit.checking.variation import is_symmetric, nudge, spread
 
 # Steps, as fractions of an argument's spread. The first usually settles the matter.
@@ -34,6 +40,7 @@ _TOLERANCES = {torch.float64: 1e-5, torch.float32: 3e-3}
 _COARSE_TOLERANCE = 5e-2
 _SINGLE_ELEMENTS = 8
 _ULPS = 16
+_FAINT_LEVELS = 4
 
 
 @dataclass(frozen=True)
@@ -45,16 +52,19 @@ class _Estimate:
 
 @dataclass(frozen=True)
 class Judgement:
-    agrees: bool | None  # None: too rough or too noisy here to tell.
-    slope: float = math.nan
+    """Neither right nor wrong means that the function is too rough or too noisy here to tell."""
+
+    right: bool = False
+    wrong: bool = False
+    detail: str = ""
 
 
 def generic_points(subject: Subject) -> list[list[Tensor]]:
-    """Inputs near the given ones and near a varied row, in float64 if possible, and off any exact kink."""
+    """Inputs near the given ones and near a varied sample, in float64 if possible, and off any exact kink."""
     generator = torch.Generator().manual_seed(0)
     points = []
-    for start in (subject.inputs, subject.rows[0]):
-        point = subject.cast(start, torch.float64) if subject.takes_float64 else list(start)
+    for start in (subject.inputs, subject.samples[0]):
+        point = cast(start, torch.float64) if subject.takes_float64 else list(start)
         for index in subject.floats:
             for size in (2e-2, 1e-3, 1e-5):
                 moved = replaced(point, {index: nudge(point[index], size, generator)})
@@ -67,20 +77,16 @@ def generic_points(subject: Subject) -> list[list[Tensor]]:
 
 def random_direction(tensor: Tensor, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
-    return _admissible(
-        torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu"), tensor
-    )
+    direction = torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
+    return _admissible(direction, tensor)
 
 
-def directions(tensor: Tensor) -> Iterator[Tensor]:
-    """Two projections that see every element, then single elements, which cross far fewer kinks."""
-    yield from (random_direction(tensor, seed) for seed in (1, 2))
+def _single_elements(tensor: Tensor) -> Iterator[Tensor]:
+    """Directions that cross far fewer kinks than a random one."""
     count = tensor.numel()
     picks = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
     for position in sorted({0, count - 1, *picks[:_SINGLE_ELEMENTS].tolist()}):
-        direction = torch.zeros(count, dtype=torch.float64, device="cpu")
-        direction[position] = 1.0
-        yield _admissible(direction.view(tensor.shape), tensor)
+        yield _admissible((torch.arange(count, device="cpu") == position).double().view(tensor.shape), tensor)
 
 
 def _admissible(direction: Tensor, tensor: Tensor) -> Tensor:
@@ -90,78 +96,148 @@ def _admissible(direction: Tensor, tensor: Tensor) -> Tensor:
 
 
 class Slopes:
-    """Finite differences of `sum(weights * function(*point))`.
+    """Finite differences of `sum(weights * function(*point))` in input `index`.
 
     `floor` is the size of the terms behind results that may cancel to zero.
     """
 
     def __init__(
-        self, function: TensorFunction, point: Tensors, weights: Tensors, floor: float = 0.0
+        self, function: TensorFunction, point: Tensors, weights: Tensors, index: int, floor: float = 0.0
     ) -> None:
-        self.function, self.point, self.floor = function, point, floor
+        self.function, self.point, self.weights, self.index, self.floor = (
+            function,
+            point,
+            weights,
+            index,
+            floor,
+        )
         self.results = function(*copies(point))
-        self.dtype = coarsest([*point, *self.results])
-        self.weights = _flat(weights)
         self.centre = _flat(self.results)
+        self.dtype = coarsest([*point, *self.results])
+        if self.dtype == torch.float64 and not computes_in_float64(function, point, [index]):
+            self.dtype = torch.float32
+        self.whole: Slopes | None = None  # Set if this is one of its faint parts.
 
-    def judge(self, index: int, direction: Tensor, claim: float, size: float) -> Judgement:
-        """Test the claimed slope along `direction` in input `index`. `size` is that of the claim's terms."""
+    def judge(self, direction: Tensor, claim: float, size: float, faint: bool = False) -> Judgement:
+        """Test the claimed slope along `direction`. `size` is that of the claim's terms."""
         tolerance = _TOLERANCES.get(self.dtype, _COARSE_TOLERANCE)
         size = max(size, _ULPS * torch.finfo(self.dtype).eps * self.floor / tolerance)
+        faint = faint or self.whole is not None
+        # Far out in a tail, rounding makes a function flat where its true slope is merely tiny.
+        unseen = (self.whole or self).faintest_slope if faint else 0.0
         estimates = []
         for step in _STEPS.get(self.dtype, _COARSE_STEPS):
-            if estimate := self._estimate(index, direction, step, size):
-                if abs(estimate.slope - claim) <= tolerance * size:
-                    return Judgement(True, estimate.slope)
+            if estimate := self._estimate(direction, step, size):
+                if abs(estimate.slope - claim) <= tolerance * size + unseen:
+                    return Judgement(right=True)
                 estimates.append(estimate)
         if (best := _best_of(estimates)) is None:
-            return Judgement(None)
+            return Judgement()
         error, slope = best
         size = max(size, abs(slope))
-        if not abs(slope - claim) <= 5 * error + 3 * tolerance * size:
-            return Judgement(False, slope)
-        return Judgement(True if error <= 0.05 * size else None, slope)
+        if abs(slope - claim) <= 5 * error + (0.25 if faint and not unseen else 3 * tolerance) * size:
+            return Judgement(right=error <= 0.05 * size)
+        if faint and not unseen and not all(estimate.slope for estimate in estimates):
+            return Judgement()
+        return Judgement(wrong=True, detail=f"along one direction, got {claim:.6g} and expected {slope:.6g}")
 
-    def _estimate(self, index: int, direction: Tensor, step: float, size: float) -> _Estimate | None:
-        tensor = self.point[index]
-        sides = []
-        for sign in (1, -1):
-            moved = (wide(tensor) + sign * step * direction).to(tensor)
-            try:
-                results = self.function(*copies(replaced(self.point, {index: moved})))
-            except Exception:
-                return None  # The step left the function's domain.
-            if not same_shapes(results, self.results):
-                return None
-            change = torch.where(self.centre.isfinite(), _flat(results) - self.centre, 0.0)
-            sides.append(self.weights * change / step)
-        ahead, behind = sides
+    def judge_gradient(self, gradient: Tensor, thorough: bool = True) -> Judgement:
+        """Test a gradient along two random directions, then in single elements and in its faint parts."""
+        tensor, gradient = self.point[self.index], wide(gradient)
+        sizes = finite_part(gradient).abs()
+        cases = [(random_direction(tensor, seed), False) for seed in (1, 2)]
+        if thorough:
+            cases += [(direction, False) for direction in _single_elements(tensor)]
+            if self.faintest_slope:
+                masks = (mask.view(sizes.shape) for mask in _fainter_and_fainter(sizes.flatten(), 1e-2))
+                cases += [
+                    (cases[0][0] * (mask & mask.mT if is_symmetric(tensor) else mask), True) for mask in masks
+                ]
+        right = False
+        for direction, faint in cases:
+            if not gradient[direction != 0].isfinite().all():
+                continue
+            terms = finite_part(gradient) * direction
+            typical = 0.0 if faint else float(sizes.mean() * direction.abs().max())
+            judgement = self.judge(direction, float(terms.sum()), max(float(terms.norm()), typical), faint)
+            if judgement.wrong:
+                return judgement
+            right = right or judgement.right
+        return Judgement(right)
+
+    def faint_parts(self) -> Iterator["Slopes"]:
+        """The same sum, over only those results that this input moves far less than it moves others."""
+        moves = torch.zeros_like(self.centre)
+        for seed in (1, 2, 3):
+            change = self._change(random_direction(self.point[self.index], seed) * 1e-2)
+            moves = moves if change is None else moves.maximum(finite_part(change).abs())
+        counts = [result.numel() for result in self.results]
+        if (
+            not self.faintest_slope
+        ):  # Rounding spoils single elements, but whole columns and results stand out.
+            moves = _flat(list(map(_largest_in_column, moves.split(counts), self.results)))
+        for mask in _fainter_and_fainter(moves, 1e-2 if self.faintest_slope else 1e-1):
+            part = copy.copy(self)
+            pairs = zip(self.weights, mask.split(counts), strict=True)
+            part.whole, part.weights = self, [w * m.view(w.shape).to(w) for w, m in pairs]
+            yield part
+
+    @cached_property
+    def faintest_slope(self) -> float:
+        """The least slope that shows through rounding, or 0 unless the function is float64 throughout."""
+        direction, weights = random_direction(self.point[self.index], 1), _flat(self.weights)
+        change = self._change(1e-6 * direction)
+        if change is None or self.dtype != torch.float64:
+            return 0.0
+        terms = (weights * change / 1e-6, weights * self.centre, direction)
+        return 1000 * torch.finfo(torch.float64).eps * max(float(finite_part(part).norm()) for part in terms)
+
+    def _change(self, step: Tensor) -> Tensor | None:
+        """How each result changes with a step, unless that leaves the function's domain."""
+        tensor = self.point[self.index]
+        try:
+            results = self.function(
+                *copies(replaced(self.point, {self.index: (wide(tensor) + step).to(tensor)}))
+            )
+        except Exception:
+            return None
+        if not same_shapes(results, self.results):
+            return None
+        return torch.where(self.centre.isfinite(), _flat(results) - self.centre, 0.0)
+
+    def _estimate(self, direction: Tensor, step: float, size: float) -> _Estimate | None:
+        ahead, behind = self._change(step * direction), self._change(-step * direction)
+        if ahead is None or behind is None:
+            return None
+        weights = _flat(self.weights)
+        ahead, behind = weights * ahead / step, weights * behind / step
         slope = float((ahead - behind).sum()) / 2
         eps = torch.finfo(self.dtype).eps
-        terms = finite_part(self.weights * self.centre)
+        terms = finite_part(weights * self.centre)
         touched = (ahead != 0) | (behind != 0)
         rounded_results = eps * float((terms[touched] if touched.any() else terms).norm()) / step
-        moved_part = finite_part(tensor)[direction != 0]
+        moved_part = finite_part(self.point[self.index])[direction != 0]
         rounded_step = size * eps * float(moved_part.norm() / direction.norm().clamp(min=1e-300)) / step
         bend = max(float((ahead + behind).norm()), abs(float((ahead + behind).sum()))) / 2
         error = bend + rounded_results + rounded_step
         return _Estimate(step, slope, error) if math.isfinite(slope + error) else None
 
-    def judge_gradient(self, index: int, gradient: Tensor) -> tuple[bool | None, str]:
-        """Test a whole gradient. Also returns the numbers behind a disagreement."""
-        agrees = None
-        gradient = wide(gradient)
-        for direction in directions(self.point[index]):
-            if not gradient[direction != 0].isfinite().all():
-                continue
-            terms = finite_part(gradient) * direction
-            typical = float(finite_part(gradient).abs().mean() * direction.abs().max())
-            claim = float(terms.sum())
-            judgement = self.judge(index, direction, claim, max(float(terms.norm()), typical))
-            if judgement.agrees is False:
-                return False, f"along one direction, got {claim:.6g} and expected {judgement.slope:.6g}"
-            agrees = agrees or judgement.agrees
-        return agrees, ""
+
+def _fainter_and_fainter(sizes: Tensor, ratio: float) -> Iterator[Tensor]:
+    """Masks, each of the elements that are under `ratio` times the largest in the one before."""
+    mask = torch.ones_like(sizes, dtype=torch.bool)
+    for _ in range(_FAINT_LEVELS):
+        if not mask.any() or not (mask := sizes < ratio * sizes[mask].max()).any():
+            return
+        yield mask
+
+
+def _largest_in_column(sizes: Tensor, like: Tensor) -> Tensor:
+    """Each size replaced by the largest in its column, or in the whole if few in the column are above 0."""
+    if not like.numel():
+        return sizes
+    table = sizes.view(-1, like.shape[-1] if like.ndim else 1)
+    return torch.where((table > 0).sum(0) > 3, table.amax(0), table.max()).expand_as(table)
 
 
 def _best_of(estimates: list[_Estimate]) -> tuple[float, float] | None:

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from labkit.base.torch_internals import vmap_fallback_is_quiet
-from labkit.checking.comparing import Tensors, same_shapes
+from labkit.checking.flat import Tensors, same_shapes
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 

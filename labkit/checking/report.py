@@ -18,7 +18,7 @@ _CELL = "text-align:left;vertical-align:top;padding:3px 10px"
 
 @dataclass(frozen=True)
 class Finding:
-    """One row of a report."""
+    """What one check found."""
 
     name: str
     status: Status
@@ -32,7 +32,7 @@ class Finding:
 
 
 class Report(str):
-    """The findings of one `check`. True when no row failed; iterate over it, or index it by row name.
+    """The findings of one audit. True when none failed; iterate over it, or index it by a check's name.
 
     It is a string, its own text, because pytest cuts any other assertion message down to two lines.
     """
@@ -67,7 +67,7 @@ class Report(str):
         for finding in self.findings:
             if finding.name == name:
                 return finding
-        raise KeyError(f"this report has no row {name!r}; its rows are {[row.name for row in self]}")
+        raise KeyError(f"this report has no check {name!r}; its checks are {[each.name for each in self]}")
 
     def __repr__(self) -> str:
         return str(self)
@@ -96,7 +96,7 @@ def _summary(findings: tuple[Finding, ...]) -> str:
 
 
 def _condensed(findings: tuple[Finding, ...]) -> Iterator[tuple[Status, str, Finding]]:
-    """Status, row names and a finding for each line. Rows with nothing of their own to say share one."""
+    """Status, names and a finding for each line. Checks with nothing of their own to say share one."""
     lines: dict[tuple[Status, str], list[Finding]] = {}
     for finding in findings:
         shared = finding.status == "pass" or finding.cause == "blocked"
@@ -123,7 +123,15 @@ def _text(call: str, findings: tuple[Finding, ...], notes: tuple[str, ...]) -> s
 
 
 def _wrap(text: str, first: str, rest: str) -> str:
-    return textwrap.fill(text, 100, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
+    options: dict[str, Any] = {
+        "subsequent_indent": rest,
+        "break_on_hyphens": False,
+        "break_long_words": False,
+    }
+    return "\n".join(
+        textwrap.fill(line, 100, initial_indent=rest if number else first, **options)
+        for number, line in enumerate(text.splitlines())
+    )
 
 
 def _pointer(finding: Finding) -> str:
@@ -139,5 +147,5 @@ def _html_row(status: Status, names: str, finding: Finding) -> str:
         )
     return (
         f'<tr><td style="{_CELL};white-space:nowrap;background:{_TINTS[status]}">{status}</td>'
-        f'<td style="{_CELL};max-width:70em">{text}</td></tr>'
+        f'<td style="{_CELL};max-width:70em;white-space:pre-wrap">{text}</td></tr>'
     )

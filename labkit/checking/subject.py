@@ -1,39 +1,38 @@
 """The function under audit, seen as flat tensors in and flat tensors out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from labkit.base.comparing import identical
 from labkit.base.torch_internals import CustomCodeDetector
-from labkit.checking.comparing import Tensors, copies, identical, same_shapes
-from labkit.checking.structure import argument_names, function_name, named_tensors, refill
+from labkit.base.trees import map_tensors, named_tensors, tensors_in
+from labkit.checking.flat import Tensors, cast, copies, replaced, same_shapes
+from labkit.checking.naming import argument_names, function_name, value_text
 from labkit.checking.variation import describes_segments, variations
+from labkit.checking.verdicts import BadCall, Verdict
 
 MAX_ELEMENTS = 1_000_000
-ROWS = 6
+SAMPLES = 6
 
 InDims = tuple[int | None, ...]
 
 
-class TooLarge(ValueError):
-    pass
-
-
 def require_small(tensors: Tensors, what: str) -> None:
-    count = sum(tensor.numel() for tensor in tensors)
-    if count > MAX_ELEMENTS:
-        raise TooLarge(
+    if (count := sum(tensor.numel() for tensor in tensors)) > MAX_ELEMENTS:
+        raise BadCall(
             f"{what} hold {count:,} elements, but check takes at most {MAX_ELEMENTS:,}: it calls fn "
             "hundreds of times. Pass a small example, with odd sizes that all differ."
         )
 
 
-def real_outputs(result: Any) -> tuple[Tensor, ...]:
-    tensors = [tensor for _, tensor in named_tensors(result)]
-    return tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
+def real_and_dense(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    dense = [t if t.layout in (torch.strided, torch.jagged) else t.to_dense() for t in tensors]
+    return tuple(torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in dense)
 
 
 class Subject:
@@ -48,30 +47,13 @@ class Subject:
     ) -> None:
         self.fn, self.args, self.reference = fn, args, reference
         self.differentiable, self.backend = differentiable, backend
-        self.name = function_name(fn)
-        self.argument_names = argument_names(fn, len(args))
-        found = [
-            (position, name, tensor)
-            for position, argument in enumerate(args)
-            for name, tensor in named_tensors(argument, self.argument_names[position])
-        ]
-        if not found:
-            raise TypeError("check needs a tensor among fn's arguments, as in check(fn, torch.randn(5, 3)).")
-        for _, name, tensor in found:
-            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-                raise TypeError(
-                    f"{name} is a sparse, nested or meta tensor, but check needs dense ones. "
-                    "Pass its parts (values and offsets, say) and rebuild it inside fn."
-                )
-        require_small([tensor for *_, tensor in found], "The arguments")
-        self.names = [name for _, name, _ in found]
-        self.inputs = copies([tensor for *_, tensor in found])
+        self.name, self.argument_names = function_name(fn), argument_names(fn, len(args))
+        found = [named_tensors(*pair) for pair in zip(args, self.argument_names, strict=True)]
+        tensors = {name: tensor for parts in found for name, tensor in parts.items()}
+        _require_dense_and_small(tensors)
+        self.names, self.inputs = list(tensors), copies(list(tensors.values()))
         self.device = next((t.device for t in self.inputs if t.device.type != "cpu"), torch.device("cpu"))
 
-        labels = [
-            {position, position - len(args), self.argument_names[position], name}
-            for position, name, _ in found
-        ]
         known = {*range(-len(args), len(args)), *self.argument_names, *self.names}
         for label in fixed:
             if not isinstance(label, int | str) or label not in known:
@@ -79,31 +61,49 @@ class Subject:
                     f"fixed must hold positions below {len(args)} or names from {self.argument_names}, "
                     f"but it holds {label!r}."
                 )
+        self.fixed = {self.argument_names[label] if isinstance(label, int) else label for label in fixed}
+        for argument, parts in zip(self.argument_names, found, strict=True):
+            self.fixed.update(parts if argument in self.fixed else ())
         self.notes: list[str] = []
-        self.free: list[int] = []
-        for index, (name, tensor) in enumerate(zip(self.names, self.inputs, strict=True)):
-            if labels[index].intersection(fixed):
-                continue
-            if tensor.is_complex():
-                self.notes.append(f"{name} is complex, so it was left alone.")
-            elif describes_segments(name, tensor, self.inputs):
-                self.notes.append(f"{name} looks like offsets or lengths, so it was left alone.")
-            else:
-                self.free.append(index)
+        self.free = [
+            index for index, name in enumerate(self.names) if self._may_vary(name, self.inputs[index])
+        ]
         self.floats = [i for i in self.free if self.inputs[i].is_floating_point() and self.inputs[i].numel()]
 
-        # Earlier rows fill these in for later ones.
+        # Earlier checks fill these in for later ones.
         self.outputs: Tensors = ()
         self.output_names: list[str] = []
         self.smooth_outputs: list[int] = []
-        self.backward_works = False
+        self.backward_works = self.has_sparse_gradient = False
         self.patterns: list[InDims] = []
+        self.refusals: list[Verdict] = []
 
-    def arguments(self, tensors: Tensors) -> tuple[Any, ...]:
-        return refill(self.args, iter(tensors))
+    def _may_vary(self, name: str, tensor: Tensor) -> bool:
+        if name in self.fixed:
+            return False
+        if tensor.is_complex() or describes_segments(name, tensor, self.inputs):
+            reason = "is complex" if tensor.is_complex() else "looks like offsets or lengths"
+            self.notes.append(f"{name} {reason}, so it was left alone.")
+            return False
+        return True
+
+    def arguments(self, parts: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments as given, with `parts` in place of their tensors."""
+        remaining = iter(parts)
+        return tuple(
+            next(remaining) if isinstance(given, Tensor) else map_tensors(lambda _: next(remaining), given)
+            for given in self.args
+        )
 
     def call(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return real_outputs(self.fn(*self.arguments(tensors)))
+        return real_and_dense(tensors_in(self.fn(*self.arguments(tensors))))
+
+    def smooth(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """`call`, with only the outputs that carry gradients."""
+        return self.with_gradients(self.call(*tensors))
+
+    def with_gradients(self, outputs: Tensors) -> tuple[Tensor, ...]:
+        return tuple(outputs[index] for index in self.smooth_outputs)
 
     def accepts(self, tensors: Tensors) -> bool:
         """Whether other inputs give results of the usual shapes, with no new NaNs or infinities."""
@@ -116,32 +116,37 @@ class Subject:
             for new, old in zip(outputs, self.outputs, strict=True)
         )
 
+    @contextmanager
+    def past_refusals(self) -> Iterator[None]:
+        """Let a check go on to its other cases, since a wrong value there outranks a refusal here."""
+        try:
+            yield
+        except Verdict as verdict:
+            if verdict.status != "unsupported":
+                raise
+            self.refusals.append(verdict)
+
     @cached_property
-    def rows(self) -> list[list[Tensor]]:
-        """Distinct, valid sets of inputs: the rows of every batch."""
-        rows = [list(self.inputs) for _ in range(ROWS)]
+    def samples(self) -> list[list[Tensor]]:
+        """Distinct, valid sets of inputs, from which every batch is made."""
+        samples = [list(self.inputs) for _ in range(SAMPLES)]
         for index in self.free:
             given = self.inputs[index]
             for vary in variations(given.cpu()):
                 generator = torch.Generator().manual_seed(index)
-                values = [vary(given.cpu(), generator).to(given.device) for _ in rows]
-                alone = [replaced(self.inputs, {index: value}) for value in values]
-                together = [replaced(row, {index: value}) for row, value in zip(rows, values, strict=True)]
-                if all(map(self.accepts, alone + together)):
-                    rows = together
+                changes = [{index: vary(given.cpu(), generator).to(given.device)} for _ in samples]
+                together = list(map(replaced, samples, changes))
+                if all(map(self.accepts, [replaced(self.inputs, change) for change in changes] + together)):
+                    samples = together
                     break
-            if given.numel() and all(identical(row[index], rows[0][index]) for row in rows):
-                self.notes.append(
-                    f"No other valid values of {self.names[index]} were found: its rows are equal."
-                )
-        return rows
-
-    def cast(self, tensors: Tensors, dtype: torch.dtype) -> list[Tensor]:
-        return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
+            if given.numel() and all(identical(sample[index], samples[0][index]) for sample in samples):
+                name = self.names[index]
+                self.notes.append(f"No other valid values of {name} were found: its samples are equal.")
+        return samples
 
     @cached_property
     def takes_float64(self) -> bool:
-        inputs = self.cast(self.inputs, torch.float64)
+        inputs = cast(self.inputs, torch.float64)
         return self.accepts(inputs) and all(
             output.dtype == torch.float64
             for output in self.call(*copies(inputs))
@@ -160,43 +165,29 @@ class Subject:
         return [f"the gradient of {self.names[index]}" for index in indices or self.floats]
 
     def text(self, function: str = "", tensors: Tensors | None = None) -> str:
-        """A call in words, such as `vmap(f)(x: float32[3, 5], 2.0)`."""
-        tensors = self.inputs if tensors is None else tensors
-        shown = refill(self.args, (_Verbatim(_type_text(tensor)) for tensor in tensors))
-        parts = []
-        for name, given, value in zip(self.argument_names, self.args, shown, strict=True):
-            if named_tensors(given):
-                parts.append(f"{name}: {_plain(value)!r}")
-            else:
-                parts.append(f"{name}={_plain(value)!r}")
+        """A call in words, such as `vmap(f)(x: float32[3, 5], p=2.0)`."""
+        values = self.arguments(self.inputs if tensors is None else tensors)
+        parts = (
+            f"{name}{': ' if tensors_in(value) else '='}{value_text(value)}"
+            for name, value in zip(self.argument_names, values, strict=True)
+        )
         return f"{function or self.name}({', '.join(parts)})"
 
     def vmap_text(self, dims: InDims, function: str = "") -> str:
-        filled = refill(self.args, iter(dims))
-        shown = [_plain(d) if named_tensors(a) else None for a, d in zip(self.args, filled, strict=True)]
-        option = "" if all(dim == 0 for dim in shown) else f", in_dims={tuple(shown)}"
+        shown = tuple(
+            d if tensors_in(a) else None for a, d in zip(self.args, self.arguments(dims), strict=True)
+        )
+        option = "" if all(dim == 0 for dim in shown) else f", in_dims={value_text(shown)}"
         return f"vmap({function or self.name}{option})"
 
 
-def replaced(tensors: Tensors, changes: Mapping[int, Tensor]) -> list[Tensor]:
-    return [changes.get(index, tensor) for index, tensor in enumerate(tensors)]
-
-
-class _Verbatim(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def _type_text(tensor: Tensor) -> str:
-    strides = "" if tensor.is_contiguous() else f" with strides {tensor.stride()}"
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{strides}"
-
-
-def _plain(value: Any) -> Any:
-    """`value` with each object shown by its type, since a repr may hold an address."""
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value] if isinstance(value, list) else tuple(map(_plain, value))
-    simple = value is None or isinstance(value, int | float | str | torch.dtype)
-    return value if simple else _Verbatim(f"<{type(value).__name__}>")
+def _require_dense_and_small(tensors: dict[str, Tensor]) -> None:
+    if not tensors:
+        raise TypeError("check needs a tensor among fn's arguments, as in check(fn, torch.randn(5, 3)).")
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+            raise TypeError(
+                f"{name} is a sparse, nested or meta tensor, but check needs dense ones. "
+                "Pass its parts (values and offsets, say) and rebuild it inside fn."
+            )
+    require_small(list(tensors.values()), "The arguments")

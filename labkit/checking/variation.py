@@ -1,12 +1,12 @@
-"""Making new values for an argument that keep whatever made the given ones valid."""
+"""New values for an argument that keep whatever made the given ones valid, and new memory layouts."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Generator, Tensor
 
-from labkit.checking.comparing import Tensors, finite_part, wide
+from labkit.checking.flat import Tensors, finite_part, wide
 
 Variation = Callable[[Tensor, Generator], Tensor]
 
@@ -36,6 +36,31 @@ def variations(tensor: Tensor) -> list[Variation]:
     if tensor.ndim == 1 and len(tensor) > 2 and tensor.dtype != torch.bool and _rises(tensor):
         return [_resample_sorted, _shuffle]
     return [_shuffle]
+
+
+def strided_views(tensor: Tensor) -> Iterator[Tensor]:
+    """Transposed, gapped and offset views that hold `tensor`'s values, then one with a stride of 0.
+
+    Each lies in a buffer that is at least as large as `tensor` and holds only its values,
+    so a kernel that ignores strides gets wrong answers without reading outside the buffer.
+    """
+    if tensor.ndim == 0 or tensor.numel() < 2:
+        return
+    tensor = tensor.detach()
+    backwards = list(reversed(range(tensor.ndim)))
+    transposed = tensor.permute(backwards).contiguous().permute(backwards)
+    if not transposed.is_contiguous():
+        yield transposed
+    decoy = tensor.flatten().roll(1).view(tensor.shape)
+    yield torch.stack([tensor, decoy], dim=-1)[..., 0]
+    yield torch.cat([decoy, tensor], dim=-1)[..., tensor.shape[-1] :]
+    if len(tensor) > 1:
+        yield tensor.clone()[:1].expand(tensor.shape)
+
+
+def one_value_expanded(tensor: Tensor) -> Tensor:
+    """What `.sum()` sends backward: one element, with every stride 0."""
+    return tensor.detach().clone().as_strided(tensor.shape, [0] * tensor.ndim)
 
 
 def is_symmetric(tensor: Tensor) -> bool:

@@ -1,15 +1,18 @@
-"""How a row ends other than by passing, and what an exception says about its cause."""
+"""How a check ends other than by passing, and what an exception says about its cause."""
 
 import dis
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import TracebackType
 
-from labkit.base.torch_internals import CUSTOM_OP_MODULES
+from labkit.base.comparing import Comparison
+from labkit.base.explaining import explain
+from labkit.base.torch_internals import CUSTOM_OP_MODULES, MissingTorchName
+from labkit.checking.agreement import Trial
 from labkit.checking.causes import CAUSES
-from labkit.checking.comparing import Mismatch
+from labkit.checking.flat import TensorFunction, Tensors
 from labkit.checking.report import Finding, Status
 
 _KNOWN_ERRORS = {
@@ -21,12 +24,34 @@ _KNOWN_ERRORS = {
     "(?s)vmap: .* is not possible because|vmap: inplace": "in-place-under-vmap",
 }
 _NO_MEMORY = "Cannot access data pointer|have storage|Cannot access storage"
+# What it means, in the check that has each usual cause, if a kernel is handed a tensor with no memory.
+_WRAPPED_TENSOR_CAUSES = {
+    **dict.fromkeys(
+        ["wrong-vmap-rule", "not-batchable", "shared-argument", "batched-argument"], "no-vmap-rule"
+    ),
+    **dict.fromkeys(["func-gradient", "backward-rule"], "kernel-in-backward"),
+    "vmap-gradient": "rule-drops-gradient",
+}
+_ORACLES = {
+    **dict.fromkeys(["input-strides", "gradient-strides", "saved-strides"], "contiguous copies"),
+    **dict.fromkeys(["shared-state", "spoils-saved-state"], "one forward and one backward"),
+    **dict.fromkeys(["compile-values", "compile-gradient"], "eager mode"),
+    "wrong-values": "the reference",
+    "needs-input-grad": "asking for every gradient",
+    "func-gradient": ".backward()",
+    "backward-rule": "a loop over .backward()",
+}
 _REFUSAL = r"vmap|batch|differentia|gradient|contiguous|support"
+_NOT_THE_AUTHOR = ("torch.", "numba", "numpy", "labkit.runtime")
+
+
+class BadCall(ValueError):
+    """A fault in what was passed to `check`. It ends the audit, and is no finding."""
 
 
 @dataclass(eq=False)
 class Verdict(Exception):
-    """Raised by a row to end it."""
+    """Raised by a check to end it."""
 
     status: Status
     cause: str
@@ -37,7 +62,7 @@ class Verdict(Exception):
 
     def finding(self, name: str) -> Finding:
         lesson, advice = CAUSES.get(self.cause, ("", ""))
-        message = f"{self.evidence} {advice}".strip()
+        message = ("\n" if self.error else " ").join([self.evidence, advice]).strip()
         return Finding(name, self.status, self.cause, message, self.call, lesson, self.detail, self.error)
 
 
@@ -45,90 +70,78 @@ def skipped(reason: str) -> Verdict:
     return Verdict("skipped", "not-applicable", reason)
 
 
-def wrong(cause: str, mismatch: Mismatch, oracle: str, call: str) -> Verdict:
-    return Verdict("fail", cause, f"Compared with {oracle}, {mismatch.text}.", call, mismatch.detail)
+def wrong(cause: str, comparison: Comparison, call: str, against: str = "") -> Verdict:
+    against = against or _ORACLES.get(cause, "a loop over the samples")
+    if " has dtype " in comparison.problem and call.startswith("vmap("):
+        cause = "rule-dtype"
+    elif cause == "vmap-gradient" and comparison.problem.endswith("is all zeros"):
+        cause = "rule-drops-gradient"
+    return Verdict("fail", cause, f"Compared with {against}, {comparison.problem}.", call, comparison.detail)
 
 
-def quote(error: BaseException) -> str:
-    """The start of an error, without the addresses that change from run to run."""
-    line = next(iter(str(error).strip().splitlines()), "")
-    line = re.sub(r"0x[0-9a-fA-F]+", "0x...", line)
-    if len(line) > 160:
-        sentence, stop, _ = line[:160].rpartition(". ")
-        line = sentence if stop else line[:160].rpartition(" ")[0] + " [...]"
-    return f"{type(error).__name__}: {line}".rstrip(".: ") + "."
+def require_same(
+    function: TensorFunction,
+    oracle: TensorFunction,
+    inputs: Tensors,
+    names: Sequence[str],
+    cause: str,
+    call: str,
+    floor: float = 0.0,
+) -> None:
+    """Fail with `cause` if `function` raises on `inputs`, or differs from `oracle`."""
+    with errors_fail(None if cause.startswith("compile") else cause, call):
+        got = function(*inputs)
+    if comparison := Trial(function, oracle, inputs, got, floor).difference(names):
+        raise wrong(cause, comparison, call)
 
 
-def _frames(error: BaseException) -> list[TracebackType]:
-    frames, frame = [], error.__traceback__
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.tb_next
-    return frames
-
-
-def _module(frame: TracebackType) -> str:
-    return str(frame.tb_frame.f_globals.get("__name__"))
+def _frames(error: BaseException) -> Iterator[tuple[str, TracebackType]]:
+    """Each step of the traceback, with the name of its module."""
+    step = error.__traceback__
+    while step is not None:
+        yield str(step.tb_frame.f_globals.get("__name__")), step
+        step = step.tb_next
 
 
 def passed_through(error: BaseException, *modules: str) -> bool:
-    return any(_module(frame).startswith(modules) for frame in _frames(error))
+    return any(module.startswith(modules) for module, _ in _frames(error))
 
 
 def is_refusal(error: BaseException) -> bool:
     """Whether the function's author wrote a `raise` that explains what the function does not do."""
-    last = _frames(error)[-1]
-    if _module(last).startswith(("torch.", "numba", "numpy", "labkit.runtime")):
-        return False
+    *_, (module, last) = _frames(error)
     # An error from torch's C++ also ends in the author's frame, but at a call and not at a raise.
-    if dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS":
+    raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    if module.startswith(_NOT_THE_AUTHOR) or not raised:
         return False
     if isinstance(error, NotImplementedError):
         return bool(str(error))
-    return isinstance(error, RuntimeError) and bool(re.search(_REFUSAL, str(error), re.IGNORECASE))
+    # labkit.op's other errors report the author's mistakes, often in the same words.
+    explains = re.search(_REFUSAL, str(error), re.IGNORECASE) and not module.startswith("labkit.wiring")
+    return isinstance(error, RuntimeError) and bool(explains)
 
 
-def _cause_of(error: BaseException, default: str, no_memory: str | None) -> str:
+def _cause_of(error: BaseException, default: str) -> str:
     for pattern, cause in _KNOWN_ERRORS.items():
         if re.search(pattern, str(error)):
             from_custom_op = cause == "no-setup-context" and passed_through(error, *CUSTOM_OP_MODULES)
             return "custom-op-autograd" if from_custom_op else cause
-    if no_memory and re.search(_NO_MEMORY, str(error)):
-        return no_memory
+    if re.search(_NO_MEMORY, str(error)):
+        return _WRAPPED_TENSOR_CAUSES.get(default, default)
     from_kernel = isinstance(error, IndexError) and passed_through(error, "labkit.runtime")
     return "out-of-bounds" if from_kernel and default in ("raises", "backward-raises") else default
 
 
 @contextmanager
-def errors_fail(cause: str, call: str, no_memory: str | None = None) -> Iterator[None]:
-    """Turn an exception into a failure. `no_memory` is the cause if a kernel was handed a wrapped tensor."""
+def errors_fail(cause: str | None, call: str) -> Iterator[None]:
+    """Turn an exception into a failure, or with no `cause`, into "unsupported"."""
     try:
         yield
-    except Verdict:
+    except (Verdict, BadCall):
         raise
     except Exception as error:
+        if cause is None or isinstance(error, MissingTorchName):
+            raise Verdict("unsupported", "not-implemented", explain(error), call, error=error) from error
         if cause != "raises" and is_refusal(error):
-            raise Verdict("unsupported", "refused", quote(error), call, error=error) from error
-        cause = _cause_of(error, cause, no_memory)
-        raise Verdict("fail", cause, quote(error), call, error=error) from error
-
-
-@contextmanager
-def errors_are_unsupported(call: str) -> Iterator[None]:
-    try:
-        yield
-    except Verdict:
-        raise
-    except Exception as error:
-        raise Verdict("unsupported", "not-implemented", quote(error), call, error=error) from error
-
-
-@contextmanager
-def noting_unsupported(verdicts: list[Verdict]) -> Iterator[None]:
-    """Let a row go on to its other cases, since a wrong value there outranks a refusal here."""
-    try:
-        yield
-    except Verdict as verdict:
-        if verdict.status != "unsupported":
-            raise
-        verdicts.append(verdict)
+            raise Verdict("unsupported", "refused", explain(error), call, error=error) from error
+        raise Verdict("fail", _cause_of(error, cause), explain(error), call, error=error) from error

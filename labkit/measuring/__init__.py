@@ -1,6 +1,5 @@
 """Time, peak memory and launches of a call. `measure` is public; the rest serves the kit and its lessons."""
 
-from labkit.base.comparing import compare
 from labkit.measuring.devices import device_label, device_of, free_memory, memory_bandwidth
 from labkit.measuring.forecast import Forecast
 from labkit.measuring.measurement import Measurement, measure
@@ -15,7 +14,6 @@ __all__ = [
     "Stopwatch",
     "Timing",
     "bytes_in",
-    "compare",
     "detached",
     "device_label",
     "device_of",

@@ -149,9 +149,45 @@ def test_a_result_that_is_all_nan_is_noted():
         ((scale, *scale_arguments()), {"fixed": "wieght"}, ValueError, r"\['x', 'weight'\]"),
         ((scale, *scale_arguments()), {"fixed": 2}, ValueError, "positions below 2"),
         ((torch.sin, torch.ones(2)), {"only": "grads"}, ValueError, "only holds 'grads'"),
-        ((torch.sin, torch.ones(2)), {"only": "vmap", "skip": "vmap"}, ValueError, "no row to run"),
+        ((torch.sin, torch.ones(2)), {"only": "vmap", "skip": "vmap"}, ValueError, "no check to run"),
     ],
 )
 def test_bad_input_is_refused(arguments, options, error, match):
     with pytest.raises(error, match=match):
         check(*arguments, **options)
+
+
+def test_dicts_pair_with_the_reference_by_key():
+    def reference(x):
+        return x, {"cos": x.cos(), "sin": x.sin()}
+
+    def status(function):
+        return check(function, torch.randn(5), reference=reference, only="reference")["reference"].status
+
+    assert status(lambda x: [x + 0, {"sin": x.sin(), "cos": x.cos()}]) == "pass"
+    assert status(lambda x: [x + 0, {"sin": x.cos(), "cos": x.sin()}]) == "fail"
+    assert status(lambda x: [x + 0, {"cos": x.cos(), "tan": x.sin()}]) == "fail"
+    assert status(lambda x: [x + 0, x.cos(), x.sin()]) == "pass"
+
+
+def test_a_wrong_sparse_gradient_fails():
+    class Rows(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, table: table[:2].clone())
+        backward = staticmethod(lambda ctx, grad: torch.cat([grad[:1] * 0, grad]).to_sparse())
+
+    assert check(Rows, torch.randn(3, 2), only="gradients")["finite differences"].cause == "wrong-gradient"
+
+
+def test_a_backward_that_frees_an_inner_graph_is_only_noted():
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            with torch.enable_grad():
+                ctx.x = x.detach().requires_grad_()
+                ctx.y = ctx.x.sin()
+            return ctx.y.detach()
+
+        backward = staticmethod(lambda ctx, grad: torch.autograd.grad(ctx.y, ctx.x, grad))
+
+    report = check(Sine, torch.randn(3), only="gradients")
+    assert report.ok and "cannot run for the second time" in str(report)

@@ -86,6 +86,8 @@ CASES = {
     "no elements": lambda: (torch.add, randn(0, 2), randn(2)),
     "far from zero": lambda: (lambda x: (x - 1000).sin(), 1000 + randn(9)),
     "bfloat16": lambda: (torch.matmul, randn(5, 4).bfloat16(), randn(4, 2).bfloat16()),
+    "sparse gradient": lambda: (lambda i, t: F.embedding(i, t, sparse=True), randint(5, (3,)), randn(5, 2)),
+    "sparse gather": lambda: (lambda t, i: t.gather(0, i, sparse_grad=True), randn(5), randint(5, (3,))),
     "many kinks": lambda: (lambda x: x.relu().sum(1), randn(100, 50)),
 }
 

@@ -1,11 +1,15 @@
 import copy
+import math
 import subprocess
 import sys
+from types import SimpleNamespace as Namespace
 
 import pytest
 import torch
+from numba import cuda
 
-from labkit import check
+from labkit import check, launch
+from labkit.checking import progress
 from labkit.checking.causes import CAUSES
 from tests.checking.right_ops import scale_arguments
 from tests.checking.wrong_ops import leaves_the_last_row
@@ -56,6 +60,48 @@ def test_reports_hold_no_addresses_and_html_is_escaped():
     assert report.call == "hostile(x: float32[2], option=<object>, label='<img>')"
     assert "<script>" not in report._repr_html_() and "<img>" not in report._repr_html_()
     assert isinstance(report["call"].error, ValueError)
+
+
+def test_an_error_is_shown_whole_with_the_users_line():
+    def wordy(x):
+        raise ValueError("First this. " * 30 + "\nThen the cause.")
+
+    report = check(wordy, torch.ones(2))
+    for text in (str(report), report._repr_html_()):
+        assert "Then the cause." in text and "In wordy, line" in text and "raise ValueError(" in text
+
+
+def test_a_kernel_that_does_not_compile_says_why():
+    @cuda.jit
+    def misspelt(x, out):
+        out[0] = xx[0]  # noqa: F821
+
+    report = check(lambda x: launch(misspelt, 1, 1, x, torch.empty(1)), torch.ones(2))
+    assert "'xx' is not defined" in report["call"].message
+
+
+def test_a_long_audit_shows_progress_and_a_short_one_none(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", math.inf)
+    check(torch.sin, torch.ones(2), only="mutation")
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    check(torch.sin, torch.ones(2), only="mutation", progress=False)
+    assert capsys.readouterr() == ("", "")
+    check(torch.sin, torch.ones(2), only="mutation")
+    assert capsys.readouterr().err.splitlines()[1] == "Checking sin: repeatable (2 of 3)"
+
+
+def test_progress_in_a_notebook_is_one_line_that_goes(monkeypatch):
+    import IPython.display
+
+    shown = []
+    handle = Namespace(
+        display=lambda data, raw: shown.append("new"), update=lambda data, raw: shown.append(data)
+    )
+    monkeypatch.setattr(IPython, "get_ipython", lambda: Namespace(kernel=None))
+    monkeypatch.setattr(IPython.display, "DisplayHandle", lambda: handle)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    check(torch.sin, torch.ones(2), only="repeatable")
+    assert shown == ["new", {"text/plain": "Checking sin: repeatable (2 of 2)"}, {"text/plain": ""}]
 
 
 @pytest.mark.slow

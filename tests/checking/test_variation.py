@@ -1,20 +1,20 @@
-"""The rows that `check` invents are distinct and stay valid."""
+"""The samples that `check` invents are distinct and stay valid."""
 
 import pytest
 import torch
 
 from labkit.checking.subject import Subject
-from labkit.checking.value_rows import call
+from labkit.checking.value_checks import call
 
 
-def rows_for(fn, *args):
+def samples_for(fn, *args):
     subject = Subject(fn, args, None, (), None, "eager")
     call(subject)
-    return [torch.stack(column) for column in zip(*subject.rows, strict=True)]
+    return [torch.stack(column) for column in zip(*subject.samples, strict=True)]
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_rows_differ_and_keep_order_sign_and_range(seed):
+def test_samples_differ_and_keep_order_sign_and_range(seed):
     torch.manual_seed(seed)
     given = (
         torch.randn(3, 8).sort().values,
@@ -24,14 +24,14 @@ def test_rows_differ_and_keep_order_sign_and_range(seed):
         torch.tensor([0, 1, 1, 20]),
     )
     # The function validates nothing, so it cannot be what keeps the rows valid.
-    knots, positives, labels, batch_index, boundaries = rows_for(lambda *args: args[0].sum(), *given)
+    knots, positives, labels, batch_index, boundaries = samples_for(lambda *args: args[0].sum(), *given)
     assert (knots.diff() > 0).all()
     assert given[1].min() <= positives.min() and positives.max() <= given[1].max()
     assert torch.isin(labels, given[2]).all()
     assert (batch_index.diff() >= 0).all() and (batch_index[:, -1] == 4).all()
     assert (boundaries == given[4]).all()
-    for rows in (knots, positives, labels):
-        assert len(rows.unique(dim=0)) == len(rows)
+    for samples in (knots, positives, labels):
+        assert len(samples.unique(dim=0)) == len(samples)
 
 
 def test_a_bold_variation_gives_way_to_one_that_the_function_accepts():
@@ -41,6 +41,6 @@ def test_a_bold_variation_gives_way_to_one_that_the_function_accepts():
         return matrix.sum()
 
     torch.manual_seed(0)
-    (matrices,) = rows_for(needs_a_triangle, torch.randn(4, 4).triu())
+    (matrices,) = samples_for(needs_a_triangle, torch.randn(4, 4).triu())
     assert not matrices.tril(-1).any()
     assert len(matrices.unique(dim=0)) == len(matrices)

@@ -193,6 +193,100 @@ class OverwritesIncomingGradient(Scale):
         return grad.mul_(weight.square()), grad_weight
 
 
+@wrong("shared-state", only="backward")
+class KeepsInputsOnItsClass(Scale):
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        KeepsInputsOnItsClass.inputs = [tensor.detach() for tensor in inputs]
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ScaleBackward.apply(grad, *KeepsInputsOnItsClass.inputs)
+
+
+_last = {}
+
+
+@wrong("shared-state", lambda: (*vector(), 3.0), only="backward")
+class KeepsANumberInAGlobal(Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        _last["factor"] = factor
+        return x * factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * _last["factor"], None
+
+
+@wrong("shared-state", vector, only="backward")
+class KeepsASizeInAGlobal(Function):
+    @staticmethod
+    def forward(ctx, x):
+        _last["size"] = len(x)
+        return x.mean()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.expand(_last["size"]) / _last["size"]
+
+
+@wrong("shared-state", vector, only="backward")
+class SavesASharedWorkspace(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = _last.setdefault((x.shape, x.dtype), torch.zeros_like(x)).copy_(x.cos())
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope
+
+
+@wrong("reused-buffer", only="backward")
+class ReturnsItsGradientWorkspace(Scale):
+    @staticmethod
+    def backward(ctx, grad):
+        grad_x, grad_weight = Scale.backward(ctx, grad)
+        return _buffer.copy_(grad_x), grad_weight
+
+
+def spoiling(spoil):
+    class Sine(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            ctx.save_for_backward(x.cos())
+            return x.sin()
+
+        backward = staticmethod(lambda ctx, grad: spoil(ctx, grad))
+
+    Sine.__name__ = spoil.__name__
+    return wrong("spoils-saved-state", vector, only="backward")(Sine)
+
+
+@spoiling
+def scales_an_attribute_in_place(ctx, grad):
+    return ctx.slope.mul_(grad).clone()
+
+
+@spoiling
+def scales_a_saved_tensor_in_place(ctx, grad):
+    return ctx.saved_tensors[0].mul_(grad).clone()
+
+
+@spoiling
+def uses_a_saved_tensor_as_scratch_in_a_kernel(ctx, grad):
+    result = ctx.saved_tensors[0] * grad
+    ctx.saved_tensors[0].numpy()[:] = 0
+    return result
+
+
+@spoiling
+def deletes_what_it_saved(ctx, grad):
+    return grad * ctx.__dict__.pop("slope")
+
+
 @wrong("gradient-strides", only="gradients")
 class IgnoresGradientStrides(Scale):
     @staticmethod

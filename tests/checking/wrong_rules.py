@@ -68,6 +68,18 @@ class UnfoldsInTheWrongOrder(Scale):
         return out.transpose(0, 1).reshape(out.shape), 0
 
 
+def casting_rule(name, dtype):
+    def vmap(cls, info, in_dims, x, weight):
+        return cls.apply(*batch_first(info, in_dims, x, weight)).to(dtype), 0
+
+    wrong("rule-dtype", only="vmap")(type(name, (Scale,), {"vmap": classmethod(vmap)}))
+
+
+casting_rule("RuleWidens", torch.float64)
+casting_rule("RuleNarrows", torch.bfloat16)
+casting_rule("RuleAlwaysGivesFloat32", torch.float32)
+
+
 @wrong("shared-argument")
 class AssumesAllBatched(Scale):
     @classmethod

@@ -1,35 +1,19 @@
 """Optional transforms. An error here means "unsupported"; only a wrong value fails."""
 
-from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 
 import torch
 from torch import Tensor
 
+from labkit.checking.agreement import Trial, far_apart
+from labkit.checking.autodiff import func_gradient_of, gradient_of, pull_back, tracked, weights_for
 from labkit.checking.batches import batch, batch_size, vmapped
-from labkit.checking.comparing import (
-    TensorFunction,
-    Tensors,
-    compare,
-    copies,
-    far_apart,
-    finite_part,
-    typical_size,
-)
-from labkit.checking.derivatives import (
-    func_gradient_of,
-    gradient_of,
-    of_one_input,
-    pull_back,
-    smooth,
-    tracked,
-    weights_for,
-)
 from labkit.checking.differences import Slopes, generic_points, random_direction
+from labkit.checking.flat import TensorFunction, Tensors, cast, copies, finite_part, replaced, typical_size
 from labkit.checking.subject import Subject
 from labkit.checking.variation import spread
-from labkit.checking.verdicts import Verdict, errors_are_unsupported, noting_unsupported, skipped, wrong
+from labkit.checking.verdicts import Verdict, errors_fail, require_same, skipped
 
 _AUTOCAST_VALUE_LIMIT = 0.1
 _AUTOCAST_GRADIENT_LIMIT = 0.3  # Rounding moves some inputs across kinks, where gradients jump.
@@ -38,35 +22,36 @@ _AUTOCAST_GRADIENT_LIMIT = 0.3  # Rounding moves some inputs across kinks, where
 def _tangents(function: TensorFunction, index: int, direction: Tensor) -> TensorFunction:
     def tangents(*tensors: Tensor) -> Tensors:
         along = direction.to(tensors[index].device, tensors[index].dtype)
-        return torch.func.jvp(of_one_input(function, tensors, index), (tensors[index],), (along,))[1]
+        return torch.func.jvp(
+            lambda x: function(*replaced(tensors, {index: x})), (tensors[index],), (along,)
+        )[1]
 
     return tangents
 
 
 def _judge_tangents(subject: Subject, order: int) -> None:
     point = generic_points(subject)[-1]
-    weights = weights_for(smooth(subject)(*point))
+    weights = weights_for(subject.smooth(*point))
     name = f"jvp({subject.name})" if order == 1 else f"jvp(jvp({subject.name}))"
-    refusals: list[Verdict] = []
     for index in subject.floats:
         text = f"{subject.text(name, point)} along {subject.names[index]}"
         direction = random_direction(point[index], 1)
-        function = smooth(subject) if order == 1 else _tangents(smooth(subject), index, direction)
-        with noting_unsupported(refusals), errors_are_unsupported(text):
+        function = subject.smooth if order == 1 else _tangents(subject.smooth, index, direction)
+        with subject.past_refusals(), errors_fail(None, text):
             tangents = _tangents(function, index, direction)(*copies(point))
-            terms = torch.cat([finite_part(t * w).flatten() for t, w in zip(tangents, weights, strict=True)])
-            claim = float(terms.sum())
-            judgement = Slopes(function, point, weights).judge(index, direction, claim, float(terms.norm()))
-            if judgement.agrees is False:
-                cause = "nested-jvp" if order == 2 else "wrong-jvp" if terms.any() else "jvp-zeros"
-                evidence = (
-                    f"Compared with finite differences, the tangent is {'wrong' if terms.any() else 'zero'}."
+            slopes = Slopes(function, point, weights, index)
+            for part in (slopes, *(slopes.faint_parts() if order == 1 else ())):
+                terms = torch.cat(
+                    [finite_part(t * w).flatten() for t, w in zip(tangents, part.weights, strict=True)]
                 )
-                raise Verdict(
-                    "fail", cause, evidence, text, f"got {claim:.6g}, expected {judgement.slope:.6g}"
-                )
-    if refusals:
-        raise refusals[0]
+                if (judgement := part.judge(direction, float(terms.sum()), float(terms.norm()))).wrong:
+                    cause, fault = (
+                        ("wrong-jvp", "wrong") if any(map(torch.any, tangents)) else ("jvp-zeros", "zero")
+                    )
+                    evidence = f"Compared with finite differences, the tangent is {fault}."
+                    raise Verdict(
+                        "fail", "nested-jvp" if order == 2 else cause, evidence, text, judgement.detail
+                    )
 
 
 forward_mode = partial(_judge_tangents, order=1)
@@ -74,7 +59,7 @@ forward_mode_twice = partial(_judge_tangents, order=2)
 
 
 def second_order(subject: Subject) -> None:
-    function, indices, point = smooth(subject), subject.floats, generic_points(subject)[-1]
+    function, indices, point = subject.smooth, subject.floats, generic_points(subject)[-1]
     outputs = function(*point)
     weights, scale = weights_for(outputs), typical_size(outputs) or 1.0
 
@@ -101,36 +86,36 @@ def second_order(subject: Subject) -> None:
         subject.text(f"grad(grad({subject.name}))", point): by_func,
         f"{subject.text(tensors=point)}, then autograd.grad twice with create_graph=True": by_autograd,
     }
-    slopes = Slopes(first, point, second_weights, floor=scale / max(spread(point[i]) for i in indices))
-    refusals: list[Verdict] = []
+    floor = scale / max(spread(point[index]) for index in indices)
     judged: Tensors = []
     for text, route in routes.items():
-        with noting_unsupported(refusals), errors_are_unsupported(text):
+        with subject.past_refusals(), errors_fail(None, text):
             results = route()
-            if judged and not compare(results, partial(list, judged), [], subject.names):
+            if judged and not Trial(route, partial(list, judged), [], results).plain_difference([], False):
                 continue
             for index, result in zip(indices, results, strict=True):
-                agrees, detail = slopes.judge_gradient(index, result)
-                if agrees is False:
+                judgement = Slopes(first, point, second_weights, index, floor).judge_gradient(
+                    result.to_dense()
+                )
+                if judgement.wrong:
                     evidence = (
                         f"Compared with finite differences, the second derivative in {subject.names[index]} "
                         f"is {'wrong' if result.any() else 'zero'}."
                     )
-                    raise Verdict("fail", "second-order", evidence, text, detail)
+                    raise Verdict("fail", "second-order", evidence, text, judgement.detail)
             judged = results
-    if refusals and not judged:
-        raise refusals[0]
+    if judged:  # One route is enough.
+        subject.refusals.clear()
 
 
 def autocast(subject: Subject) -> None:
-    cases = [subject.cast(row, torch.float32) for row in subject.rows[:5]]
+    cases = [cast(sample, torch.float32) for sample in subject.samples[:5]]
     if not any(tensor.is_floating_point() for tensor in subject.inputs) or not subject.accepts(cases[0]):
         raise skipped("It takes no float32 arguments.")
-    refusals: list[Verdict] = []
     for dtype in (torch.bfloat16, torch.float16):
         text = f"{subject.text(tensors=cases[0])} under autocast(dtype={dtype})"
-        mixed = partial(_under_autocast, subject, dtype)
-        with noting_unsupported(refusals), errors_are_unsupported(text):
+        mixed = partial(_under_autocast, subject, subject.call, dtype)
+        with subject.past_refusals(), errors_fail(None, text):
             if name := far_apart(mixed, subject.call, cases, subject.output_names, _AUTOCAST_VALUE_LIMIT):
                 rounded = partial(_with_rounded_inputs, subject, dtype)
                 other = far_apart(mixed, rounded, cases, subject.output_names, _AUTOCAST_VALUE_LIMIT / 2)
@@ -139,28 +124,29 @@ def autocast(subject: Subject) -> None:
                     "fail", "autocast-values" if other else "autocast-rounds-inputs", evidence, text
                 )
             if subject.backward_works:
-                low, high = (gradient_of(smooth(subject, f), subject.floats) for f in (mixed, subject.call))
+                smooth = partial(_under_autocast, subject, subject.smooth, dtype)
+                low, high = gradient_of(smooth, subject.floats), gradient_of(subject.smooth, subject.floats)
                 if name := far_apart(low, high, cases, subject.gradient_names(), _AUTOCAST_GRADIENT_LIMIT):
                     evidence = (
                         f"Compared with float32, {name} is off by more than {_AUTOCAST_GRADIENT_LIMIT:.0%}."
                     )
                     raise Verdict("fail", "autocast-values", evidence, text)
-    if refusals:
-        raise refusals[0]
 
 
-def _under_autocast(subject: Subject, dtype: torch.dtype, *tensors: Tensor) -> Tensors:
+def _under_autocast(
+    subject: Subject, function: TensorFunction, dtype: torch.dtype, *tensors: Tensor
+) -> Tensors:
     # The cache would hand bfloat16 copies of a module's weights to the float16 run.
     with torch.autocast(subject.device.type, dtype, cache_enabled=False):
-        return subject.call(*tensors)
+        return function(*tensors)
 
 
 def _with_rounded_inputs(subject: Subject, dtype: torch.dtype, *tensors: Tensor) -> Tensors:
-    return subject.call(*subject.cast(subject.cast(tensors, dtype), torch.float32))
+    return subject.call(*cast(cast(tensors, dtype), torch.float32))
 
 
 def compiled(subject: Subject) -> None:
-    _against_eager(subject, subject.call, subject.rows[0], f"compile({subject.name})")
+    _against_eager(subject, subject.call, subject.samples[0], f"compile({subject.name})")
 
 
 def compiled_vmap(subject: Subject) -> None:
@@ -169,7 +155,7 @@ def compiled_vmap(subject: Subject) -> None:
     _against_eager(subject, vmapped(subject.call, dims), inputs, f"compile({subject.vmap_text(dims)})")
 
 
-def _compile(function: TensorFunction, backend: str) -> Callable[..., Tensors]:
+def _compile(function: TensorFunction, backend: str) -> TensorFunction:
     def entry(*tensors: Tensor) -> Tensors:
         return function(*tensors)
 
@@ -181,11 +167,11 @@ def _compile(function: TensorFunction, backend: str) -> Callable[..., Tensors]:
 def _against_eager(subject: Subject, function: TensorFunction, inputs: Tensors, name: str) -> None:
     text = subject.text(name, inputs)
     fast = _compile(function, subject.backend)
-    with errors_are_unsupported(text):
-        if mismatch := compare(fast(*copies(inputs)), function, inputs, subject.output_names):
-            raise wrong("compile-values", mismatch, "eager mode", text)
-        if subject.backward_works:
-            got = gradient_of(smooth(subject, fast), subject.floats)(*copies(inputs))
-            oracle = gradient_of(smooth(subject, function), subject.floats)
-            if mismatch := compare(got, oracle, inputs, subject.gradient_names()):
-                raise wrong("compile-gradient", mismatch, "eager mode", f"{text}.backward(grad)")
+
+    def gradients(of: TensorFunction) -> TensorFunction:
+        return gradient_of(lambda *tensors: subject.with_gradients(of(*tensors)), subject.floats)
+
+    require_same(fast, function, inputs, subject.output_names, "compile-values", text)
+    if subject.backward_works:
+        names, text = subject.gradient_names(), f"{text}.backward(grad)"
+        require_same(gradients(fast), gradients(function), inputs, names, "compile-gradient", text)

@@ -1,12 +1,11 @@
-"""Gradients of a subject under fixed random weights, by autograd and by torch.func."""
+"""Gradients under fixed random weights, by autograd and by torch.func."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from labkit.checking.comparing import TensorFunction, Tensors, copies
-from labkit.checking.subject import Subject, replaced
+from labkit.checking.flat import TensorFunction, Tensors, copies
 
 
 def weights_for(outputs: Tensors, seed: int = 0) -> list[Tensor]:
@@ -21,22 +20,12 @@ def weights_for(outputs: Tensors, seed: int = 0) -> list[Tensor]:
     return weights
 
 
-def smooth(subject: Subject, function: TensorFunction | None = None) -> TensorFunction:
-    """`function` (the subject by default) with only the outputs that carry gradients."""
-
-    def selected(*tensors: Tensor) -> Tensors:
-        outputs = (function or subject.call)(*tensors)
-        return tuple(outputs[index] for index in subject.smooth_outputs)
-
-    return selected
-
-
 def tracked(tensors: Tensors, indices: Sequence[int]) -> list[Tensor]:
     return [tensor.detach().requires_grad_(index in indices) for index, tensor in enumerate(tensors)]
 
 
-def pull_back(outputs: Tensors, leaves: Tensors, weights: Tensors, create_graph: bool = False) -> Tensors:
-    """Like autograd.grad, with zeros where nothing is recorded. It writes to no .grad field."""
+def pull_back(outputs: Tensors, leaves: Tensors, weights: Tensors, **options: bool) -> Tensors:
+    """Like autograd.grad, but dense, and with zeros where nothing is recorded."""
     recorded = [index for index, output in enumerate(outputs) if output.requires_grad]
     if not recorded:
         return [torch.zeros_like(leaf) for leaf in leaves]
@@ -45,9 +34,11 @@ def pull_back(outputs: Tensors, leaves: Tensors, weights: Tensors, create_graph:
         leaves,
         [weights[index] for index in recorded],
         allow_unused=True,
-        create_graph=create_graph,
+        **options,
     )
-    return [torch.zeros_like(leaf) if g is None else g for leaf, g in zip(leaves, found, strict=True)]
+    return [
+        torch.zeros_like(leaf) if g is None else g.to_dense() for leaf, g in zip(leaves, found, strict=True)
+    ]
 
 
 def gradient_of(
@@ -72,7 +63,3 @@ def weighted_sum(outputs: Tensors, weights: Tensors) -> Tensor:
 def func_gradient_of(function: TensorFunction, indices: Sequence[int], weights: Tensors) -> TensorFunction:
     """The same gradients as `gradient_of`, by torch.func.grad."""
     return torch.func.grad(lambda *tensors: weighted_sum(function(*tensors), weights), tuple(indices))
-
-
-def of_one_input(function: TensorFunction, inputs: Tensors, index: int) -> Callable[[Tensor], Tensors]:
-    return lambda tensor: tuple(function(*replaced(inputs, {index: tensor})))

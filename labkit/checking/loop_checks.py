@@ -1,18 +1,17 @@
-"""Rows that look for a loop hidden under vmap, by counting work at three batch sizes."""
+"""Checks that look for a loop hidden under vmap, by counting work at three batch sizes."""
 
 import re
-from collections.abc import Callable
 
 from labkit.base.torch_internals import FALLBACK_ERROR, OpCounter, vmap_fallback_raises
+from labkit.checking.autodiff import func_gradient_of, gradient_of, weights_for
 from labkit.checking.batches import batch, main_patterns, vmapped
-from labkit.checking.comparing import TensorFunction, Tensors
-from labkit.checking.derivatives import func_gradient_of, gradient_of, smooth, weights_for
-from labkit.checking.subject import ROWS, InDims, Subject
-from labkit.checking.verdicts import Verdict, errors_fail, noting_unsupported
-from labkit.runtime.counting import count_launches
+from labkit.checking.flat import TensorFunction, Tensors
+from labkit.checking.subject import SAMPLES, InDims, Subject
+from labkit.checking.verdicts import Verdict, errors_fail
+from labkit.runtime import count_launches
 
-# Every size repeats the same rows, so work that depends on the data (one call a label) stays level.
-_SIZES = (ROWS, 2 * ROWS, 3 * ROWS)
+# Every size repeats the same samples, so work that depends on the data (one call a label) stays level.
+_SIZES = (SAMPLES, 2 * SAMPLES, 3 * SAMPLES)
 
 
 def forward_loops(subject: Subject) -> None:
@@ -21,18 +20,15 @@ def forward_loops(subject: Subject) -> None:
 
 
 def backward_loops(subject: Subject) -> None:
-    function = smooth(subject)
+    function = subject.smooth
     per_sample = func_gradient_of(function, subject.floats, weights_for(function(*subject.inputs)))
-    refusals: list[Verdict] = []
     for dims in main_patterns(subject):
         through = gradient_of(vmapped(function, dims), subject.floats)
-        with noting_unsupported(refusals):
+        with subject.past_refusals():
             _reject_loops(subject, dims, through, subject.vmap_text(dims), ".backward(grad)")
             _reject_loops(
                 subject, dims, vmapped(per_sample, dims), subject.vmap_text(dims, f"grad({subject.name})")
             )
-    if refusals:
-        raise refusals[0]
 
 
 def _reject_loops(
@@ -48,14 +44,16 @@ def _reject_loops(
         counts.append(_count(function, batch(subject, dims, _SIZES[2])))
     launches, ops = zip(*counts, strict=True)
     if launches[0] < launches[1] < launches[2]:
-        evidence = f"{_SIZES[0]} rows take {launches[0]} launches, and {_SIZES[1]} rows take {launches[1]}."
+        evidence = (
+            f"{_SIZES[0]} samples take {launches[0]} launches, and {_SIZES[1]} samples take {launches[1]}."
+        )
         raise Verdict("fail", "launch-loop", evidence, text)
     if ops[0] < ops[1] < ops[2]:
         detail = f"{ops} ops at batch sizes {_SIZES}"
         raise Verdict("fail", "python-loop", "The number of torch ops grows with the batch.", text, detail)
 
 
-def _op_without_rule(function: Callable[..., object], inputs: Tensors) -> str | None:
+def _op_without_rule(function: TensorFunction, inputs: Tensors) -> str | None:
     try:
         with vmap_fallback_raises():
             function(*inputs)
@@ -66,7 +64,7 @@ def _op_without_rule(function: Callable[..., object], inputs: Tensors) -> str | 
     return None
 
 
-def _count(function: Callable[..., object], inputs: Tensors) -> tuple[int, int]:
+def _count(function: TensorFunction, inputs: Tensors) -> tuple[int, int]:
     with count_launches() as launches, OpCounter() as ops:
         function(*inputs)
     return launches.count, ops.count

@@ -1,38 +1,10 @@
-"""Finding the tensors in nested arguments and results, and naming them."""
+"""How a report writes a function, its arguments and a call."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-
-
-def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from leaves(item, f"{path}[{key!r}]")
-    elif isinstance(value, tuple | list):
-        for index, item in enumerate(value):
-            yield from leaves(item, f"{path}[{index}]")
-    else:
-        yield path, value
-
-
-def named_tensors(value: Any, path: str = "") -> list[tuple[str, Tensor]]:
-    return [(name, leaf) for name, leaf in leaves(value, path) if isinstance(leaf, Tensor)]
-
-
-def refill(template: Any, replacements: Iterator[Any]) -> Any:
-    """`template` with each tensor swapped for the next replacement."""
-    if isinstance(template, Tensor):
-        return next(replacements)
-    if not named_tensors(template):
-        return template
-    if isinstance(template, Mapping):
-        return {key: refill(item, replacements) for key, item in template.items()}
-    items = [refill(item, replacements) for item in template]
-    return type(template)(*items) if hasattr(template, "_fields") else type(template)(items)
 
 
 def _function_class(fn: Callable[..., Any]) -> type[torch.autograd.Function] | None:
@@ -58,3 +30,17 @@ def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     if owner and owner.setup_context is torch.autograd.Function.setup_context:
         names = names[1:]  # The first is ctx.
     return [names[index] if index < len(names) else f"arg{index}" for index in range(count)]
+
+
+def value_text(value: Any) -> str:
+    """Like `repr`, but a tensor shows as its type and shape, and an object shows no address."""
+    if isinstance(value, torch.Tensor):
+        strides = "" if value.is_contiguous() else f" with strides {value.stride()}"
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{value_text(key)}: {value_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(value_text, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    simple = value is None or isinstance(value, int | float | str | torch.dtype)
+    return repr(value) if simple else f"<{type(value).__name__}>"

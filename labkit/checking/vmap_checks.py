@@ -1,9 +1,10 @@
-"""Rows that compare vmap with a plain loop."""
+"""Checks that compare vmap with a plain loop."""
 
 from functools import partial
 
 import torch
 
+from labkit.base.comparing import compare
 from labkit.base.torch_internals import CUSTOM_OP_MODULES, CUSTOM_RULE_MODULES
 from labkit.checking.batches import (
     batch,
@@ -18,9 +19,9 @@ from labkit.checking.batches import (
     vmapped,
     with_smallest_batch,
 )
-from labkit.checking.comparing import compare
+from labkit.checking.flat import Tensors, cast, coarsest
 from labkit.checking.subject import InDims, Subject
-from labkit.checking.verdicts import Verdict, errors_fail, noting_unsupported, passed_through, skipped, wrong
+from labkit.checking.verdicts import Verdict, errors_fail, passed_through, require_same, skipped, wrong
 
 
 def _against_loop(subject: Subject, dims: InDims, cause: str, size: int, batch_major: bool = False) -> None:
@@ -28,11 +29,14 @@ def _against_loop(subject: Subject, dims: InDims, cause: str, size: int, batch_m
     if batch_major:
         pairs = zip(inputs, dims, strict=True)
         inputs = [t if d is None else t.movedim(d, 0).contiguous().movedim(0, d) for t, d in pairs]
+    _require_loop(subject, dims, cause, inputs)
+
+
+def _require_loop(subject: Subject, dims: InDims, cause: str, inputs: Tensors) -> None:
     text = subject.text(subject.vmap_text(dims), inputs)
-    with errors_fail(cause, text, no_memory="no-vmap-rule"):
-        got = vmapped(subject.call, dims)(*(tensor.clone() for tensor in inputs))
-    if mismatch := compare(got, looped(subject.call, dims), inputs, subject.output_names):
-        raise wrong(cause, mismatch, "a loop over the rows", text)
+    require_same(
+        vmapped(subject.call, dims), looped(subject.call, dims), inputs, subject.output_names, cause, text
+    )
 
 
 def in_dims(subject: Subject) -> None:
@@ -45,16 +49,30 @@ def in_dims(subject: Subject) -> None:
     if not verdicts:
         raise skipped("No argument can be batched.")
     subject.patterns = [dims for dims, verdict in verdicts.items() if verdict is None]
-    failing = [dims for dims, verdict in verdicts.items() if verdict and verdict.status == "fail"]
+    failing = {dims: verdict for dims, verdict in verdicts.items() if verdict and verdict.status == "fail"}
     if failing:
-        cause = _cause_from_patterns(subject.patterns, failing, list(verdicts)[-1])
+        first = next(iter(failing))
+        cause = _cause_from_patterns(subject.patterns, list(failing), list(verdicts)[-1])
         if subject.is_plain_torch:  # There is no rule to blame.
-            in_place = "doesn't match the broadcast shape" in str(verdicts[failing[0]])
+            in_place = "doesn't match the broadcast shape" in failing[first].evidence
             cause = "in-place-under-vmap" if in_place else "not-batchable"
-        with_smallest_batch(partial(_against_loop, subject, failing[0], cause), size)
-    for verdict in (*(verdicts[dims] for dims in failing), *verdicts.values()):
-        if verdict:
-            raise verdict
+        with_smallest_batch(subject, partial(_against_loop, subject, first, cause))
+        raise failing[first]
+    subject.refusals += filter(None, verdicts.values())
+    if subject.patterns:
+        _in_another_dtype(subject, subject.patterns[-1])
+
+
+def _in_another_dtype(subject: Subject, dims: InDims) -> None:
+    """A rule that always returns one dtype looks right as long as the example has that dtype."""
+    inputs = batch(subject, dims, 2)
+    inputs = cast(inputs, torch.float32 if coarsest(inputs) == torch.float64 else torch.float64)
+    if has_loop(subject, [dims], inputs):
+        try:
+            _require_loop(subject, dims, "wrong-vmap-rule", inputs)
+        except Verdict as verdict:
+            if verdict.cause == "rule-dtype":
+                raise
 
 
 def _cause_from_patterns(passing: list[InDims], failing: list[InDims], fullest: InDims) -> str:
@@ -77,7 +95,6 @@ def batch_axes(subject: Subject) -> None:
         raise skipped("Every batched argument is 0-d.")
     cases.append(on_last_axes(subject, fullest))
     size = batch_size(subject)
-    refusals: list[Verdict] = []
     for dims in sorted(dict.fromkeys(cases), key=lambda dims: len(batched_indices(dims))):
         if verdict_of(partial(_against_loop, subject, dims, "ignores-in-dims"), size):
             # The same call, laid out so that moving the batch axis to the front gives contiguous memory.
@@ -85,10 +102,8 @@ def batch_axes(subject: Subject) -> None:
                 partial(_against_loop, subject, dims, "ignores-in-dims", batch_major=True), size
             )
             cause = "ignores-in-dims" if still else "rule-strides"
-            with noting_unsupported(refusals):
-                with_smallest_batch(partial(_against_loop, subject, dims, cause), size)
-    if refusals:
-        raise refusals[0]
+            with subject.past_refusals():
+                with_smallest_batch(subject, partial(_against_loop, subject, dims, cause))
 
 
 def nested(subject: Subject) -> None:
@@ -98,23 +113,18 @@ def nested(subject: Subject) -> None:
     pairs += zip(singles, singles[1:] + singles[:1], strict=True)
     pairs += [pair for dims in singles[:2] for pair in ((dims, fullest), (fullest, dims))]
     pairs.append((on_last_axes(subject, fullest), fullest))
-    refusals: list[Verdict] = []
     for inner, outer in dict.fromkeys(pairs):
-        halves = [batch(subject, inner, 3, first_row) for first_row in (0, 3)]
+        halves = [batch(subject, inner, 3, first) for first in (0, 3)]
         inputs = []
         for index, (inner_dim, outer_dim) in enumerate(zip(inner, outer, strict=True)):
-            parts = subject.rows[:2] if inner_dim is None else halves
+            parts = subject.samples[:2] if inner_dim is None else halves
             inputs.append(halves[0][index] if outer_dim is None else torch.stack([p[index] for p in parts]))
         if not has_loop(subject, [inner, outer], inputs):
             continue
-        text = subject.text(subject.vmap_text(outer, subject.vmap_text(inner)), inputs)
-        with noting_unsupported(refusals), errors_fail("nested-vmap", text):
-            got = vmapped(vmapped(subject.call, inner), outer)(*inputs)
-            oracle = looped(looped(subject.call, inner), outer)
-            if mismatch := compare(got, oracle, inputs, subject.output_names):
-                raise wrong("nested-vmap", mismatch, "two nested loops", text)
-    if refusals:
-        raise refusals[0]
+        twice, oracle = (over(over(subject.call, inner), outer) for over in (vmapped, looped))
+        with subject.past_refusals():
+            text = subject.text(subject.vmap_text(outer, subject.vmap_text(inner)), inputs)
+            require_same(twice, oracle, inputs, subject.output_names, "nested-vmap", text)
 
 
 def batch_of_one(subject: Subject) -> None:
@@ -123,7 +133,6 @@ def batch_of_one(subject: Subject) -> None:
 
 
 def empty_batch(subject: Subject) -> None:
-    limits: list[Verdict] = []
     for dims in main_patterns(subject):
         inputs = batch(subject, dims, 0)
         text = subject.text(subject.vmap_text(dims), inputs)
@@ -138,10 +147,8 @@ def empty_batch(subject: Subject) -> None:
                     raise
                 # Several of torch's own rules, and its fallback, cannot take an empty batch.
                 verdict.status, verdict.cause = "unsupported", "not-implemented"
-            limits.append(verdict)
+            subject.refusals.append(verdict)
             continue
         expected = [output.new_zeros((0, *output.shape)) for output in subject.outputs]
-        if mismatch := compare(got, partial(list, expected), [], subject.output_names):
-            raise wrong("empty-batch", mismatch, "a loop over no rows", text)
-    if limits:
-        raise limits[0]
+        if not (comparison := compare(got, expected, names=subject.output_names)).ok:
+            raise wrong("empty-batch", comparison, text)

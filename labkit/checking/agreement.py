@@ -1,0 +1,213 @@
+"""Whether a function and its oracle differ by more than rounding.
+
+Rounding is set by the terms behind a value, not by the value, so each element is first allowed a share of
+its neighbours' size. That would let a large value hide a wrong small one, so small values get a second look.
+"""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from labkit.base.comparing import Comparison, compare, default_tolerance
+from labkit.checking.flat import (
+    TensorFunction,
+    Tensors,
+    cast,
+    coarsest,
+    copies,
+    finite_part,
+    same_shapes,
+    typical_size,
+    wide,
+)
+
+_FINEST_TOLERANCE = 1e-6  # A float64 function may have a float32 stage.
+_SMALL_VALUE_TOLERANCE = 1e-3
+
+
+class Trial:
+    """What `function` gave on some inputs, beside what `oracle` gives.
+
+    `floor` is the size of the terms behind results that may cancel to zero.
+    """
+
+    def __init__(
+        self,
+        function: TensorFunction,
+        oracle: TensorFunction,
+        inputs: Tensors,
+        got: Tensors,
+        floor: float = 0,
+    ) -> None:
+        self.function, self.oracle, self.inputs, self.floor = function, oracle, inputs, floor
+        self.got, self.expected = list(got), list(oracle(*copies(inputs)))
+        self.dtype = coarsest([*inputs, *self.got, *self.expected])
+
+    def difference(self, names: Sequence[str], same_dtype: bool = True) -> Comparison | None:
+        return self.plain_difference(names, same_dtype) or hidden_difference([self], names)
+
+    def plain_difference(self, names: Sequence[str], same_dtype: bool, slack: float = 1) -> Comparison | None:
+        """A difference that is large beside the typical element."""
+        if len(self.got) != len(self.expected):
+            counts = f"{len(self.got)} output tensors instead of {len(self.expected)}"
+            return Comparison(torch.inf, f"there are {counts}")
+        tolerance = max(default_tolerance(self.dtype), _FINEST_TOLERANCE)
+        rounding = min(16 * torch.finfo(self.dtype).eps, tolerance) * max(
+            self.floor, typical_size(self.expected)
+        )
+        tolerance *= slack
+        margins = [tolerance * typical_size([result]) + rounding for result in self.expected]
+
+        def compared(margin: Sequence[Tensor | float]) -> Comparison:
+            return compare(
+                self.got, self.expected, tolerance, names=names, margin=margin, same_dtype=same_dtype
+            )
+
+        if (comparison := compared(margins)).detail:
+            comparison = compared(
+                [m + 4 * (n + n.median()) for m, n in zip(margins, self.noise, strict=True)]
+            )
+        return None if comparison.ok else comparison
+
+    @cached_property
+    def noise(self) -> list[Tensor]:
+        """How far each element moves when the inputs move in their last bit: its conditioning, measured."""
+        return _noise(self, torch.float64)
+
+    @cached_property
+    def float32_noise(self) -> list[Tensor]:
+        return _noise(self, torch.float32) if self.dtype == torch.float64 else self.noise
+
+    @cached_property
+    def in_float64(self) -> "Trial | None":
+        """The same trial in float64, if both functions take it."""
+        with suppress(Exception):
+            inputs = [_as_float64(tensor) for tensor in self.inputs]
+            trial = Trial(self.function, self.oracle, inputs, self.function(*inputs), self.floor)
+            if same_shapes(trial.got, self.expected) and same_shapes(trial.expected, self.expected):
+                return trial
+        return None
+
+    def gap(self, index: int) -> Tensor:
+        """By how much each element of one result misses a tolerance that is relative to itself alone."""
+        got, expected = wide(self.got[index]), wide(self.expected[index])
+        tolerance = max(_SMALL_VALUE_TOLERANCE, default_tolerance(self.dtype))
+        return finite_part((got - expected).abs() - tolerance * expected.abs())
+
+
+def hidden_difference(trials: Sequence[Trial], names: Sequence[str]) -> Comparison | None:
+    """A small element that is wrong in most trials. One trial alone may meet it as it crosses zero."""
+    for index, result in enumerate(trials[0].expected):
+        if not result.is_floating_point() or not _most([trial.gap(index) > 0 for trial in trials]).any():
+            continue
+        precise = all(trial.in_float64 for trial in trials) and all(
+            computes_in_float64(partial(_one_result, function, index), cast(trials[0].inputs, torch.float64))
+            for function in (trials[0].function, trials[0].oracle)
+        )
+        marks = [_wrong_and_small(trial, index, trial.in_float64 if precise else None) for trial in trials]
+        wrong = _most(marks)
+        if not precise:  # Rounding cannot be ruled out element by element.
+            wrong &= _in_wrong_slice(torch.stack(marks))
+        for trial, mark in zip(trials, marks, strict=True):
+            if (wrong & mark).any():
+                margin = torch.where(wrong & mark, 0.0, torch.inf)
+                return compare(trial.got[index], trial.expected[index], 0, name=names[index], margin=margin)
+    return None
+
+
+def _one_result(function: TensorFunction, index: int, *tensors: Tensor) -> Tensors:
+    return function(*tensors)[index : index + 1]
+
+
+def _wrong_and_small(trial: Trial, index: int, wider: Trial | None) -> Tensor:
+    """The elements whose gap is not rounding: it outlasts the inputs' noise, and a change to float64."""
+    expected, noise = finite_part(trial.expected[index]), 16 * trial.float32_noise[index]
+    # Formulas hold constants near 1, whose rounding is all that is left far out in a tail.
+    terms = max(1.0, trial.floor, float(expected.abs().max()))
+    if wider:
+        rounding = 1000 * torch.finfo(torch.float64).eps * max(terms, typical_size(trial.expected))
+        outlasts = wider.gap(index) > noise + rounding
+        # At an exact zero, an epsilon that guards a root or a quotient is all that shows.
+        return (trial.gap(index) > noise) & outlasts & ((expected != 0) | ~expected.any())
+    eps = max(torch.finfo(trial.dtype).eps, torch.finfo(torch.float32).eps)
+    return (trial.gap(index) > noise + 4 * eps * terms) & (expected != 0)
+
+
+def _most(marks: Tensors) -> Tensor:
+    return torch.stack(list(marks)).double().mean(0) > 0.5
+
+
+def _in_wrong_slice(marks: Tensor) -> Tensor:
+    """The elements of each row or column that is mostly marked. Axis 0 of `marks` counts the trials."""
+    found = marks.double().mean() > 0.5
+    for axis in range(1, marks.ndim):
+        if marks.numel() >= 3 * marks.shape[axis]:
+            others = [other for other in range(marks.ndim) if other != axis]
+            found = found | (marks.double().mean(others, keepdim=True)[0] > 0.5)
+    return found
+
+
+def _noise(trial: Trial, finest: torch.dtype) -> list[Tensor]:
+    noise = [torch.zeros_like(wide(tensor)) for tensor in trial.expected]
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(8):
+        moved = copies(trial.inputs)
+        for tensor in filter(torch.is_floating_point, moved):
+            signs = torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2.0 - 1
+            tensor += tensor * (max(torch.finfo(tensor.dtype).eps, torch.finfo(finest).eps) * signs).to(
+                tensor
+            )
+        with suppress(Exception):  # Moved inputs that are not valid say nothing about rounding.
+            if same_shapes(results := trial.oracle(*moved), trial.expected):
+                shifts = [
+                    finite_part(wide(a) - wide(b)).abs() for a, b in zip(results, trial.expected, strict=True)
+                ]
+                noise = list(map(torch.maximum, noise, shifts))
+    return noise
+
+
+def _as_float64(tensor: Tensor) -> Tensor:
+    """With the same strides and the same buffer around it, since a fault may depend on those."""
+    if not tensor.is_floating_point():
+        return tensor
+    buffer = tensor.new_empty(0).set_(tensor.untyped_storage())
+    return buffer.double().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def computes_in_float64(function: TensorFunction, inputs: Tensors, indices: Sequence[int] = ()) -> bool:
+    """Whether results follow a change that float32 would round away, in the inputs at `indices` or in all."""
+
+    def results(step: float) -> Tensors:
+        generator, moved = torch.Generator().manual_seed(0), copies(inputs)
+        for tensor in filter(torch.is_floating_point, [moved[index] for index in indices] or moved):
+            tensor += tensor * step * torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
+        return function(*moved)
+
+    with suppress(Exception):
+        for centre, fine, usual in zip(results(0), results(1e-10), results(1e-6), strict=True):
+            change, fine_change = (finite_part(wide(moved) - wide(centre)) for moved in (usual, fine))
+            allowed = 1e-2 * change.norm() + 1e-10 * max(finite_part(centre).norm(), typical_size(inputs))
+            if coarsest([centre]) != torch.float64 or (1e4 * fine_change - change).norm() > allowed:
+                return False
+        return True
+    return False
+
+
+def far_apart(
+    low: TensorFunction, high: TensorFunction, cases: list[list[Tensor]], names: list[str], limit: float
+) -> str | None:
+    """The first result that is far off in most cases. One case alone may cancel, or sit on a kink."""
+    pairs = [(low(*copies(case)), high(*copies(case))) for case in cases]
+    if not (pairs := [pair for pair in pairs if same_shapes(*pair)]):
+        return None
+    largest = max(typical_size(pairs[0][1]), typical_size(cases[0]))
+    for index, result in enumerate(pairs[0][1]):
+        if typical_size([result]) > 1e-5 * largest:  # Anything smaller may be what is left of a cancellation.
+            finite = [(a[index][b[index].isfinite()], b[index][b[index].isfinite()]) for a, b in pairs]
+            if statistics.median(compare(*pair).error for pair in finite) > limit:
+                return names[index]
+    return None
