@@ -11,6 +11,7 @@ _HOMES = {
     "launch": "runtime",
     "count_launches": "runtime",
     "cpu_backend": "runtime",
+    "emulate_gpu": "runtime.emulation",
     "op": "wiring",
     "switch": "batching",
     "ragged_vmap": "batching",
