@@ -23,7 +23,13 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["tuned", "source", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "tuned",
+        pytest.param("source", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def op_device(request):
     """The device for an op test, with each of the CPU's two compiled back ends chosen in turn."""
     on_gpu = request.param == "cuda"

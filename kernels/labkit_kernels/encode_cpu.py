@@ -1,31 +1,77 @@
-"""The encoder's kernels, reordered for a CPU. Arrays are as in `encode`, and contiguous.
+"""The encoder's kernels, reordered for a CPU. Arrays are contiguous, with a leading axis of rows.
+
+Sample `b` uses row `rows[POINTS, b]` of `points` and `rows[AFFINES, b]` of `affines`. An affine, `(4, 3)`, is
+a grid's pose as a matrix: `u = point @ affine[:3] + affine[3]`.
 
 A job copies two channels of one grid, interleaved, into a zero-padded table that stays in cache. It then
 walks the points in tiles. One vectorised loop finds cells and weights. A second loads four values at a time
 (two channels of two neighbouring cells), with no branch, since the padding stands in for missing corners.
 
-`members[row]` lists the batch items that use a row of `grids`. When there are fewer tables than cores,
+`members[row]` lists the samples that use a row of `grids`. When there are fewer tables than cores,
 `splits` jobs share the tiles of each.
 """
 
-from typing import Any
-
 import numpy as np
 
-from labkit_kernels import encode
+from labkit_kernels import encode, triples
+from labkit_kernels.annotations import Floats, Integers, Lanes, Real, Shape, Stored, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel, cpu_reduction
-from labkit_kernels.encode import AFFINES, HALF, ONE, POINTS, ZERO
+from labkit_kernels.encode import HALF, ONE, ZERO
 from labkit_kernels.storage import narrow, widen
 from labkit_kernels.vectors import load, store
 
+POINTS, AFFINES = 0, 1
 TILE = 256
 COPY_TILE = 64
 
-locate = cpu_helper(encode.locate)
+locate, quaternion, rotate = map(cpu_helper, (encode.locate, encode.quaternion, encode.rotate))
+turn_gradient, before_normalizing = map(cpu_helper, (encode.turn_gradient, encode.before_normalizing))
+triple, plus = cpu_helper(triples.row), cpu_helper(triples.plus)
 
 
 @cpu_helper
-def table_strides(shape: Any) -> tuple[int, int, int]:
+def along(axis: int, length: Real) -> Triple:
+    return length if axis == 0 else ZERO, length if axis == 1 else ZERO, length if axis == 2 else ZERO
+
+
+@cpu_kernel
+def make_affines(
+    first: int, last: int, rotations: Floats, scales: Floats, translations: Floats, normalize: bool,
+    rows: Integers, affines: Floats,
+) -> None:  # fmt: skip
+    """`rows` says which row of the three parts of the pose each row of `affines` is made from."""
+    for r in range(first, last):
+        for g in range(affines.shape[1]):
+            v, w, _ = quaternion(rotations[rows[0, r]], g, normalize)
+            for j in range(3):
+                turned = rotate(v, w, along(j, scales[rows[1, r], g, j]))
+                affines[r, g, j, 0], affines[r, g, j, 1], affines[r, g, j, 2] = turned
+                affines[r, g, 3, j] = translations[rows[2, r], g, j]
+
+
+@cpu_kernel
+def pose_gradient(
+    first: int, last: int, rotations: Floats, scales: Floats, normalize: bool, grad_affines: Floats,
+    rows: Integers, grad_rotations: Floats, grad_scales: Floats, grad_translations: Floats,
+) -> None:  # fmt: skip
+    """`make_affines` backwards. Rows may add to the same gradient, so give it all of them in one range."""
+    for r in range(first, last):
+        for g in range(grad_affines.shape[1]):
+            v, w, shrink = quaternion(rotations[rows[0, r]], g, normalize)
+            by_v, by_w = (ZERO, ZERO, ZERO), ZERO
+            for j in range(3):
+                slope = triple(grad_affines[r, g], j)
+                more_v, more_w = turn_gradient(v, w, along(j, scales[rows[1, r], g, j]), slope)
+                by_v, by_w = plus(by_v, more_v), by_w + more_w
+                grad_scales[rows[3, r], g, j] += rotate(v, -w, slope)[j]
+                grad_translations[rows[4, r], g, j] += grad_affines[r, g, 3, j]
+            by_rotation = before_normalizing(v, w, shrink, normalize, by_v, by_w)
+            for j in range(4):
+                grad_rotations[rows[2, r], g, j] += by_rotation[j]
+
+
+@cpu_helper
+def table_strides(shape: Shape) -> tuple[int, int, int]:
     """The steps of y and z in a table, and the start of the two zero planes that far points read."""
     row = 2 * (shape[2] + 2)
     plane = row * (shape[1] + 2)
@@ -33,13 +79,13 @@ def table_strides(shape: Any) -> tuple[int, int, int]:
 
 
 @cpu_helper
-def new_table(shape: Any, dtype: Any) -> Any:
+def new_table(shape: Shape, dtype: np.dtype) -> Stored:
     _, plane, nowhere = table_strides(shape)
     return np.zeros(nowhere + 2 * plane, dtype)
 
 
 @cpu_helper
-def describe_job(job: int, shape: Any, splits: int, tiles: int) -> tuple[int, int, int, int, int, int]:
+def describe_job(job: int, shape: Shape, splits: int, tiles: int) -> tuple[int, int, int, int, int, int]:
     """The row, the grid, two channels (an odd last one comes twice) and the range of tiles."""
     job, split = divmod(job, splits)
     job, pair = divmod(job, (shape[2] + 1) // 2)
@@ -55,7 +101,7 @@ def describe_job(job: int, shape: Any, splits: int, tiles: int) -> tuple[int, in
 
 
 @cpu_helper
-def fill_table(table: Any, even: Any, odd: Any) -> None:
+def fill_table(table: Stored, even: Stored, odd: Stored) -> None:
     row, plane, _ = table_strides(even.shape)
     for z in range(even.shape[0]):
         for y in range(even.shape[1]):
@@ -66,7 +112,7 @@ def fill_table(table: Any, even: Any, odd: Any) -> None:
 
 
 @cpu_helper
-def locate_tile(tile: Any, affine: Any, shape: Any, cells: Any, fractions: Any) -> None:
+def locate_tile(tile: Floats, affine: Floats, shape: Shape, cells: Integers, fractions: Floats) -> None:
     row, plane, nowhere = table_strides(shape)
     xx, xy, xz = affine[0, 0], affine[0, 1], affine[0, 2]
     yx, yy, yz = affine[1, 0], affine[1, 1], affine[1, 2]
@@ -81,7 +127,7 @@ def locate_tile(tile: Any, affine: Any, shape: Any, cells: Any, fractions: Any) 
 
 
 @cpu_helper
-def lerp(a: Any, b: Any, weight: Any) -> Any:
+def lerp(a: Real, b: Real, weight: Real) -> Real:
     return a + (b - a) * weight
 
 
@@ -89,13 +135,13 @@ def lerp(a: Any, b: Any, weight: Any) -> Any:
 def forward(
     first: int,
     last: int,
-    points: Any,
-    affines: Any,
-    grids: Any,
-    rows: Any,
-    members: Any,
+    points: Floats,
+    affines: Floats,
+    grids: Stored,
+    rows: Integers,
+    members: Integers,
     splits: int,
-    out: Any,
+    out: Stored,
 ) -> None:
     """`points` is `(rows, N*3)`. The table has the storage type of `out`."""
     channels, shape, n = grids.shape[2], grids.shape[3:], out.shape[2]
@@ -134,12 +180,12 @@ def forward(
 
 
 @cpu_helper
-def add_to(table: Any, i: int, vector: Any) -> None:
+def add_to(table: Stored, i: int, vector: Lanes) -> None:
     store(table, i, load(table, i, 4) + vector)
 
 
 @cpu_helper
-def drain_table(table: Any, even: Any, odd: Any) -> None:
+def drain_table(table: Stored, even: Stored, odd: Stored) -> None:
     row, plane, _ = table_strides(even.shape)
     for z in range(even.shape[0]):
         for y in range(even.shape[1]):
@@ -155,13 +201,13 @@ def drain_table(table: Any, even: Any, odd: Any) -> None:
 def grid_gradient(
     first: int,
     last: int,
-    points: Any,
-    affines: Any,
-    grad_out: Any,
+    points: Floats,
+    affines: Floats,
+    grad_out: Stored,
     first_grid: int,
-    rows: Any,
-    members: Any,
-    grad_grids: Any,
+    rows: Integers,
+    members: Integers,
+    grad_grids: Floats,
 ) -> None:
     """`grad_grids` is `(splits, rows, G, C, D, H, W)`. A job owns its table, so it needs no atomics.
 
@@ -201,7 +247,9 @@ def grid_gradient(
 
 
 @cpu_helper
-def differentiate_tile(table: Any, shape: Any, cells: Any, fractions: Any, count: int, edges: Any) -> None:
+def differentiate_tile(
+    table: Stored, shape: Shape, cells: Integers, fractions: Floats, count: int, edges: Floats
+) -> None:
     """For each point, the x-edge's four values, then their derivatives along y and along z."""
     row, plane, _ = table_strides(shape)
     for k in range(count):
@@ -216,7 +264,7 @@ def differentiate_tile(table: Any, shape: Any, cells: Any, fractions: Any, count
 
 @cpu_helper
 def weigh_slopes(
-    edges: Any, fractions: Any, shape: Any, even: Any, odd: Any, has_odd: bool, slopes: Any
+    edges: Floats, fractions: Floats, shape: Shape, even: Stored, odd: Stored, has_odd: bool, slopes: Floats
 ) -> None:
     rz, ry, rx = (
         HALF * np.float32(shape[0] - 1),
@@ -236,7 +284,9 @@ def weigh_slopes(
 
 
 @cpu_reduction
-def add_affine_gradient(tile: Any, cells: Any, nowhere: int, slopes: Any, gradient: Any) -> None:
+def add_affine_gradient(
+    tile: Floats, cells: Integers, nowhere: int, slopes: Floats, gradient: Floats
+) -> None:
     for i in range(3):
         slope = slopes[i * TILE :]
         by_x = by_y = by_z = by_one = ZERO
@@ -254,7 +304,7 @@ def add_affine_gradient(tile: Any, cells: Any, nowhere: int, slopes: Any, gradie
 
 
 @cpu_helper
-def add_point_gradient(affine: Any, slopes: Any, gradient: Any) -> None:
+def add_point_gradient(affine: Floats, slopes: Floats, gradient: Floats) -> None:
     xx, xy, xz = affine[0, 0], affine[0, 1], affine[0, 2]
     yx, yy, yz = affine[1, 0], affine[1, 1], affine[1, 2]
     zx, zy, zz = affine[2, 0], affine[2, 1], affine[2, 2]
@@ -269,17 +319,17 @@ def add_point_gradient(affine: Any, slopes: Any, gradient: Any) -> None:
 def coordinate_gradient(
     first: int,
     last: int,
-    points: Any,
-    affines: Any,
-    grids: Any,
-    grad_out: Any,
+    points: Floats,
+    affines: Floats,
+    grids: Stored,
+    grad_out: Stored,
     first_grid: int,
-    rows: Any,
-    members: Any,
+    rows: Integers,
+    members: Integers,
     splits: int,
     jobs: int,
-    grad_points: Any,
-    grad_affines: Any,
+    grad_points: Floats,
+    grad_affines: Floats,
 ) -> None:
     """Many jobs add to one point or affine, so the range is of parts, each with its own zeroed sums."""
     channels, shape, n = grids.shape[2], grids.shape[3:], grad_out.shape[2]
@@ -306,7 +356,7 @@ def coordinate_gradient(
 
 
 @cpu_kernel
-def gather_columns(first: int, last: int, source: Any, out: Any) -> None:
+def gather_columns(first: int, last: int, source: Stored, out: Stored) -> None:
     """Copy a strided `(B, columns, N)` gradient, a tile at a time, so each cache line is fetched once."""
     tiles = (out.shape[2] + COPY_TILE - 1) // COPY_TILE
     for job in range(first, last):

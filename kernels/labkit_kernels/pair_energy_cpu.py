@@ -1,14 +1,15 @@
-"""The Lennard-Jones kernels for a CPU. A job is one segment of one batch item.
+"""The Lennard-Jones kernels for a CPU. A job is one segment of one sample.
+
+Arrays have a leading axis of rows. Sample `b` uses `positions[rows[0, b]]` and `offsets[rows[1, b]]`.
 
 Molecules are too short for LLVM's loop vectoriser, so the vectors are explicit:
 `LANES` atoms stay in registers while the segment's other atoms pass by.
 """
 
-from typing import Any
-
 import numpy as np
 
-from labkit_kernels import pair_energy
+from labkit_kernels import pair_energy, searching
+from labkit_kernels.annotations import Floats, Integers, Real, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
 from labkit_kernels.vectors import lane_sum, lanes_below, lanes_except, load, store
 
@@ -16,10 +17,18 @@ LANES = 16
 
 pair_term = cpu_helper(pair_energy.pair_term)
 pair_slope = cpu_helper(pair_energy.pair_slope)
+span = cpu_helper(searching.span)
 
 
 @cpu_helper
-def load_atoms(flat: Any, first: int, count: int, scratch: Any) -> tuple[Any, Any, Any]:
+def atoms_of(b: int, s: int, total: int, offsets: Integers, rows: Integers) -> tuple[int, int]:
+    """A segment's start and stop among the atoms of all rows."""
+    start, stop = span(offsets[rows[1, b]], s, total)
+    return rows[0, b] * total + start, rows[0, b] * total + stop
+
+
+@cpu_helper
+def load_atoms(flat: Floats, first: int, count: int, scratch: Floats) -> Triple:
     """x, y and z of up to `LANES` atoms. Spare lanes hold other values, which the caller masks."""
     if 3 * (first + LANES) <= len(flat):
         for k in range(LANES):  # A constant length compiles to a few shuffles.
@@ -33,18 +42,27 @@ def load_atoms(flat: Any, first: int, count: int, scratch: Any) -> tuple[Any, An
 
 
 @cpu_helper
-def displacements(atoms: Any, flat: Any, j: int) -> tuple[Any, Any, Any]:
+def displacements(atoms: Triple, flat: Floats, j: int) -> Triple:
     x, y, z = flat[np.uint64(3 * j)], flat[np.uint64(3 * j + 1)], flat[np.uint64(3 * j + 2)]
     return atoms[0] - x, atoms[1] - y, atoms[2] - z
 
 
 @cpu_kernel
-def energy(first: int, last: int, positions: Any, offsets: Any, sigma: Any, epsilon: Any, out: Any) -> None:
+def energy(
+    first: int,
+    last: int,
+    positions: Floats,
+    offsets: Integers,
+    rows: Integers,
+    sigma: Real,
+    epsilon: Real,
+    out: Floats,
+) -> None:
     flat, scratch = positions.reshape(-1), np.zeros(3 * LANES, positions.dtype)
     zeros = load(scratch, 0, LANES)
     for job in range(first, last):
-        b, s = divmod(job, len(offsets) - 1)
-        start, stop = b * positions.shape[1] + offsets[s], b * positions.shape[1] + offsets[s + 1]
+        b, s = divmod(job, offsets.shape[1] - 1)
+        start, stop = atoms_of(b, s, positions.shape[1], offsets, rows)
         total = 0.0
         for i in range(start, stop - 1, LANES):
             atoms, sums = load_atoms(flat, i, min(LANES, stop - i), scratch), zeros
@@ -56,12 +74,22 @@ def energy(first: int, last: int, positions: Any, offsets: Any, sigma: Any, epsi
 
 
 @cpu_kernel
-def gradient(first: int, last: int, positions: Any, offsets: Any, sigma: Any, epsilon: Any, out: Any) -> None:
+def gradient(
+    first: int,
+    last: int,
+    positions: Floats,
+    offsets: Integers,
+    rows: Integers,
+    sigma: Real,
+    epsilon: Real,
+    out: Floats,
+) -> None:
     flat, result, scratch = positions.reshape(-1), out.reshape(-1), np.zeros(3 * LANES, positions.dtype)
     zeros = load(scratch, 0, LANES)
     for job in range(first, last):
-        b, s = divmod(job, len(offsets) - 1)
-        start, stop = b * positions.shape[1] + offsets[s], b * positions.shape[1] + offsets[s + 1]
+        b, s = divmod(job, offsets.shape[1] - 1)
+        start, stop = atoms_of(b, s, positions.shape[1], offsets, rows)
+        shift = (b - rows[0, b]) * positions.shape[1]  # Samples may share positions, but not results.
         for i in range(start, stop, LANES):
             count = min(LANES, stop - i)
             atoms, x, y, z = load_atoms(flat, i, count, scratch), zeros, zeros, zeros
@@ -74,4 +102,4 @@ def gradient(first: int, last: int, positions: Any, offsets: Any, sigma: Any, ep
             store(scratch, 2 * LANES, z)
             for k in range(count):
                 for axis in range(3):
-                    result[np.uint64(3 * (i + k) + axis)] = epsilon * scratch[axis * LANES + k]
+                    result[np.uint64(3 * (shift + i + k) + axis)] = epsilon * scratch[axis * LANES + k]

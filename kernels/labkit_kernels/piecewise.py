@@ -1,62 +1,56 @@
-"""CUDA kernels for piecewise-linear functions chosen by label. One thread takes one sample.
+"""CUDA kernels for piecewise-linear functions chosen by label. One thread takes one element.
 
-`x`, `labels` and `out` are `(B, N)`; `knots` and `values` are `(rows, L, K)`.
-Batch item `b` uses table rows `rows[KNOTS, b]` and `rows[VALUES, b]`.
+`x`, `labels` and `out` are `(N,)`; `knots` and `values` are `(L, K)`.
 """
-
-from typing import Any
 
 from numba import cuda
 
+from labkit_kernels.annotations import Floats, Integers, Real, Triple
 from labkit_kernels.compiling import device_function
 from labkit_kernels.searching import find_interval
 
-KNOTS, VALUES = 0, 1
-
 
 @device_function
-def line_through(knots: Any, values: Any, piece: int, x: Any) -> tuple[Any, Any, Any]:
+def line_through(knots: Floats, values: Floats, piece: int, x: Real) -> Triple:
     """At `x`: the piece's value, its slope, and how far along it `x` lies (0 to 1, if inside)."""
     width, rise = knots[piece + 1] - knots[piece], values[piece + 1] - values[piece]
     along = (x - knots[piece]) / width
     return values[piece] + along * rise, rise / width, along
 
 
-@cuda.jit
-def forward(x: Any, labels: Any, knots: Any, values: Any, rows: Any, out: Any) -> None:
-    b, n = divmod(cuda.grid(1), x.shape[1])
-    if b < x.shape[0]:
-        own_knots, own_values = knots[rows[KNOTS, b], labels[b, n]], values[rows[VALUES, b], labels[b, n]]
-        out[b, n] = line_through(own_knots, own_values, find_interval(own_knots, x[b, n]), x[b, n])[0]
+@device_function
+def find_piece(knots: Floats, label: int, x: Real) -> tuple[int, int]:
+    """The row and the piece. The label is clamped, since it may be unchecked or have changed."""
+    row = min(max(label, 0), knots.shape[0] - 1)
+    return row, find_interval(knots[row], x)
 
 
 @cuda.jit
-def backward(
-    x: Any,
-    labels: Any,
-    knots: Any,
-    values: Any,
-    grad_out: Any,
-    rows: Any,
-    grad_x: Any,
-    grad_knots: Any,
-    grad_values: Any,
-) -> None:
-    """Fills whichever gradients are not empty. Those of the tables start as zeros."""
-    b, n = divmod(cuda.grid(1), x.shape[1])
-    if b >= x.shape[0]:
+def piecewise(x: Floats, labels: Integers, knots: Floats, values: Floats, out: Floats) -> None:
+    n = cuda.grid(1)
+    if n < x.size:
+        row, piece = find_piece(knots, labels[n], x[n])
+        out[n] = line_through(knots[row], values[row], piece, x[n])[0]
+
+
+@cuda.jit
+def piecewise_backward(
+    x: Floats, labels: Integers, knots: Floats, values: Floats, grad_out: Floats,
+    by_x: bool, by_knots: bool, by_values: bool, grad_x: Floats, grad_knots: Floats, grad_values: Floats,
+) -> None:  # fmt: skip
+    """Fills the gradients that are asked for. Those of the tables start as zeros."""
+    n = cuda.grid(1)
+    if n >= x.size:
         return
-    label, upstream = labels[b, n], grad_out[b, n]
-    own_knots, own_values = knots[rows[KNOTS, b], label], values[rows[VALUES, b], label]
-    piece = find_interval(own_knots, x[b, n])
-    _, slope, along = line_through(own_knots, own_values, piece, x[b, n])
-    right = upstream * along
-    left = upstream - right
-    if grad_x.size:
-        grad_x[b, n] = upstream * slope
-    if grad_knots.size:
-        cuda.atomic.add(grad_knots, (rows[KNOTS, b], label, piece), -slope * left)
-        cuda.atomic.add(grad_knots, (rows[KNOTS, b], label, piece + 1), -slope * right)
-    if grad_values.size:
-        cuda.atomic.add(grad_values, (rows[VALUES, b], label, piece), left)
-        cuda.atomic.add(grad_values, (rows[VALUES, b], label, piece + 1), right)
+    row, piece = find_piece(knots, labels[n], x[n])
+    _, slope, along = line_through(knots[row], values[row], piece, x[n])
+    right = grad_out[n] * along
+    left = grad_out[n] - right
+    if by_x:
+        grad_x[n] = grad_out[n] * slope
+    if by_knots:
+        cuda.atomic.add(grad_knots, (row, piece), -slope * left)
+        cuda.atomic.add(grad_knots, (row, piece + 1), -slope * right)
+    if by_values:
+        cuda.atomic.add(grad_values, (row, piece), left)
+        cuda.atomic.add(grad_values, (row, piece + 1), right)

@@ -1,37 +1,44 @@
-"""The piecewise kernels for a CPU. Samples are flat, `per_item` to a batch item; tables are flat too.
+"""The piecewise kernels for a CPU. `x` holds the whole batch, flat, and the tables are flat too.
 
-One search is a chain of dependent loads. Taking a tile of samples through each step together
+Sample `b` has `per_sample` elements, and uses rows `rows[KNOTS, b]` and `rows[VALUES, b]` of the tables.
+
+One search is a chain of dependent loads. Taking a tile of elements through each step together
 gives the core many independent loads to overlap.
 """
-
-from typing import Any
 
 import numpy as np
 
 from labkit_kernels import piecewise
+from labkit_kernels.annotations import Floats, Integers, Real, Shape, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
-from labkit_kernels.piecewise import KNOTS, VALUES
 
+KNOTS, VALUES = 0, 1
 TILE = 256
-
 
 line_through = cpu_helper(piecewise.line_through)
 
 
 @cpu_helper
 def find_pieces(
-    x: Any, labels: Any, knots: Any, shape: Any, rows: Any, start: int, per_item: int, found: Any
+    x: Floats,
+    labels: Integers,
+    knots: Floats,
+    shape: Shape,
+    rows: Integers,
+    start: int,
+    per_sample: int,
+    found: Integers,
 ) -> None:
-    """Each sample's left knot, as a flat index into the knots (`found[KNOTS]`) and the values."""
+    """Each element's left knot, as a flat index into the knots (`found[KNOTS]`) and the values."""
     table_size, length = shape[0] * shape[1], shape[1]
     at_knot, at_value = found[KNOTS], found[VALUES]
-    b, n = divmod(start, per_item)
+    b, n = divmod(start, per_sample)
     done = 0
     while done < len(x):
-        run = min(per_item - n, len(x) - done)
+        run = min(per_sample - n, len(x) - done)
         knot_row, value_row = rows[KNOTS, b] * table_size, rows[VALUES, b] * table_size
         for k in range(np.uint64(done), np.uint64(done + run)):
-            at_knot[k] = knot_row + labels[k] * length
+            at_knot[k] = knot_row + min(max(labels[k], 0), shape[0] - 1) * length
             at_value[k] = value_row - knot_row
         b, n, done = b + 1, 0, done + run
     count = length - 1
@@ -45,14 +52,22 @@ def find_pieces(
 
 
 @cpu_helper
-def line_at(knots: Any, values: Any, i: int, j: int, x: Any) -> tuple[Any, Any, Any]:
+def line_at(knots: Floats, values: Floats, i: int, j: int, x: Real) -> Triple:
     ends = knots[np.uint64(i)], knots[np.uint64(i + 1)]
     return line_through(ends, (values[np.uint64(j)], values[np.uint64(j + 1)]), 0, x)
 
 
 @cpu_kernel
 def forward(
-    first: int, last: int, x: Any, labels: Any, knots: Any, values: Any, shape: Any, rows: Any, out: Any
+    first: int,
+    last: int,
+    x: Floats,
+    labels: Integers,
+    knots: Floats,
+    values: Floats,
+    shape: Shape,
+    rows: Integers,
+    out: Floats,
 ) -> None:
     found = np.empty((2, TILE), np.int64)
     for start in range(first, last, TILE):
@@ -65,8 +80,8 @@ def forward(
 
 @cpu_kernel
 def backward(
-    first: int, last: int, x: Any, labels: Any, knots: Any, values: Any, grad_out: Any, shape: Any, rows: Any,
-    grad_x: Any, grad_knots: Any, grad_values: Any,
+    first: int, last: int, x: Floats, labels: Integers, knots: Floats, values: Floats, grad_out: Floats,
+    shape: Shape, rows: Integers, grad_x: Floats, grad_knots: Floats, grad_values: Floats,
 ) -> None:  # fmt: skip
     """A range is of parts, each with its own zeroed table gradients, so there are no atomics."""
     found = np.empty((2, TILE), np.int64)

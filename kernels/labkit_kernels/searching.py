@@ -1,14 +1,13 @@
-"""Binary search, shared by the kernels that look up a piece or a segment."""
-
-from typing import Any
+"""Finding a piece or a segment. Whatever the arrays hold, the results stay inside them."""
 
 import numpy as np
 
+from labkit_kernels.annotations import Floats, Integers, Real
 from labkit_kernels.compiling import device_function
 
 
 @device_function
-def find_interval(edges: Any, x: Any) -> int:
+def find_interval(edges: Floats | Integers, x: Real) -> int:
     """The last `i < len(edges) - 1` with `edges[i] <= x`, or 0 if there is none.
 
     The number of steps does not depend on `x`, so a warp stays together and a CPU mispredicts nothing.
@@ -19,3 +18,10 @@ def find_interval(edges: Any, x: Any) -> int:
         low += half * (edges[np.uint64(low + half)] <= x)
         count -= half
     return low
+
+
+@device_function
+def span(offsets: Integers, segment: int, total: int) -> tuple[int, int]:
+    """A segment's start and stop, kept within `total` rows: offsets may be unchecked, or have changed."""
+    start = min(max(offsets[segment], 0), total)
+    return start, min(max(offsets[segment + 1], start), total)

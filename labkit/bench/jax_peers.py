@@ -11,7 +11,7 @@ from jax.scipy.ndimage import map_coordinates
 from torch import Tensor
 
 from labkit.bench.contest import Entry
-from labkit.ops.encoding import affines_of
+from labkit.workloads.encoders import affines_of
 
 jax.config.update("jax_platforms", "cpu")
 

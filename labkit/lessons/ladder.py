@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 import labkit
+from labkit.base.stored import bits, channel_pairs
 from labkit.inspecting.sectors import Sectors
 from labkit.lessons import ladder_kernels as kernels
-from labkit.ops.encoding import affines_of
-from labkit.ops.encoding_launches import bits, channel_pairs
-from labkit.workloads.encoders import encoder_parameters
+from labkit.workloads.encoders import affines_of, encoder_parameters
 
 THREADS = 256
 
@@ -48,7 +47,7 @@ class Rung:
                 f"grids must have an even number of channels to be read in pairs, but has {grids.shape[1]}. "
                 "ops.encode takes any number."
             )
-        return affines, channel_pairs(grids[None], self.storage)[0]
+        return affines, channel_pairs(grids, self.storage)
 
     def arguments(
         self, points: Tensor, parameters: tuple[Tensor, ...], packed: tuple[Tensor, Tensor]

@@ -7,8 +7,17 @@ One thread handles point `n` in grid `g`. The lesson prints the differences, so 
 
 from numba import cuda
 
-from labkit_kernels.encode import ZERO, corner, find_cell
+from labkit_kernels.encode import ZERO, cell_at, corner
 from labkit_kernels.storage import narrow, widen, widen_pair
+
+
+@cuda.jit(device=True, inline="always")
+def find_cell(point, affine, shape):
+    px, py, pz = point
+    x = px * affine[0, 0] + py * affine[1, 0] + pz * affine[2, 0] + affine[3, 0]
+    y = px * affine[0, 1] + py * affine[1, 1] + pz * affine[2, 1] + affine[3, 1]
+    z = px * affine[0, 2] + py * affine[1, 2] + pz * affine[2, 2] + affine[3, 2]
+    return cell_at((x, y, z), shape)
 
 
 @cuda.jit

@@ -1,9 +1,12 @@
-"""Differentiable ops that batch under `torch.vmap` in as many launches as one plain call."""
+"""Differentiable ops that batch under `torch.vmap` in as many launches as one plain call.
 
-from labkit.ops.encoding import encode
-from labkit.ops.lennard_jones import pair_energy
-from labkit.ops.lookup import piecewise
-from labkit.ops.rays import sample_rays
-from labkit.ops.segments import segment_reduce
+Each is made with `labkit.op`, from the kernels in the `labkit_kernels` module of the same name.
+"""
 
-__all__ = ["encode", "pair_energy", "piecewise", "sample_rays", "segment_reduce"]
+from labkit.ops.encode import encode
+from labkit.ops.pair_energy import pair_energy
+from labkit.ops.piecewise import piecewise
+from labkit.ops.sample_rays import sample_rays, sample_rays_padded
+from labkit.ops.segment_reduce import segment_reduce
+
+__all__ = ["encode", "pair_energy", "piecewise", "sample_rays", "sample_rays_padded", "segment_reduce"]

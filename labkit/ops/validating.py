@@ -1,10 +1,13 @@
-"""Checks that need no tensor's values, so they work under vmap and torch.compile."""
+"""The checks and casts that the ops share."""
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from labkit.base.offsets import require_offsets
 
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
@@ -71,3 +74,24 @@ def finite_number(name: str, value: Any, *, positive: bool = False) -> float:
     if not math.isfinite(number) or (positive and number <= 0):
         raise ValueError(f"{name} must be {'positive and ' if positive else ''}finite, but is {number}.")
     return number
+
+
+def number_like(tensor: Tensor, number: float) -> np.floating:
+    """`number` in the tensor's precision. A Python float would make a float32 kernel compute in float64."""
+    return np.float32(number) if tensor.dtype == torch.float32 else np.float64(number)
+
+
+def kept_offsets(offsets: Tensor, values: Tensor, name: str) -> Tensor:
+    """The offsets as int64. Backward gets a copy, since a data loader may reuse their memory unnoticed."""
+    if offsets.shape[0] == 1 and values.shape[0] > 0:
+        raise ValueError(f"offsets must end at len({name}) = {values.shape[0]}, but has no segment.")
+    return offsets.to(torch.int64, copy=torch.is_grad_enabled())
+
+
+def require_each_offsets(offsets: Tensor, total: int, name: str) -> None:
+    """`require_offsets` for each sample. It reads values, so it belongs in `register_validation`."""
+    if offsets.dim() == 1:
+        return require_offsets(offsets, total, name)
+    rows = offsets.cpu().flatten(0, -2)
+    bad = (rows[:, 0] != 0) | (rows[:, -1] != total) | (rows.diff() < 0).any(1)
+    return require_offsets(rows[bad][0], total, name) if bad.any() else None

@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from labkit.runtime.arguments import host_arguments
 from labkit.runtime.backends import chosen_backend
-from labkit.runtime.counting import record_launch
 from labkit.runtime.launching import launch
 from labkit.runtime.workers import run_ranges
 
@@ -30,13 +28,11 @@ def runs_tuned(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and chosen_backend.get() == "tuned"
 
 
-def run_jobs(kernel: Any, jobs: int, *args: Any, nanoseconds: float, counted: bool = True) -> None:
+def run_jobs(kernel: Any, jobs: int, *args: Any, nanoseconds: float) -> None:
     """Run a tuned kernel on all its jobs. `nanoseconds` is a rough total, used to decide on threads."""
     if jobs:
-        arrays = host_arguments(kernel.__name__, args)
+        arrays = [arg.detach().numpy() if isinstance(arg, torch.Tensor) else arg for arg in args]
         run_ranges(lambda first, last: kernel(first, last, *arrays), jobs, nanoseconds * 1e-9)
-        if counted:
-            record_launch()
 
 
 @functools.cache

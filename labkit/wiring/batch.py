@@ -57,6 +57,10 @@ class Batch:
         """The tensor with its leading axes as one axis of rows. What is shared stays shared."""
         return tensor.flatten(0, self.levels - 1) if self.levels else tensor.unsqueeze(0)
 
+    def expand(self, tensor: Tensor) -> Tensor:
+        """A view of the tensor in which nothing is shared."""
+        return tensor.expand(*self.shape, *self.sample_shape(tensor)) if self.levels else tensor
+
     def array(self, tensor: Tensor) -> np.ndarray:
         """`flat(tensor)` as a contiguous NumPy array. That of an output shares its memory."""
         array = (tensor.detach() if tensor.requires_grad else tensor).contiguous().numpy()
@@ -79,7 +83,7 @@ class Batch:
             layout, blocks = stack_grids(launch_shape(blocks, threads)[0], self.size)
             ranks = tuple(arg.dim() if isinstance(arg, Tensor) else None for arg in args)
             kernel, args = batched_kernel(kernel, layout, self.levels, ranks), (self.shape, *args)
-        launch(kernel, blocks, threads, *args, **{"shared_bytes": shared_bytes} if shared_bytes else {})
+        launch(kernel, blocks, threads, *args, shared_bytes=shared_bytes)
 
 
 ONE_SAMPLE = Batch(0, ())

@@ -67,12 +67,7 @@ def execute(call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
 def _batch_of_starts(call: Call, batch: Batch, inputs: Sequence[Any]) -> list[Tensor]:
     if not call.summed:
         # With x shared, `empty_like(x)` would make one tensor, which would then be copied for each sample.
-        inputs = [
-            v.expand(*batch.shape, *batch.sample_shape(v))
-            if isinstance(v, Tensor) and v.is_floating_point()
-            else v
-            for v in inputs
-        ]
+        inputs = [batch.expand(v) if isinstance(v, Tensor) and v.is_floating_point() else v for v in inputs]
     with Samples(batch) as samples:
         starts = samples.show(call.op.starting_outputs(samples.hide(inputs)))
     return [samples.total(start, call.leading_shape(batch, k)) for k, start in enumerate(starts)]
@@ -108,7 +103,12 @@ def _launch_kernel(op: "Op", batch: Batch, inputs: Sequence[Any], outputs: Seque
     for position, value in enumerate(arrays):
         if isinstance(value, Tensor) and (value.dtype in SIXTEEN_BIT or not value.is_contiguous()):
             arrays[position] = _as_kernel_needs(op, position, value, batch.levels)
-    batch.launch(op.kernel, blocks, threads, *arrays, shared_bytes=shared_bytes)
+    try:
+        batch.launch(op.frozen, blocks, threads, *arrays, shared_bytes=shared_bytes)
+        op.has_run = True
+    finally:
+        if not op.has_run:
+            op.thaw()
     for output, array in zip(outputs, arrays[len(inputs) :], strict=True):
         if array is not output:
             output.copy_(array)

@@ -18,12 +18,10 @@ from typing import Any
 
 from numba import cuda
 
-from labkit.runtime import jit_option
+from labkit.wiring.copying import KERNEL_OPTIONS, options_of
 from labkit.wiring.redirecting import seeing_one_sample
 from labkit.wiring.sample_grid import Layout, stand_ins
 from labkit.wiring.zero_d import first_as_array
-
-_KERNEL_OPTIONS = ("fastmath", "launch_bounds", "max_registers", "link", "lineinfo")
 
 
 @functools.cache
@@ -66,4 +64,4 @@ def batched_kernel(kernel: Any, layout: Layout, levels: int, ranks: tuple[int | 
     exec(compile(source, filename, "exec"), namespace)
     batched = namespace["batched"]
     batched.__name__ = batched.__qualname__ = f"{function.__name__}_batched"
-    return cuda.jit(**{name: on for name in _KERNEL_OPTIONS if (on := jit_option(kernel, name))})(batched)
+    return cuda.jit(**options_of(kernel, KERNEL_OPTIONS))(batched)

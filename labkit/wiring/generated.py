@@ -48,7 +48,7 @@ def has_backward(op: "Op", inputs: Values, outputs: Values) -> bool:
 def _can_generate(op: "Op", inputs: Sequence[Kind], outputs: Sequence[Kind]) -> bool:
     try:
         reverse_mode(
-            op.kernel,
+            op.frozen,
             inputs,
             outputs,
             positions([k.dtype.kind == "f" and k.ndim is not None for k in inputs]),
@@ -87,7 +87,7 @@ def jvp_op(op: "Op", inputs: Values, outputs: Values, wrt: tuple[int, ...]) -> t
 def _generated(
     op: "Op", mode: Callable[..., Derivative], make: Any, inputs: Any, outputs: Any, wrt: tuple[int, ...]
 ) -> tuple["Op", Derivative]:
-    made = mode(op.kernel, inputs, outputs, wrt)
+    made = mode(op.frozen, inputs, outputs, wrt)
     return make(op, made, len(inputs)), made
 
 

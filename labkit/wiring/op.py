@@ -20,6 +20,7 @@ from labkit.runtime import jit_option, python_function
 from labkit.wiring import generated, library, second_order, summing
 from labkit.wiring.array_uses import Uses, array_uses
 from labkit.wiring.batch import Extent, covering
+from labkit.wiring.copying import with_todays_globals
 from labkit.wiring.execution import SIXTEEN_BIT, Call, execute
 from labkit.wiring.function import KernelFunction
 from labkit.wiring.rules import Derivative, Rules, definition_of
@@ -82,7 +83,6 @@ class Op:
         self.kernel, self.outputs, self.grid, self.widen = kernel, outputs, grid, widen
         self.name = self.__name__ = self.__qualname__ = name or function.__name__
         self.__module__, self.__doc__ = function.__module__, function.__doc__
-        self.where = f"{function.__code__.co_filename}, line {function.__code__.co_firstlineno}"
         spec = inspect.getfullargspec(function)
         self.parameters, self._takes_any_number = tuple(spec.args), spec.varargs is not None
         self.autocast = (autocast,) if isinstance(autocast, str) else tuple(autocast)
@@ -96,7 +96,7 @@ class Op:
                 f"autocast names {unknown[0]!r}, but {self.name} takes ({', '.join(self.parameters)})."
             )
         self.rules = Rules()
-        self.backward_may_sum = True
+        self.backward_may_sum, self.has_run = True, False
         self._structure: type = Tensor
         self._function: Any = type(self.name, (KernelFunction,), {})
         self.key = library.register(self)
@@ -254,8 +254,18 @@ class Op:
             ) from None
 
     @functools.cached_property
+    def frozen(self) -> Any:
+        """The kernel as it stood at the op's first launch, from which every form of it is made."""
+        return with_todays_globals(self.kernel)
+
+    def thaw(self) -> None:
+        """Read the kernel afresh next time: it does not compile, and a later cell may yet mend that."""
+        for name in ("frozen", "uses", "first_written"):
+            vars(self).pop(name, None)
+
+    @functools.cached_property
     def uses(self) -> dict[str, Uses]:
-        return array_uses(self.kernel.py_func)
+        return array_uses(self.frozen.py_func)
 
     @functools.cached_property
     def first_written(self) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 from bytecode import Bytecode, Instr
 from numba import cuda
 
-from labkit.runtime import jit_option, python_function
+from labkit.runtime import python_function
+from labkit.wiring.copying import jit_like
 from labkit.wiring.sample_grid import Layout, stand_ins
 
 _REGISTERS = ("blockIdx", "gridDim")
@@ -21,15 +22,7 @@ _CALL = ("PRECALL", "CALL") if sys.version_info < (3, 12) else ("CALL",)
 def seeing_one_sample(kernel: Any, layout: Layout) -> Any:
     """`kernel` as a device function, for a launch whose grid has this layout."""
     function = _Redirection(kernel.py_func, layout, {}).copy() or kernel.py_func
-    return _as_device_function(function, kernel, forceinline=True)
-
-
-def _as_device_function(function: FunctionType, original: Any, **options: Any) -> Any:
-    kept = {name: on for name in ("fastmath", "inline", "forceinline") if (on := jit_option(original, name))}
-    copy = cuda.jit(device=True, **kept | options)(function)
-    if hasattr(original, "labkit_signatures"):
-        copy.labkit_signatures = original.labkit_signatures
-    return copy
+    return jit_like(kernel, function, device=True, forceinline=True)
 
 
 class _Redirection:
@@ -108,7 +101,7 @@ class _Redirection:
         if function not in self.copies:
             self.copies[function] = None  # Ends a recursion.
             if copy := _Redirection(function, self.layout, self.copies).copy():
-                self.copies[function] = _as_device_function(copy, value)
+                self.copies[function] = jit_like(value, copy, device=True)
                 # A function that calls itself must now call its copy.
                 copy.__globals__.update(
                     {

@@ -7,7 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from labkit.ops import encode
-from labkit.ops.encoding import affines_of
+
+
+def affines_of(rotations: Tensor, scales: Tensor, translations: Tensor) -> Tensor:
+    """`(G, 4, 3)`: the scaled and rotated axes, then the translation."""
+    length = torch.linalg.vector_norm(rotations, dim=1, keepdim=True)
+    unit = (rotations / length.clamp_min(torch.finfo(rotations.dtype).tiny)).unsqueeze(1)
+    vector, scalar = unit.split((3, 1), dim=2)
+    axes = torch.diag_embed(scales)
+    turn = torch.linalg.cross(vector, axes + axes)
+    return torch.cat(
+        [axes + scalar * turn + torch.linalg.cross(vector, turn), translations.unsqueeze(1)], dim=1
+    )
 
 
 def native_encode(

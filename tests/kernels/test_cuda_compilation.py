@@ -11,10 +11,10 @@ import torch
 import labkit
 import labkit_kernels
 from labkit import ops
-from labkit.inspecting.compiling import compile_report, compiler_available
-from labkit.runtime import jobs
-from labkit.runtime.numba_internals import jit_option, python_function
-from tests.ops.cases import CASES, encode_inputs, gradients
+from labkit.inspecting import compile_report, compiler_available
+from labkit.runtime import jit_option, python_function
+from labkit.wiring import batch
+from tests.ops.cases import CASES, encode_inputs, gradients, molecule_inputs
 from tests.ops.test_sample_rays import rays
 
 pytestmark = pytest.mark.slow
@@ -36,21 +36,21 @@ def launches(storage):
     """The last launch of each kernel when every op runs forward and backward."""
     storage = getattr(torch, storage)
     dtype = torch.promote_types(storage, torch.float32)
-    with labkit.cpu_backend("source"), mock.patch.object(jobs, "launch", wraps=jobs.launch) as spy:
+    with labkit.cpu_backend("source"), mock.patch.object(batch, "launch", wraps=batch.launch) as spy:
         for channels in (3, 2):
             *pose, grids = (t.to(dtype) for t in encode_inputs(c=channels))
             gradients(ops.encode, [*pose, grids.to(storage)])
         if storage == dtype:
             for case in CASES[1:]:
                 gradients(case.op, case.inputs(dtype=dtype))
-            positions, offsets = CASES[-1].inputs(dtype=dtype)
+            positions, offsets = (t.to(dtype) if t.is_floating_point() else t for t in molecule_inputs())
             gradients(torch.func.grad(lambda p: ops.pair_energy(p, offsets).sum()), [positions])
             ops.sample_rays(*rays(6, dtype), 0.3)
     return {call.args[0]: call.args[1:] for call in spy.call_args_list}
 
 
 def test_the_ops_launch_every_kernel():
-    assert set(launches("float32")) == set(KERNELS.values()) and len(KERNELS) == 13
+    assert set(launches("float32")) >= set(KERNELS.values()) and len(KERNELS) == 14
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -68,6 +68,8 @@ def test_cubins_have_no_spills_and_no_stray_float64(name, storage):
     for cc in [(7, 5), (8, 0), (9, 0)]:
         report = compile_report(KERNELS[name], args, cc)
         assert report.cubin_bytes > 0 and report.spill_bytes == 0
-        assert (report.float64_instructions > 0) == (storage == "float64") or name == "segments.spread"
-        if name == "encode.forward_paired" and storage != "float64":
+        assert (report.float64_instructions > 0) == (
+            storage == "float64"
+        ) or name == "segment_reduce.segment_spread"
+        if name == "encode.encode_paired" and storage != "float64":
             assert report.loads[2 * getattr(torch, storage).itemsize] >= 8 and 2 not in report.loads

@@ -7,7 +7,7 @@ import pytest
 import torch
 from numba import njit
 
-from labkit.ops.encoding_launches import bits
+from labkit.base.stored import bits
 from labkit_kernels.storage import narrow, widen
 
 

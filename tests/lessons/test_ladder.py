@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,13 +82,13 @@ def test_sector_counts_match_a_count_by_hand():
 def library_launch(inputs, monkeypatch):
     """What `ops.encode` launches on a GPU under float16 autocast."""
     launches = []
-    monkeypatch.setattr("labkit.runtime.jobs.launch", lambda *arguments: launches.append(arguments))
+    monkeypatch.setattr("labkit.wiring.batch.launch", lambda *arguments, **_: launches.append(arguments))
     # A trace is too short for the op to think repacking worthwhile.
-    monkeypatch.setattr("labkit.ops.encoding_launches._CELLS_PER_POINT_CUDA", 2**30)
+    monkeypatch.setattr(importlib.import_module("labkit.ops.encode"), "_WORTH_REPACKING", 2**30)
     with labkit.cpu_backend("source"), torch.autocast("cpu", torch.float16):
         labkit.ops.encode(inputs.points, *inputs.parameters)
     (arguments,) = launches
-    assert arguments[0] is encode.forward_paired
+    assert arguments[0] is encode.encode_paired
     return arguments
 
 
@@ -122,7 +124,7 @@ def test_cubins(compiler, rung, cc):
 def test_the_library_loads_two_halves_at_once(compiler, monkeypatch):
     kernel, _, _, *arrays = library_launch(awkward_inputs(), monkeypatch)
     report = compile_report(kernel, arrays)
-    assert min(report.loads) == 4 and report.loads[4] >= 15 + 8
+    assert min(report.loads) == 4 and report.loads[4] >= 13 + 8  # A point, a pose and eight corners.
     assert set(report.stores) == {2} and not report.float64
 
 

@@ -1,7 +1,7 @@
 """Each differentiable op with small awkward inputs and a reference in plain torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -17,8 +17,8 @@ def encode_inputs(n=7, g=3, c=2, shape=(3, 4, 5)):
     return points, torch.randn(g, 4), torch.rand(g, 3) + 0.5, torch.randn(g, 3) / 5, torch.randn(g, c, *shape)
 
 
-def encode_reference(points, rotations, scales, translations, grids):
-    x, y, z, w = F.normalize(rotations, dim=1).unbind(1)
+def encode_reference(points, rotations, scales, translations, grids, normalize=True):
+    x, y, z, w = (F.normalize(rotations, dim=1) if normalize else rotations).unbind(1)
     rows = [
         [1 - 2 * (y * y + z * z), 2 * (x * y - z * w), 2 * (x * z + y * w)],
         [2 * (x * y + z * w), 1 - 2 * (x * x + z * z), 2 * (y * z - x * w)],
@@ -42,9 +42,14 @@ def piecewise_reference(x, labels, knots, values):
     return v[..., 0] + slopes[..., 0] * (x - k[..., 0]) + bends
 
 
+def random_offsets(segments=4, total=OFFSETS[-1]):
+    """No segment is empty."""
+    cuts = (torch.randperm(total - 1)[: segments - 1] + 1).sort().values
+    return torch.cat([torch.tensor([0]), cuts, torch.tensor([total])])
+
+
 def segment_inputs(features=(2,)):
-    full = sorted(set(OFFSETS))
-    return torch.randn(OFFSETS[-1], *features), torch.tensor(full)
+    return torch.randn(OFFSETS[-1], *features), random_offsets()
 
 
 def segment_reference(values, offsets, reduce):
@@ -65,6 +70,30 @@ def pair_energy_reference(positions, offsets, sigma=1.0, epsilon=1.0):
     return torch.stack(energies)
 
 
+def cut_molecules():
+    offsets = random_offsets()
+    return molecule_inputs()[0], torch.cat([offsets[:2], offsets[1:]])  # One is empty.
+
+
+def nearly_unit_inputs():
+    points, rotations, *rest = encode_inputs()
+    return points, F.normalize(rotations) * 1.05, *rest
+
+
+def ray_inputs(count=6):
+    """Some start inside the box, and some miss it."""
+    origins = torch.randn(count, 3) * torch.linspace(0.1, 2, count)[:, None]
+    return origins, torch.randn(count, 3) / 2 - origins, -0.5 - torch.rand(3), 0.5 + torch.rand(3)
+
+
+def padded_reference(origins, directions, box_min, box_max, step, max_samples):
+    units = F.normalize(directions)
+    faces = torch.stack([box_min - origins, box_max - origins]) / units
+    enter, leave = faces.amin(0).amax(1, keepdim=True).clamp_min(0), faces.amax(0).amin(1, keepdim=True)
+    distances = enter + (torch.arange(max_samples).to(enter) + 0.5) * step
+    return (origins[:, None] + distances[..., None] * units[:, None]) * (distances < leave)[..., None]
+
+
 @dataclass
 class Case:
     name: str
@@ -72,6 +101,8 @@ class Case:
     reference: Callable
     make: Callable
     batchable: tuple[int, ...]
+    # False for a case whose ops another case already takes through inductor, which is slow.
+    inductor: bool = True
 
     def inputs(self, device="cpu", dtype=torch.float64):
         return [t.to(device, dtype if t.is_floating_point() else None) for t in self.make()]
@@ -89,7 +120,8 @@ CASES = [
             partial(ops.segment_reduce, reduce=name),
             partial(segment_reference, reduce=name),
             segment_inputs,
-            (0,),
+            (0, 1),
+            name == "mean",
         )
         for name in ("sum", "mean", "max")
     ),
@@ -97,8 +129,36 @@ CASES = [
         "pair_energy",
         partial(ops.pair_energy, sigma=1.1, epsilon=0.7),
         partial(pair_energy_reference, sigma=1.1, epsilon=0.7),
-        molecule_inputs,
-        (0,),
+        cut_molecules,
+        (0, 1),
+    ),
+    Case(
+        "sample_rays_padded",
+        lambda *rays, **options: ops.sample_rays_padded(*rays, 0.3, 7, **options)[0],
+        partial(padded_reference, step=0.3, max_samples=7),
+        ray_inputs,
+        (0, 1, 2, 3),
+    ),
+]
+OPTION_CASES = [
+    Case(
+        "encode-as-given",
+        partial(ops.encode, normalize=False),
+        partial(encode_reference, normalize=False),
+        nearly_unit_inputs,
+        (1,),
+        inductor=False,
+    ),
+    *(
+        replace(
+            case,
+            name=f"{case.name}-unchecked",
+            op=partial(case.op, validate=False),
+            batchable=(0,),
+            inductor=False,
+        )
+        for case in CASES
+        if case.name in ("piecewise", "sum", "pair_energy", "sample_rays_padded")
     ),
 ]
 

@@ -61,8 +61,8 @@ def test_few_points_in_large_grids(op_device):
 
 @pytest.mark.parametrize("c", [2, 3])
 def test_a_row_major_gradient_taken_a_few_grids_at_a_time(monkeypatch, c):
-    monkeypatch.setattr("labkit.ops.encoding_tuned._WHOLE_COPY_BYTES", 0)
-    monkeypatch.setattr("labkit.ops.encoding_tuned.worker_count", lambda: 2)
+    monkeypatch.setattr("labkit.ops.encode_cpu._WHOLE_COPY_BYTES", 0)
+    monkeypatch.setattr("labkit.ops.encode_cpu.worker_count", lambda: 2)
     points, *parameters = inputs("cpu", n=600, g=19, c=c)
     with labkit.count_launches() as launches:
         out, *grads = gradients(

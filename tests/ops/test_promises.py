@@ -1,4 +1,4 @@
-"""What every differentiable op promises, on each back end."""
+"""What every differentiable op promises, on each back end: the built-in ones and users'."""
 
 import itertools
 import multiprocessing
@@ -6,12 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.func import grad, jacrev, jvp, vmap
+from torch.func import grad, jacrev, jvp, vjp, vmap
 
 import labkit
-from tests.ops.cases import CASES, TOLERANCES, assert_all_close, gradients
+from tests.ops.cases import CASES, OPTION_CASES, TOLERANCES, assert_all_close, gradients
+from tests.wiring.user_ops import USER_CASES
 
-pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+pytestmark = pytest.mark.parametrize(
+    "case",
+    [*CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in OPTION_CASES + USER_CASES)],
+    ids=lambda case: case.name,
+)
 
 
 def floating(args):
@@ -54,6 +59,8 @@ def test_values_and_gradients(case, op_device, dtype):
 
 @pytest.mark.slow
 def test_in_the_simulator(case):
+    if case.name == "norm":
+        pytest.skip("numba's simulator has no warps")
     args = case.inputs(dtype=torch.float32)
     with labkit.cpu_backend("simulator"):
         assert_all_close(gradients(case.op, args), gradients(case.expected, args), TOLERANCES[torch.float32])
@@ -141,18 +148,56 @@ def test_grad_of_vmap_and_jacrev(case, op_device):
         assert_all_close([jacobian], [torch.autograd.functional.jacobian(one, args[i])])
 
 
-def test_other_transforms_are_right_or_raise(case, op_device):
-    first, *rest = case.inputs(op_device)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        jvp(lambda t: case.op(t, *rest), (first,), (first,))
-    slope = grad(lambda t: case.op(t, *rest).square().sum())
-    direction = torch.randn_like(first)
-    if case.name in ("encode", "piecewise"):
-        with pytest.raises(NotImplementedError, match="no second derivative"):
-            grad(lambda t: (slope(t) * direction).sum())(first)
-    else:
-        difference = (slope(first + 1e-6 * direction) - slope(first - 1e-6 * direction)) / 2e-6
-        assert_all_close([grad(lambda t: (slope(t) * direction).sum())(first)], [difference], 1e-7)
+def along_a_random_direction(case, device):
+    """The op as a function of its floating inputs, those inputs, and a direction for each."""
+    args = case.inputs(device)
+
+    def function(*floats):
+        given = iter(floats)
+        return case.op(*(next(given) if t.is_floating_point() else t for t in args))
+
+    floats = tuple(t for t in args if t.is_floating_point())
+    return function, floats, tuple(map(torch.randn_like, floats))
+
+
+def central_difference(function, floats, directions, step=1e-6):
+    ahead, behind = (
+        function(*(t + sign * step * d for t, d in zip(floats, directions, strict=True))) for sign in (1, -1)
+    )
+    return [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+
+
+@pytest.mark.slow
+def test_forward_mode(case, device):
+    function, floats, directions = along_a_random_direction(case, device)
+    expected = central_difference(lambda *a: [function(*a)], floats, directions)
+    assert_all_close([jvp(function, floats, directions)[1]], expected, 1e-7)
+
+
+@pytest.mark.slow
+def test_second_derivatives(case, device):
+    function, floats, directions = along_a_random_direction(case, device)
+    slopes = grad(lambda *a: function(*a).square().sum(), tuple(range(len(floats))))
+    expected = central_difference(slopes, floats, directions)
+    assert_all_close(vjp(slopes, *floats)[1](directions), expected, 1e-7)
+    assert_all_close(jvp(slopes, floats, directions)[1], expected, 1e-7)
+
+
+@pytest.mark.slow
+def test_vectorised_jacobian(case, device):
+    first, *rest = case.inputs(device)
+    jacobian = torch.autograd.functional.jacobian
+    actual = jacobian(lambda t: case.op(t, *rest), first, vectorize=True)
+    assert_all_close([actual], [jacobian(lambda t: case.expected(t, *rest), first)])
+
+
+def test_shared_gradients_summed_inside_the_launch(case, op_device, monkeypatch):
+    monkeypatch.setattr("labkit.wiring.summing.WORTH_SUMMING", 1)
+    for in_dims in patterns(case):
+        args = batched(case, op_device, in_dims)
+        assert_all_close(
+            gradients(vmap(case.op, in_dims), args), gradients(looped(case.expected, in_dims), args)
+        )
 
 
 def test_the_output_can_be_changed_in_place(case):
@@ -186,8 +231,8 @@ def test_module_ensemble(case, op_device):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compile(case, device, backend):
-    if backend == "inductor" and case.name in ("sum", "max"):
-        backend = "eager"  # "mean" takes inductor through the same primitives.
+    if backend == "inductor" and not case.inductor:
+        backend = "eager"
     torch.compiler.reset()
     in_dims = next(patterns(case))
     for function, reference, args in [
@@ -201,15 +246,18 @@ def test_compile(case, device, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast(case, op_device, dtype):
+    if case.name == "lookup":
+        pytest.skip("its first input takes the region's dtype: see tests/wiring/test_op.py")
     args = case.inputs(op_device, torch.float32)
     rounded = [t.to(dtype) if i == 0 else t for i, t in enumerate(args)]
     with torch.autocast(op_device, dtype):
         out = case.op(*rounded)
         assert case.op(*case.inputs(op_device)).dtype == torch.float64
-    assert out.dtype == (dtype if case.name == "encode" else torch.float32)
+    assert out.dtype == (dtype if case.name.startswith("encode") else torch.float32)
     assert_all_close([out], [case.expected(*rounded)], TOLERANCES.get(out.dtype, torch.finfo(dtype).eps))
-    with pytest.raises(TypeError, match="must be float32 or float64"):
-        case.op(*rounded)
+    if case not in USER_CASES:
+        with pytest.raises(TypeError, match="must be float32 or float64"):
+            case.op(*rounded)
 
 
 def large_call(case):

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from ase.calculators.lj import LennardJones
-from ase.collections import g2
 from torch.func import grad, vmap
 
 import labkit
@@ -63,6 +61,10 @@ def test_one_very_long_segment(op_device):
 
 
 def test_energies_and_forces_match_ase_on_all_of_g2(op_device):
+    pytest.importorskip("ase")
+    from ase.calculators.lj import LennardJones
+    from ase.collections import g2
+
     energies, forces = [], []
     for atoms in g2:
         atoms.calc = LennardJones(sigma=0.9, epsilon=0.3, rc=1e3)
@@ -100,11 +102,15 @@ def test_vmap_over_sigma(op_device):
     )
 
 
-def test_a_third_derivative_raises():
-    positions, offsets = molecule_inputs()
-    slope = grad(lambda p: ops.pair_energy(p, offsets).sum())
-    with pytest.raises(NotImplementedError, match="third derivative"):
-        grad(lambda q: grad(lambda p: slope(p).square().sum())(q).sum())(positions.double())
+@pytest.mark.slow
+def test_a_third_derivative():
+    positions, offsets = molecule_inputs([0, 2, 6])
+
+    def third(energy):
+        slope = grad(lambda p: energy(p, offsets).sum())
+        return grad(lambda q: grad(lambda p: slope(p).square().sum())(q).square().sum())(positions.double())
+
+    assert_all_close([third(ops.pair_energy)], [third(pair_energy_reference)])
 
 
 def test_a_nan_molecule_spoils_no_neighbour(op_device):
@@ -142,9 +148,19 @@ def test_bad_offsets(op, offsets, message):
 
 
 @both_ops
-def test_batched_offsets_are_refused(op):
-    with pytest.raises(NotImplementedError, match="in_dims=None"):
-        vmap(op)(torch.randn(2, 6, 3), torch.tensor([[0, 2, 6], [0, 3, 6]]))
+def test_each_samples_offsets_are_checked(op):
+    with pytest.raises(ValueError, match=r"offsets\[2\] is 2 after 4"):
+        vmap(op)(torch.randn(2, 6, 3), torch.tensor([[0, 2, 4, 6], [0, 4, 2, 6]]))
+
+
+@both_ops
+def test_offsets_that_change_before_backward(op_device, op):
+    positions, offsets = (t.to(op_device) for t in molecule_inputs())
+    expected = gradients(op, [positions, offsets])[1]
+    out = op(positions.requires_grad_(), offsets)
+    offsets.data.mul_(100_000)
+    upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    assert_all_close(torch.autograd.grad(out, positions, upstream), [expected])
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_says_that_it_has_no_gradient_and_no_vmap_rule():
     origins, *rest = rays()
     with pytest.raises(NotImplementedError, match="not differentiable"):
         grad(lambda o: ops.sample_rays(o, *rest, 0.1)[0].sum())(origins)
-    with pytest.raises(NotImplementedError, match="Flatten the rays"):
+    with pytest.raises(NotImplementedError, match="Use sample_rays_padded"):
         vmap(lambda o: ops.sample_rays(o, *rest, 0.1))(origins[None])
 
 
@@ -125,3 +125,35 @@ def test_bad_input(position, bad, message):
     args[position] = bad
     with pytest.raises(ValueError, match=message):
         ops.sample_rays(*args)
+
+
+@pytest.mark.parametrize("max_samples", [0, 5, 40])
+def test_padded_rays_are_the_ragged_ones_cut_or_filled_with_zeros(op_device, max_samples):
+    args = rays(device=op_device)
+    args[0][3] = torch.nan
+    flat, offsets = ops.sample_rays(*args, 0.07)
+    points, mask = ops.sample_rays_padded(*args, 0.07, max_samples)
+    assert points.shape == (40, max_samples, 3) and not points[~mask].any()
+    assert torch.equal(mask, torch.arange(max_samples, device=op_device) < offsets.diff()[:, None])
+    kept = [ray[:max_samples] for ray in flat.split(offsets.diff().tolist())]
+    torch.testing.assert_close(points[mask], torch.cat(kept))
+
+
+@pytest.mark.slow
+def test_padded_rays_that_miss_or_lie_along_an_axis_have_finite_gradients():
+    origins, directions, *box = rays()
+    origins[3] = torch.nan
+    slopes = grad(lambda o, d: ops.sample_rays_padded(o, d, *box, 0.1, 9)[0].sum(), (0, 1))(
+        origins, directions
+    )
+    assert all(slope.isfinite().all() and not slope[3].any() for slope in slopes)
+
+
+def test_bad_input_to_padded_rays():
+    origins, directions, *box = rays()
+    for max_samples, message in [(2.5, "must be an int"), (-1, "must not be negative")]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            ops.sample_rays_padded(origins, directions, *box, 0.1, max_samples)
+    directions = torch.stack([directions, directions.index_fill(0, torch.tensor(7), 0)])
+    with pytest.raises(ValueError, match=r"directions\[7\] is"):
+        vmap(lambda d: ops.sample_rays_padded(origins, d, *box, 0.1, 3))(directions)

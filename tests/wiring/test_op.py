@@ -14,7 +14,7 @@ from torch.func import functional_call, grad, hessian, jacfwd, jacrev, stack_mod
 from torch.testing import assert_close
 
 import labkit
-from labkit.wiring import op
+from labkit import op
 from tests.wiring.user_ops import histogram, lookup, lookup_backward, lookup_reference
 
 pytestmark = pytest.mark.slow
@@ -242,6 +242,28 @@ def test_running_a_cell_again(monkeypatch):
         [y.item() for y in results] == [torch.autograd.grad(y, x)[0].item() for y in results] == [2, 2, 3, 3]
     )
     assert pickle.loads(pickle.dumps(made[0])) is made[1]
+
+
+FACTOR = 2
+
+
+def test_every_form_of_an_op_keeps_the_globals_of_its_first_launch(monkeypatch):
+    @cuda.jit(device=True)
+    def scaled(value):
+        return value * FACTOR + DEFINED_LATER  # noqa: F821
+
+    @op(outputs=torch.empty_like, grid=lambda x: (1, 1))
+    @cuda.jit
+    def times(x, out):
+        out[cuda.grid(1)] = scaled(x[0])
+
+    x = torch.ones(1)
+    with pytest.raises(TypeError, match="DEFINED_LATER"):
+        times(x)
+    monkeypatch.setitem(globals(), "DEFINED_LATER", 0)
+    assert times(x) == 2
+    monkeypatch.setitem(globals(), "FACTOR", 3)
+    assert vmap(times)(x[None]) == grad(lambda t: times(t).sum())(x) == 2
 
 
 def test_tuned_launches_and_validation():

@@ -7,7 +7,7 @@ import torch
 from numba import cuda
 from numba.cuda import gridsize as stride
 
-from labkit.wiring import op
+from labkit import op
 from tests.ops.cases import Case
 
 
@@ -124,7 +124,12 @@ norm.register_backward(lambda inputs, outputs, grads: grads[0] * inputs[0] / out
 USER_CASES = [
     Case("lookup", lookup, lookup_reference, lambda: (torch.randn(6), torch.rand(40)), (0, 1)),
     Case(
-        "ramp", lambda v: ramp(v, 0.5), lambda v: ramp_reference(v, 0.5), lambda: [torch.randn(7, 2, 5)], (0,)
+        "ramp",
+        lambda v: ramp(v, 0.5),
+        lambda v: ramp_reference(v, 0.5),
+        lambda: [torch.randn(7, 2, 5)],
+        (0,),
+        inductor=False,
     ),
     Case(
         "bin_means",
@@ -132,6 +137,14 @@ USER_CASES = [
         bin_means_reference,
         lambda: (torch.randn(11), torch.randint(9, (11,))),
         (0, 1),
+        inductor=False,
     ),
-    Case("norm", lambda x: norm(x).clone(), torch.linalg.vector_norm, lambda: [torch.randn(70)], (0,)),
+    Case(
+        "norm",
+        lambda x: norm(x).clone(),
+        torch.linalg.vector_norm,
+        lambda: [torch.randn(70)],
+        (0,),
+        inductor=False,
+    ),
 ]

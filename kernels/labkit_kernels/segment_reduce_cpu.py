@@ -1,21 +1,23 @@
-"""The segment kernels for a CPU. A job is one segment of one batch item, read in memory order."""
+"""The segment kernels for a CPU. A job is one segment of one sample, read in memory order.
 
-from typing import Any
+Arrays have a leading axis of rows. Sample `b` uses row `rows[0, b]` of the first and `offsets[rows[1, b]]`.
+"""
 
 import numpy as np
 
-from labkit_kernels import segments
+from labkit_kernels import searching, segment_reduce
+from labkit_kernels.annotations import Floats, Integers, Real
 from labkit_kernels.compiling import cpu_helper, cpu_kernel, cpu_reduction
-from labkit_kernels.segments import LOWEST, MAX, MEAN
+from labkit_kernels.segment_reduce import LOWEST, MAX, MEAN
 
-larger = cpu_helper(segments.larger)
+larger, span = cpu_helper(segment_reduce.larger), cpu_helper(searching.span)
 
 # Below this many features a vector loop across them costs more to start than it saves.
 FEW_FEATURES = 8
 
 
 @cpu_reduction
-def sum_of_run(flat: Any, start: int, stop: int) -> float:
+def sum_of_run(flat: Floats, start: int, stop: int) -> float:
     total = 0.0
     for i in range(np.uint64(start), np.uint64(stop)):
         total += flat[i]
@@ -23,7 +25,7 @@ def sum_of_run(flat: Any, start: int, stop: int) -> float:
 
 
 @cpu_helper
-def reduce_column(flat: Any, start: int, length: int, step: int, mode: int) -> Any:
+def reduce_column(flat: Floats, start: int, length: int, step: int, mode: int) -> Real:
     if mode == MAX:
         best = LOWEST
         for t in range(length):
@@ -38,14 +40,16 @@ def reduce_column(flat: Any, start: int, length: int, step: int, mode: int) -> A
 
 
 @cpu_kernel
-def reduce(first: int, last: int, values: Any, offsets: Any, mode: int, out: Any) -> None:
+def reduce(
+    first: int, last: int, values: Floats, offsets: Integers, rows: Integers, mode: int, out: Floats
+) -> None:
     """Sums are kept in float64, which costs a CPU little and keeps long segments accurate."""
     flat, features = values.reshape(-1), out.shape[2]
     totals = np.empty(features, np.float64)
     b, s = divmod(first, out.shape[1])
     for _ in range(first, last):
-        length = offsets[s + 1] - offsets[s]
-        start = (b * values.shape[1] + offsets[s]) * features
+        start, stop = span(offsets[rows[1, b]], s, values.shape[1])
+        length, start = stop - start, (rows[0, b] * values.shape[1] + start) * features
         if features < FEW_FEATURES:
             for f in range(features):
                 totals[f] = reduce_column(flat, start + f, length, features, mode)
@@ -62,9 +66,11 @@ def reduce(first: int, last: int, values: Any, offsets: Any, mode: int, out: Any
 
 
 @cpu_kernel
-def spread(first: int, last: int, reduced: Any, offsets: Any, out: Any) -> None:
+def spread(first: int, last: int, reduced: Floats, offsets: Integers, rows: Integers, out: Floats) -> None:
     for job in range(first, last):
         b, s = divmod(job, reduced.shape[1])
-        for t in range(offsets[s], offsets[s + 1]):
+        start, stop = span(offsets[rows[1, b]], s, out.shape[1])
+        row = rows[0, b]
+        for t in range(start, stop):
             for f in range(out.shape[2]):
-                out[b, t, f] = reduced[b, s, f]
+                out[b, t, f] = reduced[row, s, f]
