@@ -2,7 +2,8 @@
 
 from labkit.inspecting.compiling import compile_report, compiler_available, compiler_fault
 from labkit.inspecting.inspection import inspect_kernel
-from labkit.inspecting.sectors import SECTOR_BYTES, Sectors
+from labkit.inspecting.requests import SECTOR_BYTES
+from labkit.inspecting.sectors import Sectors
 from labkit.inspecting.tracing import Trace, trace
 
 __all__ = [

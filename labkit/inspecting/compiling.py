@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numba
+import numpy as np
 from numba import cuda
 
 from labkit.inspecting import ptx as ptx_text
-from labkit.inspecting.arguments import HostArray, kernel_function, named_arguments
+from labkit.inspecting.copies import kernel_function, named_arguments
 from labkit.inspecting.display import Report, counted, source_line
-from labkit.runtime.numba_internals import jit_option, python_function
-from labkit.runtime.rebinding import rebind
+from labkit.runtime import jit_option, python_function, rebind
 
 HOW_TO_GET_THE_COMPILER = (
     "Registers, load widths and float64 instructions need NVIDIA's compiler, which does not work here. "
@@ -83,7 +83,7 @@ class CompileReport(Report):
 def compile_report(kernel: Any, args: Sequence[Any], cc: tuple[int, int] = (8, 0)) -> CompileReport:
     """Compile `kernel` for compute capability `cc`, with the types that a launch on `args` would give it."""
     function = kernel_function(kernel)
-    signature = tuple(map(_numba_type, named_arguments(function, args).values()))
+    signature = tuple(_numba_type(value) for _, value in named_arguments(function, args))
     validate_capability(cc)
     if fault := compiler_fault():
         raise RuntimeError(f"{HOW_TO_GET_THE_COMPILER} The cause: {fault}")
@@ -149,15 +149,18 @@ def validate_capability(cc: Any) -> None:
 
 
 def _numba_type(value: Any) -> Any:
-    if not isinstance(value, HostArray):
+    if isinstance(value, tuple):
+        return numba.types.BaseTuple.from_types([_numba_type(part) for part in value], type(value))
+    if not isinstance(value, np.ndarray | np.generic):
         return numba.typeof(value)
-    array = value.values
-    broadcast = 0 in array.strides and array.size > 0
+    element = numba.types.float16 if value.dtype == np.float16 else numba.from_dtype(value.dtype)
+    if isinstance(value, np.generic):
+        return element
+    broadcast = 0 in value.strides and value.size > 0
     layout = (
-        "A" if broadcast else "C" if array.flags.c_contiguous else "F" if array.flags.f_contiguous else "A"
+        "A" if broadcast else "C" if value.flags.c_contiguous else "F" if value.flags.f_contiguous else "A"
     )
-    element = numba.types.float16 if array.dtype == "float16" else numba.from_dtype(array.dtype)
-    return numba.types.Array(element, array.ndim, layout)
+    return numba.types.Array(element, value.ndim, layout)
 
 
 class _Copies:

@@ -1,44 +1,65 @@
-"""`inspect_kernel`: the tracer's sector counts beside the compiler's report."""
+"""`inspect_kernel`: a trace's counts beside the compiler's report and the occupancy that follows from it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from labkit.inspecting import compiling
+from labkit.inspecting.banks import Banks
 from labkit.inspecting.compiling import CompileReport
 from labkit.inspecting.display import Report
+from labkit.inspecting.divergence import Divergence
+from labkit.inspecting.occupancy import MULTIPROCESSORS, Occupancy, occupancy
+from labkit.inspecting.problems import DoesNotCompile
+from labkit.inspecting.records import TraceTooLong
 from labkit.inspecting.sectors import Sectors
 from labkit.inspecting.tracing import Trace, trace
+from labkit.runtime import launch_shape
 
 
-class NoCompiler(Report):
-    """Takes a `CompileReport`'s place. It is false, and shows how to get the compiler."""
+class Missing(Report):
+    """Takes the place of a part that could not be made. It is false, and shows why."""
+
+    def __init__(self, why: str) -> None:
+        self._why = why
 
     def __bool__(self) -> bool:
         return False
 
     def __repr__(self) -> str:
-        return compiling.HOW_TO_GET_THE_COMPILER
+        return self._why
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"There is no {name}. {self!r}")
+        raise AttributeError(f"There is no {name}. {vars(self).get('_why')}")
 
 
 @dataclass(frozen=True, repr=False)
 class Inspection(Report):
-    trace: Trace
-    compiled: CompileReport | NoCompiler
+    trace: Trace | Missing
+    compiled: CompileReport | Missing
+    occupancy: Occupancy | Missing
 
     @property
-    def sectors(self) -> Sectors:
-        return self.trace.sectors
+    def sectors(self) -> Sectors | Missing:
+        return self.trace if isinstance(self.trace, Missing) else self.trace.sectors
+
+    @property
+    def banks(self) -> Banks | Missing:
+        return self.trace if isinstance(self.trace, Missing) else self.trace.banks
+
+    @property
+    def divergence(self) -> Divergence | Missing:
+        return self.trace if isinstance(self.trace, Missing) else self.trace.divergence
 
     @property
     def ptx(self) -> str:
         return self.compiled.ptx
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(repr, (self.trace, self.sectors, self.compiled)))
+        counts = (self.sectors, self.banks, self.divergence) if self.trace and self.trace.accesses else ()
+        # A part that is missing gives its reason once.
+        return "\n\n".join(dict.fromkeys(map(repr, (self.trace, *counts, self.compiled, self.occupancy))))
 
 
 def inspect_kernel(
@@ -48,10 +69,42 @@ def inspect_kernel(
     *args: Any,
     cc: tuple[int, int] = (8, 0),
     outputs: Iterable[str] | None = None,
+    shared_bytes: int = 0,
 ) -> Inspection:
-    """Trace a launch and compile its kernel for compute capability `cc`. Neither needs a GPU."""
+    """Trace a launch and compile its kernel for compute capability `cc`. Neither needs a GPU.
+
+    The other arguments are `trace`'s. If the launch is too large to trace, or NVIDIA's compiler is not
+    installed, that half of the report is false and says why, and the other half is still there.
+
+    >>> import torch
+    >>> from numba import cuda
+    >>> import labkit
+    >>> @cuda.jit
+    ... def clear_odd(x):
+    ...     if cuda.grid(1) % 2:
+    ...         x[cuda.grid(1)] = 0
+    >>> report = labkit.inspect_kernel(clear_odd, 2, 32, torch.ones(64), outputs=())
+    >>> report.sectors.total().efficiency, report.divergence.total().divergent
+    (0.5, 2)
+    """
     compiling.validate_capability(cc)
-    traced = trace(kernel, blocks, threads, *args, outputs=outputs)
+    traced: Trace | Missing
+    try:
+        traced = trace(kernel, blocks, threads, *args, outputs=outputs, shared_bytes=shared_bytes)
+    except TraceTooLong as limit:
+        traced = Missing(f"No trace was made. {limit}")
     if not compiling.compiler_available():
-        return Inspection(traced, NoCompiler())
-    return Inspection(traced, compiling.compile_report(kernel, args, cc))
+        return Inspection(traced, *[Missing(compiling.HOW_TO_GET_THE_COMPILER)] * 2)
+    try:
+        compiled = compiling.compile_report(kernel, args, cc)
+    except Exception as error:
+        # The engine names a mistake more plainly than NVIDIA's compiler does.
+        if traced and traced.problems and isinstance(traced.problems[0], DoesNotCompile):
+            error.args = (traced.problems[0].message,)
+        raise
+    if cc not in MULTIPROCESSORS:
+        return Inspection(
+            traced, compiled, Missing(f"Occupancy is known only for cc in {[*MULTIPROCESSORS]}.")
+        )
+    block_size, shared = math.prod(launch_shape(blocks, threads)[1]), compiled.shared_bytes + shared_bytes
+    return Inspection(traced, compiled, occupancy(cc, block_size, compiled.registers, shared))

@@ -1,14 +1,16 @@
-"""Finding faults in a recording. Races are found from who could run together, not from who ran first."""
+"""The faults in a recording, each told by its first case."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from labkit.inspecting.display import counted
-from labkit.inspecting.records import Access, BadIndex, Recording
+from labkit.inspecting.races import Pair, cells, common_unit, races
+from labkit.inspecting.records import Access, Moment, Recording
 
 MAX_LISTED = 100_000  # Unwritten elements that a problem lists; it counts them all.
 _VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates", "view": "takes"}
@@ -35,51 +37,32 @@ class Problem:
         return f"{self.kind}: {self.message}"
 
 
+class DoesNotCompile(Problem):
+    def __init__(self, message: str) -> None:
+        super().__init__("error", None, message)
+
+
 def index_problems(recording: Recording) -> Iterator[Problem]:
-    groups: dict[tuple, list[BadIndex]] = defaultdict(list)
+    groups: dict[tuple, list[Any]] = defaultdict(list)
     for bad in recording.bad_indices:
-        groups[bad.fault, bad.array, bad.site].append(bad)
+        groups[bad.fault, bad.memory, bad.site.number].append(bad)
     for cases in groups.values():
-        bad = cases[0]
-        view = bad.shape != recording.shapes.get(bad.array, bad.shape)
-        target = (
-            f"{list(bad.indices)} of a view of {bad.array}" if view else f"{bad.array}{list(bad.indices)}"
-        )
+        bad, array = cases[0], cases[0].memory.name
+        is_view = bad.shape != bad.memory.shape
+        target = f"{list(bad.indices)} of a view of {array}" if is_view else f"{array}{list(bad.indices)}"
         why = (
             f"but its shape is {bad.shape}"
             if bad.fault == "out of range"
             else "which wraps round to the far end"
         )
         message = f"{recording.name(bad.thread)} {_VERBS[bad.kind]} {target}, {why}{_others(cases, 'case')}."
-        yield Problem(
-            bad.fault, bad.array, f"{message}\n{bad.site}", sorted({case.element for case in cases})
-        )
+        yield Problem(bad.fault, array, f"{message}\n{bad.site}", sorted({case.element for case in cases}))
 
 
 def race_problems(recording: Recording) -> Iterator[Problem]:
-    unit = _common_unit(recording.accesses)
-    written = {
-        cell for access in recording.accesses if access.kind != "load" for cell in _cells(access, unit)
-    }
-    by_cell: dict[int, list[Access]] = defaultdict(list)
-    for access in recording.accesses:
-        for cell in _cells(access, unit):
-            if cell in written:
-                by_cell[cell].append(access)
-
-    groups: dict[tuple[str, str], list[tuple[Access, Access]]] = defaultdict(list)
-    for accesses in by_cell.values():
-        if len(accesses) == 1:
-            continue
-        loads = [access for access in accesses if access.kind == "load"]
-        stores = [access for access in accesses if access.kind == "store"]
-        writes = [access for access in accesses if access.kind != "load"]
-        # `out[k] += x` is both kinds of race, and one mistake: the first is enough.
-        if pair := _unordered_pair(stores, writes, recording.block_size):
-            groups["write-write race", pair[0].array].append(pair)
-        elif pair := _unordered_pair(writes, loads, recording.block_size):
-            groups["read-write race", pair[0].array].append(pair)
-
+    groups: dict[tuple[str, str], list[Pair]] = defaultdict(list)
+    for kind, pair in races(recording):
+        groups[kind, pair[0].array].append(pair)
     for (kind, array), pairs in groups.items():
         elements = sorted({first.element for first, _ in pairs})
         first, second = pairs[0]
@@ -92,90 +75,94 @@ def race_problems(recording: Recording) -> Iterator[Problem]:
         yield Problem(kind, array, "\n".join([message, *places]), elements)
 
 
-def _unordered_pair(
-    these: list[Access], those: list[Access], block_size: int
-) -> tuple[Access, Access] | None:
-    """One access from each list that nothing orders: from two blocks, or two threads between barriers."""
-    # Two candidates of each sort are enough, since an access can share its block or thread with only one.
-    blocks: dict[int, Access] = {}
-    phases: dict[tuple[int, int], dict[int, Access]] = defaultdict(dict)
-    for access in those:
-        if len(blocks) < 2:
-            blocks.setdefault(access.thread // block_size, access)
-        if len(threads := phases[access.thread // block_size, access.barriers]) < 2:
-            threads.setdefault(access.thread, access)
-    for access in these:
-        block = access.thread // block_size
-        rivals = [
-            other for thread, other in phases[block, access.barriers].items() if thread != access.thread
-        ]
-        rivals += [other for other_block, other in blocks.items() if other_block != block]
-        if rivals:
-            return access, rivals[0]
-    return None
-
-
 def uninitialised_problems(recording: Recording) -> Iterator[Problem]:
-    """Reads of shared memory that no thread has set. A write in the same phase is a race instead."""
-    accesses = [access for access in recording.accesses if access.array in recording.shared]
-    unit = _common_unit(accesses)
-    first_store: dict[int, tuple[int, Access]] = {}
-    for order, access in enumerate(accesses):
+    for array, reads in _unset_shared_reads(recording).items():
+        act = f"{_act(recording, reads[0])} before any thread has set it"
+        yield _uninitialised(array, act, "Shared", reads)
+    for memory, reads in _unset_local_reads(recording).items():
+        element = _element(memory.name, memory.shape, reads[0].element)
+        act = f"{recording.name(reads[0].thread)} reads {element} before it has set it"
+        yield _uninitialised(memory.name, act, "Local", reads)
+
+
+def _uninitialised(array: str, act: str, space: str, reads: list[Any]) -> Problem:
+    elements = sorted({read.element for read in reads})
+    message = f"{act}{_others(elements, 'element')}. {space} memory does not start at zero.\n{reads[0].site}"
+    return Problem("uninitialised", array, message, elements)
+
+
+def _unset_shared_reads(recording: Recording) -> dict[str, list[Access]]:
+    """Reads of shared memory that no thread has set. A write between the same barriers is a race instead."""
+    timed = zip(recording.accesses, recording.moments, strict=True)
+    history = [(access, moment) for access, moment in timed if access.array in recording.shared]
+    unit = common_unit([access for access, _ in history])
+    first_store: dict[int, tuple[int, Access, Moment]] = {}
+    for order, (access, moment) in enumerate(history):
         if access.kind == "store":
-            for cell in _cells(access, unit):
-                first_store.setdefault(cell, (order, access))
+            for cell in cells(access, unit):
+                first_store.setdefault(cell, (order, access, moment))
     groups: dict[str, list[Access]] = defaultdict(list)
-    for order, access in enumerate(accesses):
-        stored_at, store = first_store.get(access.address // unit, (math.inf, None))
-        racing = store and store.barriers == access.barriers and store.thread != access.thread
-        if stored_at > order and not racing:
+    for order, (access, moment) in enumerate(history):
+        stored_at, store, then = first_store.get(access.address // unit, (math.inf, access, moment))
+        lane = recording.lane(access.thread)
+        same_warp = recording.warp(store.thread) == recording.warp(access.thread)
+        in_order = store.thread == access.thread or store.barriers != access.barriers
+        if stored_at > order and (in_order or same_warp and then.syncwarps[lane] > moment.syncwarps[lane]):
             groups[access.array].append(access)
-    for array, reads in groups.items():
-        elements = sorted({read.element for read in reads})
-        message = (
-            f"{_act(recording, reads[0])} before any thread has set it{_others(elements, 'element')}. "
-            f"Shared memory does not start at zero.\n{reads[0].site}"
-        )
-        yield Problem("uninitialised", array, message, elements)
+    return groups
 
 
-def unwritten_problems(recording: Recording, outputs: Iterable[str] | None) -> Iterator[Problem]:
-    writes: dict[str, list[Access]] = defaultdict(list)
+def _unset_local_reads(recording: Recording) -> dict[Any, list[Any]]:
+    known = set()
+    groups = defaultdict(list)
+    for access in recording.local_accesses:
+        if access.kind == "store":
+            known.update((access.thread, access.memory, access.offset + i) for i in range(access.size))
+        elif (access.thread, access.memory, access.offset) not in known:
+            groups[access.memory].append(access)
+    return groups
+
+
+def default_outputs(recording: Recording) -> list[str]:
+    """The arguments that the kernel stores to, and that it does not expect the caller to have filled."""
+    stored: dict[str, set[int]] = defaultdict(set)
+    filled = set()
     for access in recording.accesses:
-        if access.kind != "load" and access.array not in recording.shared:
-            writes[access.array].append(access)
-    if outputs is None:  # An array that takes atomics is an accumulator, which the caller has filled.
-        outputs = [name for name, done in writes.items() if all(access.kind == "store" for access in done)]
+        if access.kind == "store":
+            stored[access.array].update(_elements(recording, access))
+        elif access.kind == "atomic" or access.element not in stored.get(access.array, ()):
+            filled.add(access.array)
+    return [name for name in stored if name not in filled and name not in recording.shared]
+
+
+def unwritten_problems(recording: Recording, outputs: Iterable[str]) -> Iterator[Problem]:
+    written: dict[str, list[int]] = defaultdict(list)
+    for access in recording.accesses:
+        if access.kind != "load":
+            written[access.array] += _elements(recording, access)
     for name in outputs:
         shape = recording.shapes[name]
         unwritten = np.ones(math.prod(shape), bool)
-        for access in writes[name]:
-            unwritten[
-                access.element : access.element + math.ceil(access.size / recording.itemsizes[name])
-            ] = False
+        unwritten[written[name]] = False
         if count := int(unwritten.sum()):
-            first = _element(recording, name, int(unwritten.argmax()))
+            first = _element(name, shape, int(unwritten.argmax()))
             message = (
                 f"no thread writes {first} ({count:,} of its {counted(unwritten.size, 'element')} missed)."
             )
             yield Problem("never written", name, message, np.flatnonzero(unwritten)[:MAX_LISTED].tolist())
 
 
-def _common_unit(accesses: list[Access]) -> int:
-    """The most bytes that no access splits, so that views of different widths can be compared."""
-    return math.gcd(16, *{access.size for access in accesses}, *{access.address % 16 for access in accesses})
+def _elements(recording: Recording, access: Access) -> range:
+    """More than one, if the access is through a view of a wider type."""
+    return range(access.element, access.element + math.ceil(access.size / recording.itemsizes[access.array]))
 
 
-def _cells(access: Access, unit: int) -> range:
-    return range(access.address // unit, (access.address + access.size) // unit)
-
-
-def _element(recording: Recording, array: str, element: int) -> str:
-    return f"{array}{[int(i) for i in np.unravel_index(element, recording.shapes[array])]}"
+def _element(array: str, shape: tuple[int, ...], element: int) -> str:
+    return f"{array}{[int(i) for i in np.unravel_index(element, shape)]}"
 
 
 def _act(recording: Recording, access: Access) -> str:
-    element = _element(recording, access.array, access.element)
+    element = _element(access.array, recording.shapes[access.array], access.element)
     return f"{recording.name(access.thread)} {_VERBS[access.kind]} {element}"
 
 

@@ -8,7 +8,6 @@ from numba import cuda, float32
 
 import labkit
 from labkit.inspecting import compiling, ptx
-from labkit.inspecting.arguments import HostArray
 from labkit.inspecting.compiling import compile_report, compiler_available
 
 
@@ -99,7 +98,7 @@ def test_a_kernel_that_does_not_compile_raises_numbas_error(compiler):
 def test_layouts_are_typed_as_a_launch_types_them():
     table = np.zeros((4, 6), np.float32)
     views = [table, table.T, table[:, ::2], np.broadcast_to(table[0], (4, 6))]
-    assert [compiling._numba_type(HostArray(view, 0)).layout for view in views] == ["C", "F", "A", "A"]
+    assert [compiling._numba_type(view).layout for view in views] == ["C", "F", "A", "A"]
 
 
 def test_ptx_widths_and_address_spaces():
@@ -121,6 +120,7 @@ def test_ptx_widths_and_address_spaces():
     assert [(i.file, i.line) for i in code if i.is_float64] == [("a.py", 7)]
 
 
+@pytest.mark.slow
 def test_inspection_has_both_halves(compiler):
     x, out = pair()
     report = labkit.inspect_kernel(scale, 1, 32, x, 2.0, out, cc=(9, 0))
@@ -128,6 +128,26 @@ def test_inspection_has_both_halves(compiler):
     assert "registers" in repr(report) and "not measured on a GPU" in report._repr_html_()
 
 
+@pytest.mark.slow
+def test_a_launch_too_large_to_trace_still_gives_the_compilers_facts(compiler):
+    x, out = pair()
+    report = labkit.inspect_kernel(scale, 10**6, 64, x, 2.0, out, shared_bytes=40_000)
+    assert not report.trace and not report.sectors and report.compiled.registers > 0
+    assert (report.occupancy.blocks, report.occupancy.limited_by) == (4, ("shared memory",))
+    assert repr(report).count("at most 65,536 threads") == 1 and "occupancy 12%" in repr(report)
+
+
+@pytest.mark.slow
+def test_a_misspelt_name_leads_the_error(compiler):
+    @cuda.jit
+    def broken(x, out):
+        out[0] = x.sise
+
+    with pytest.raises(Exception, match=r"(?s)^.{0,80}sise.*out\[0\] = x.sise"):
+        labkit.inspect_kernel(broken, 1, 1, *pair())
+
+
+@pytest.mark.slow
 def test_without_a_compiler_the_tracer_half_works_and_the_rest_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(compiling, "compiler_fault", lambda: "no libnvvm")
     x, out = pair()

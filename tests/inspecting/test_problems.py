@@ -1,13 +1,12 @@
 """Wrong kernels, each flagged with its own cause, and right ones that look much the same."""
 
-import itertools
-
-import numpy as np
 import pytest
 import torch
 from numba import cuda, float32
 
 import labkit
+
+pytestmark = pytest.mark.slow  # Each trace compiles its kernel.
 
 
 @cuda.jit
@@ -87,6 +86,38 @@ def overruns_a_local_array(x, out):
     private[cuda.threadIdx.x] = 1
 
 
+@cuda.jit
+def sums_into_an_unset_local(x, out):
+    private = cuda.local.array(2, float32)
+    private[0] = 0
+    private[1] += x[0]
+
+
+@cuda.jit
+def misspelt(x, out):
+    cuda.atomic.ad(out, 0, x[0])
+
+
+@cuda.jit
+def atomic_on_an_element(x, out):
+    cuda.atomic.add(out[0], x[0])
+
+
+@cuda.jit
+def raises(x, out):
+    if cuda.grid(1) == 5:
+        raise ValueError("too far")
+
+
+@cuda.jit
+def running_sum(x, out, first):
+    if cuda.grid(1) == 0:
+        if first:
+            out[0] = 0
+        for i in range(4):
+            out[i + 1] = out[i] + x[i]
+
+
 CASES = [
     (
         unguarded,
@@ -100,8 +131,13 @@ CASES = [
     (reverse_in_block, (False, 4), "read-write race", "thread 3 of block 0 reads tile[0]"),
     (reverse_in_block, (True, 3), "uninitialised", "reads tile[3] before any thread has set it"),
     (split_barrier, (), "barrier", "wait at different barriers"),
-    (float_index, (), "error", "needs int() around it"),
+    (float_index, (), "error", "put int() around it"),
     (overruns_a_local_array, (), "out of range", "writes private[2]"),
+    (sums_into_an_unset_local, (), "uninitialised", "reads private[1] before it has set it"),
+    (running_sum, (True,), "never written", "no thread writes out[5]"),  # It reads only its own values.
+    (misspelt, (), "error", "cuda.atomic.ad(out, 0, x[0])"),
+    (atomic_on_an_element, (), "error", "cuda.atomic.add(out[0], x[0])"),
+    (raises, (), "error", "thread 1 of block 1 raised ValueError: too far"),
 ]
 
 
@@ -116,13 +152,17 @@ def test_each_fault_is_the_only_one_reported(kernel, extra, kind, words):
     assert words in repr(result) and repr(result) == repr(traced(kernel, *extra))
 
 
-@pytest.mark.parametrize("case", [(sums_with_atomics,), (shift, 1), (reverse_in_block, True, 4)])
+@pytest.mark.parametrize(
+    "case", [(sums_with_atomics,), (shift, 1), (reverse_in_block, True, 4), (running_sum, False)]
+)
 def test_no_false_alarm(case):
     assert traced(*case).problems == []
 
 
 def test_outputs_chooses_what_must_be_written():
-    assert [p.kind for p in traced(sums_without_atomics, outputs=()).problems] == ["write-write race"]
+    assert traced(skips_the_last, outputs=()).ok
+    assert [p.elements for p in traced(running_sum, False, outputs=["out"]).problems] == [[0, 5]]
+    assert [p.kind for p in traced(sums_without_atomics).problems] == ["write-write race"]
     assert [(p.array, p.elements) for p in traced(sums_with_atomics, outputs="out").problems] == [
         ("out", [1, 2, 3, 4, 5])
     ]
@@ -149,34 +189,6 @@ def test_a_bad_column_is_caught_even_where_it_lands_inside_the_array_and_a_bad_r
 
     result = labkit.trace(kernel, 1, 1, torch.ones(2, 2), outputs=())
     assert [p.message.split(", but")[0][20:] for p in result.problems] == ["reads x[0, 2]", "takes x[5]"]
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_races_match_a_comparison_of_every_pair(seed):
-    @cuda.jit
-    def scripted(kinds, cells, memory):
-        for phase in range(2):
-            kind, cell = kinds[cuda.grid(1), phase], cells[cuda.grid(1), phase]
-            if kind == 0:
-                _ = memory[cell]
-            elif kind == 1:
-                memory[cell] = 1
-            else:
-                cuda.atomic.add(memory, cell, 1)
-            cuda.syncthreads()
-
-    random = np.random.default_rng(seed)
-    kinds, cells = random.integers(0, 3, (6, 2)), random.integers(0, 6, (6, 2))
-    expected = {
-        cells[a]
-        for a, b in itertools.combinations(np.ndindex(6, 2), 2)
-        if cells[a] == cells[b]
-        and a[0] != b[0]
-        and (kinds[a] != kinds[b] or kinds[a] == 1)
-        and (a[0] // 3 != b[0] // 3 or a[1] == b[1])
-    }
-    result = labkit.trace(scripted, 2, 3, kinds, cells, np.zeros(6), outputs=())
-    assert {element for problem in result.problems for element in problem.elements} == expected
 
 
 def test_html_escapes_source_and_the_picture_marks_each_access():

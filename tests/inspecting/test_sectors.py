@@ -5,6 +5,8 @@ from numba import cuda, float32
 
 import labkit
 
+pytestmark = pytest.mark.slow  # Each trace compiles its kernel.
+
 
 @cuda.jit
 def copy(x, out):
@@ -89,6 +91,16 @@ def test_requests_are_told_apart_by_call_chain_expression_and_turn_of_the_loop()
     assert counts.total("branches") == counts.total("line") == (2, 8, 128)
     assert counts.total("loop") == (3, 10, 320)
     assert counts.total(kind="atomic") == (1, 1, 4) and counts.total(kind="store").requests == 0
+
+
+def test_lanes_that_skip_a_turn_of_a_loop_do_not_join_another_turns_request():
+    @cuda.jit
+    def diagonal(x, out):
+        for k in range(4):
+            if cuda.laneid // 8 == k:
+                out[cuda.laneid] = x[0]
+
+    assert labkit.trace(diagonal, 1, 32, torch.zeros(1), torch.zeros(32)).sectors.total("x") == (4, 4, 16)
 
 
 def test_table_picture_and_bad_selections():

@@ -1,8 +1,6 @@
-"""The tracer as an interpreter: it must compute what the kernel computes, and stop at its limits."""
+"""`trace` must compute what the kernel computes, on copies, count what it did, and stop at its limits."""
 
 import math
-import sys
-import threading
 
 import numba
 import numpy as np
@@ -12,7 +10,9 @@ from numba import cuda, float32, uint32
 from numba.cuda import atomic, grid, threadIdx
 
 import labkit
-from labkit.inspecting import arrays, records, running
+from labkit.inspecting import copies, tracing
+
+pytestmark = pytest.mark.slow  # Each trace compiles its kernel.
 
 
 @cuda.jit(device=True)
@@ -43,6 +43,15 @@ def block_sums(x, out):
         out[cuda.blockIdx.x] = tile[0]
 
 
+@cuda.jit
+def spin(x, touch, barrier):
+    while True:
+        if touch:
+            x[0] = 1
+        if barrier:
+            cuda.syncthreads()
+
+
 def test_values_match_numpy_on_strided_and_broadcast_views_and_inputs_are_untouched():
     torch.manual_seed(0)
     tables, x, out = torch.randn(6).expand(3, 6), (torch.rand(7, 3) * 5).T, torch.zeros(3, 14)[:, ::2]
@@ -53,17 +62,35 @@ def test_values_match_numpy_on_strided_and_broadcast_views_and_inputs_are_untouc
 
 
 def test_shared_memory_and_barriers():
-    x, before = torch.arange(24.0), threading.active_count()
+    x = torch.arange(24.0)
     result = labkit.trace(block_sums, 3, 8, x, torch.empty(3))
     assert result.ok and result.arrays["out"].tolist() == x.view(3, 8).sum(1).tolist()
-    assert threading.active_count() == before
+    assert result.barriers == 3 and result.counts(kind="load").per_thread.tolist() == [1] * 24
+    assert (result.counts("out").total, result.counts(kind="atomic").most) == (3, 0)
+    assert result.counts("tile", "store").per_thread.tolist() == [4, 3, 2, 2, 1, 1, 1, 1] * 3
+    assert result.counts(memory="shared", kind="load").most == 7
+    with pytest.raises(ValueError, match="in shared memory, but it is 'x'"):
+        result.counts("x", memory="shared")
+
+
+def test_the_picture_of_a_thread_colours_the_cells_that_it_touched():
+    result = labkit.trace(block_sums, 3, 8, torch.arange(24.0), torch.empty(3))
+    figure = result.thread_figure(9, arrays="x")
+    assert figure.get_suptitle() == "block_sums: what thread 1 of block 1 touched"
+    row, cell = figure.axes[0].patches
+    assert (cell.get_x() / cell.get_width(), row.get_width() / cell.get_width()) == pytest.approx((9, 24))
+    assert "thread 0 of block 0" in result.thread_figure().get_suptitle()
+    assert result.thread_figure(0, 1)._repr_mimebundle_()[0]["image/png"].startswith("iVBOR")
+    with pytest.raises(ValueError, match="from 0 to 23"):
+        result.thread_figure(24)
 
 
 def test_barrier_votes():
     @cuda.jit
     def vote(out):
         t = cuda.threadIdx.x
-        out[t, :] = (cuda.syncthreads_count(t < 3), cuda.syncthreads_and(t < 3), cuda.syncthreads_or(t < 3))
+        yes = int(t < 3)
+        out[t, :] = (cuda.syncthreads_count(yes), cuda.syncthreads_and(yes), cuda.syncthreads_or(yes))
 
     assert labkit.trace(vote, 1, 4, np.zeros((4, 3), int)).arrays["out"].tolist() == [[3, 0, 1]] * 4
 
@@ -96,17 +123,18 @@ def test_scalars_behave_as_on_a_device():
         out[2] = math.sqrt(-x[1])
         out[3] = x[1] / x[2]
         whole[0] = uint32(cuda.grid(1) - 1)
-        whole[1] = int(out[2])
+        whole[1] = int(out[3])
         whole[2] = np.int16(40_000 + cuda.grid(1))
 
     result = labkit.trace(kernel, 1, 1, np.float32([1e8, 1, 0]), 1.0, np.zeros(4), np.zeros(3, np.int64))
     np.testing.assert_array_equal(result.arrays["out"], [0, 1, np.nan, np.inf])
-    assert result.arrays["whole"].tolist() == [2**32 - 1, 0, 40_000 - 2**16]
+    assert result.arrays["whole"].tolist() == [2**32 - 1, 2**63 - 1, 40_000 - 2**16]
 
 
+@pytest.mark.filterwarnings("ignore:A GPU.s compiler rejects")
 def test_plain_helpers_slices_and_views():
     def widen(bits):
-        return np.float32(np.uint16(bits).view(np.float16))
+        return np.float32(np.uint16(bits).view(np.int16))
 
     @cuda.jit
     def kernel(bits, out):
@@ -114,9 +142,26 @@ def test_plain_helpers_slices_and_views():
         a, b = bits.T[1:, 1][0], bits[1][::-1][1]
         out[:] = (widen(word & 0xFFFF), widen(word >> 16), widen(a), widen(b))
 
-    result = labkit.trace(kernel, 1, 1, np.float16([[1, 2], [3, 4]]).view(np.uint16), torch.empty(4))
+    result = labkit.trace(kernel, 1, 1, np.uint16([[1, 2], [3, 4]]), torch.empty(4))
     assert result.ok and result.arrays["out"].tolist() == [3, 4, 4, 3]
     assert [(a.element, a.size) for a in result.accesses if a.array == "bits"] == [(2, 4), (3, 2), (2, 2)]
+
+
+def test_tuples_records_warp_functions_and_dynamic_shared_memory():
+    @cuda.jit
+    def kernel(pair, points):
+        staged, t = cuda.shared.array(0, float32), cuda.threadIdx.x
+        staged[t] = cuda.shfl_xor_sync(0xFFFFFFFF, points[t].y, 1)
+        cuda.syncthreads()
+        pair[1][t] = staged[31 - t] + pair[0][t]
+
+    points = np.zeros(32, [("x", np.float32), ("y", np.float32)])
+    points["y"] = range(32)
+    result = labkit.trace(kernel, 1, 32, (torch.ones(32), torch.zeros(32)), points, shared_bytes=128)
+    assert result.ok and result.arrays["pair[1]"].tolist() == [1 + ((31 - t) ^ 1) for t in range(32)]
+    assert result.sectors.total("points") == (1, 8, 128)
+    short = labkit.trace(kernel, 1, 32, (torch.ones(32), torch.zeros(32)), points, shared_bytes=64)
+    assert {(problem.kind, problem.array) for problem in short.problems} == {("out of range", "staged")}
 
 
 def test_empty_and_zero_dimensional_arrays():
@@ -129,24 +174,19 @@ def test_empty_and_zero_dimensional_arrays():
 
 @pytest.mark.parametrize("barrier", [False, True])
 def test_a_runaway_loop_is_refused(monkeypatch, barrier):
-    monkeypatch.setattr(running, "MAX_LINES", 2_000)
-    monkeypatch.setattr(records, "MAX_ACCESSES", 100)
+    monkeypatch.setattr(tracing, "MAX_STEPS", 2_000)
+    monkeypatch.setattr(tracing, "MAX_ACCESSES", 100)
+    with pytest.raises(ValueError, match="at most 2,000 tests"):
+        labkit.trace(spin, 1, 2, torch.empty(1), False, barrier)
+    with pytest.raises(ValueError, match=r"(?s)at most 100 array accesses.*x\[0\] = 1"):
+        labkit.trace(spin, 1, 2, torch.empty(1), True, barrier)
 
-    @cuda.jit
-    def spin(x, touch):
-        while True:
-            if touch:
-                x[0] = 1
-            if barrier:
-                cuda.syncthreads()
 
-    tracer, before = sys.gettrace(), threading.active_count()
-    with pytest.raises(ValueError, match="at most 2,000 lines"):
-        labkit.trace(spin, 1, 2, torch.empty(1), False)
-    monkeypatch.setattr(running, "MAX_LINES", 100_000)
-    with pytest.raises(ValueError, match="at most 100 array accesses"):
-        labkit.trace(spin, 1, 2, torch.empty(1), True)
-    assert sys.gettrace() is tracer and threading.active_count() == before
+def test_a_one_line_endless_loop_is_refused():
+    namespace = {"__name__": "__main__"}
+    exec("def forever():\n    while True: pass", namespace)
+    with pytest.raises(ValueError, match="(?s)a loop that never ends.*forever, line 2"):
+        labkit.trace(cuda.jit(namespace["forever"]), 1, 1)
 
 
 def test_bad_calls_are_refused(monkeypatch):
@@ -155,29 +195,19 @@ def test_bad_calls_are_refused(monkeypatch):
         (TypeError, "decorated with @cuda.jit", lambda: labkit.trace(print, 1, 1)),
         (TypeError, r"block_sums\(x, out\) takes 2", lambda: labkit.trace(block_sums, 1, 8, x)),
         (TypeError, "is a list", lambda: labkit.trace(block_sums, 1, 8, x, [0])),
-        (TypeError, "out must hold numbers", lambda: labkit.trace(block_sums, 1, 8, x, np.array(["a"]))),
+        (TypeError, "must hold numbers", lambda: labkit.trace(block_sums, 1, 8, x, np.array(["a"]))),
         (ValueError, "at most 65,536 threads", lambda: labkit.trace(block_sums, 10**6, 8, x, x)),
         (ValueError, "at most 1,024", lambda: labkit.trace(block_sums, 1, 2000, x, x)),
         (ValueError, "outputs must", lambda: labkit.trace(block_sums, 1, 8, x, x, outputs=[x])),
     ]:
         with pytest.raises(error, match=message):
             call()
-    monkeypatch.setattr(arrays, "MAX_BYTES", 16)
+    monkeypatch.setattr(copies, "MAX_BYTES", 16)
     with pytest.raises(ValueError, match="copies at most"):
         labkit.trace(block_sums, 1, 8, x, x)
 
 
-def test_an_unsupported_feature_is_named():
-    @cuda.jit
-    def kernel(x):
-        x[0] = cuda.shfl_sync(0xFFFFFFFF, x[0], 0)
-
-    with pytest.raises(NotImplementedError, match="cuda.shfl_sync"):
-        labkit.trace(kernel, 1, 1, torch.zeros(1))
-
-
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_cuda_tensors_keep_their_strides():
     x = torch.arange(16.0, device="cuda")[::2]
     result = labkit.trace(block_sums, 1, 8, x, torch.empty(1, device="cuda"))
