@@ -7,6 +7,7 @@ import pytest
 import torch
 from numba import cuda
 
+from labkit.runtime.emulation import emulate_gpu
 from labkit.runtime.gpu import launch_on_gpu
 
 GPU = torch.device("cuda", 0)
@@ -67,3 +68,9 @@ def test_a_lazily_conjugated_tensor_is_refused(seen):
     with pytest.raises(RuntimeError, match="resolve_conj"):
         launch_on_gpu(touch, ONE, ONE, [torch.ones(2, dtype=torch.complex64).conj()], GPU)
     assert seen.launches == 0
+
+
+def test_emulate_gpu_changes_nothing(seen):
+    with emulate_gpu():
+        touch[1, 1](as_numba_sees(TABLE))
+    assert seen.launches == 1

@@ -1,0 +1,98 @@
+"""Device memory that lies on the host, and numba's device array over it."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numba import cuda
+from numba.cuda.cudadrv import devicearray, driver
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Stands for numba's `MemoryPointer`. `owner` keeps the bytes alive."""
+
+    address: int
+    size: int
+    owner: Any
+
+    __cuda_memory__ = True
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "Memory":
+        return cls(array.ctypes.data, array.nbytes, array)
+
+    @property
+    def device_ctypes_pointer(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.address)
+
+    @property
+    def _cuda_memsize_(self) -> int:
+        return self.size
+
+    def view(self, start: int, stop: int | None = None) -> "Memory":
+        return Memory(self.address + start, (self.size if stop is None else stop) - start, self.owner)
+
+    def free(self) -> None:
+        pass
+
+
+def copy_bytes(dst: Any, src: Any, size: int, stream: Any = 0) -> None:
+    """All three of the driver's copies: to the device, from it, and within it."""
+
+    def address(memory: Any, readonly: bool) -> int:
+        if driver.is_device_memory(memory):
+            return memory.device_ctypes_pointer.value
+        return driver.host_pointer(memory, readonly=readonly)
+
+    ctypes.memmove(address(dst, readonly=False), address(src, readonly=True), size)
+
+
+def host_view(array: Any) -> np.ndarray:
+    """A device array or record as a NumPy array on the same memory."""
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    interface = {
+        "version": 3,
+        "data": (array.device_ctypes_pointer.value, False),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"|V{array.dtype.itemsize}",  # A string cannot describe a record's fields.
+    }
+    # `base` keeps the allocation alive, and tells `trace` where it starts.
+    exposed = SimpleNamespace(__array_interface__=interface, base=array.gpu_data.owner)
+    return np.asarray(exposed).view(array.dtype)
+
+
+class DeviceNDArray(devicearray.DeviceNDArray):
+    """numba's array. `launch` and `trace` know it by its `labkit_array`."""
+
+    labkit_array = functools.cached_property(host_view)
+
+    def copy_to_host(self, ary: Any = None, stream: Any = 0) -> np.ndarray:
+        # With no need of a context, results can still be fetched after the emulation has ended.
+        return self.labkit_array.copy(order="K") if ary is None else super().copy_to_host(ary, stream)
+
+    def _do_setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
+        # numba would compile a kernel for this.
+        self.labkit_array[key] = getattr(value, "labkit_array", value)
+
+
+def as_cuda_array(obj: Any, sync: bool = True) -> DeviceNDArray:
+    """A view of `obj`, for which a CPU tensor counts as being on the device."""
+    if isinstance(obj, torch.Tensor):
+        view = obj.numpy()
+    elif isinstance(obj, DeviceNDArray):
+        view = obj.labkit_array
+    elif cuda.is_cuda_array(obj):
+        return cuda.from_cuda_array_interface(obj.__cuda_array_interface__, owner=obj)
+    else:
+        raise TypeError(
+            f"as_cuda_array takes a tensor or a device array, but got a {type(obj).__name__}, which doesn't "
+            "implement the cuda array interface. Use cuda.to_device."
+        )
+    return DeviceNDArray(view.shape, view.strides, view.dtype, gpu_data=Memory.of(view))
