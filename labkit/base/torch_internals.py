@@ -245,7 +245,8 @@ class CustomCodeDetector(TorchFunctionMode):
     found = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        custom_op = isinstance(func, _OP_TYPES)
+        module = getattr(func, "__module__", None) or "torch"  # A labkit.op has its kernel's module.
+        custom_op = isinstance(func, _OP_TYPES) or module.partition(".")[0] != "torch"
         self.found |= custom_op or not torch.is_grad_enabled()
         return func(*args, **(kwargs or {}))
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from labkit.runtime import python_function
+
 
 def _function_class(fn: Callable[..., Any]) -> type[torch.autograd.Function] | None:
     owner = getattr(fn, "__self__", None)
@@ -22,6 +24,7 @@ def function_name(fn: Callable[..., Any]) -> str:
 def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     owner = _function_class(fn)
     target = owner.forward if owner else fn.forward if isinstance(fn, torch.nn.Module) else fn
+    target = python_function(getattr(fn, "kernel", None)) or target  # An op takes its kernel's inputs.
     try:
         parameters = list(inspect.signature(target).parameters.values())
     except (TypeError, ValueError):  # Built-in functions have no signature.
