@@ -29,7 +29,10 @@ def progress_line(enabled: bool) -> Iterator[Callable[[str], None]]:
 
 def _writer() -> Callable[[str], object]:
     ipython = sys.modules.get("IPython")
-    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+    if ipython and hasattr(kernel := getattr(ipython.get_ipython(), "kernel", None), "get_parent"):
+        # nbconvert and its like allow no input. Nobody watches, and the saved outputs must not vary.
+        if not kernel.get_parent().get("content", {}).get("allow_stdin", True):
+            return lambda text: None
         handle = ipython.display.DisplayHandle()
         methods = iter([handle.display])
         return lambda text: next(methods, handle.update)({"text/plain": text}, raw=True)

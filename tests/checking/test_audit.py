@@ -5,8 +5,9 @@ import random
 import numpy as np
 import pytest
 import torch
+from numba import cuda
 
-from labkit import check
+from labkit import check, op
 from tests.checking.right_ops import Scale, scale, scale_arguments
 from tests.checking.wrong_ops import NoWeightGradient
 from tests.checking.wrong_rules import NoRule, RawKernelInBackward, UsesTheFirstWeight
@@ -191,3 +192,18 @@ def test_a_backward_that_frees_an_inner_graph_is_only_noted():
 
     report = check(Sine, torch.randn(3), only="gradients")
     assert report.ok and "cannot run for the second time" in str(report)
+
+
+def test_an_op_has_its_kernels_argument_names_and_answers_for_its_own_faults():
+    @op(outputs=lambda values, factor: torch.empty_like(values))
+    @cuda.jit
+    def scaled(values, factor, out):
+        pass
+
+    @scaled.register_cpu
+    def _(batch, values, factor, out):
+        out.copy_(values.flip(0))  # Right for one sample, but it turns a batch round.
+
+    report = check(scaled, torch.randn(3), 2.0, only="in_dims")
+    assert report.call == "scaled(values: float32[3], factor=2.0)"
+    assert [finding.cause for finding in report.failures] == ["wrong-vmap-rule"]

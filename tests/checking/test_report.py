@@ -77,7 +77,7 @@ def test_a_kernel_that_does_not_compile_says_why():
         out[0] = xx[0]  # noqa: F821
 
     report = check(lambda x: launch(misspelt, 1, 1, x, torch.empty(1)), torch.ones(2))
-    assert "'xx' is not defined" in report["call"].message
+    assert "'xx' is not defined" in report["call"].message and "out[0] = xx[0]" in str(report)
 
 
 def test_a_long_audit_shows_progress_and_a_short_one_none(monkeypatch, capsys):
@@ -90,18 +90,20 @@ def test_a_long_audit_shows_progress_and_a_short_one_none(monkeypatch, capsys):
     assert capsys.readouterr().err.splitlines()[1] == "Checking sin: repeatable (2 of 3)"
 
 
-def test_progress_in_a_notebook_is_one_line_that_goes(monkeypatch):
+@pytest.mark.parametrize("watched", [True, False])
+def test_progress_in_a_watched_notebook_is_one_line_that_goes(monkeypatch, watched):
     import IPython.display
 
     shown = []
     handle = Namespace(
         display=lambda data, raw: shown.append("new"), update=lambda data, raw: shown.append(data)
     )
-    monkeypatch.setattr(IPython, "get_ipython", lambda: Namespace(kernel=None))
+    kernel = Namespace(get_parent=lambda: {"content": {"allow_stdin": watched}})
+    monkeypatch.setattr(IPython, "get_ipython", lambda: Namespace(kernel=kernel))
     monkeypatch.setattr(IPython.display, "DisplayHandle", lambda: handle)
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     check(torch.sin, torch.ones(2), only="repeatable")
-    assert shown == ["new", {"text/plain": "Checking sin: repeatable (2 of 2)"}, {"text/plain": ""}]
+    assert shown == ["new", {"text/plain": "Checking sin: repeatable (2 of 2)"}, {"text/plain": ""}] * watched
 
 
 @pytest.mark.slow
