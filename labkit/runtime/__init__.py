@@ -8,7 +8,7 @@ from labkit.runtime.cpu.state import Site
 from labkit.runtime.cuda_names import cuda_path
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
-from labkit.runtime.jobs import launch_over, run_jobs, runs_tuned, use_huge_pages
+from labkit.runtime.jobs import run_jobs, runs_tuned, use_huge_pages
 from labkit.runtime.launching import launch, record
 from labkit.runtime.numba_internals import jit_option, python_function
 from labkit.runtime.rebinding import rebind
@@ -35,7 +35,6 @@ __all__ = [
     "host_arguments",
     "jit_option",
     "launch",
-    "launch_over",
     "launch_shape",
     "python_function",
     "rebind",

@@ -98,4 +98,13 @@ def convert_arguments(
 
 def host_arguments(kernel_name: str, args: Sequence[Any]) -> list[Any]:
     """CPU tensors as NumPy views of the same memory; arrays and numbers as they are."""
+    try:  # The usual case without a Python call for each argument, which would be a tenth of a small launch.
+        return [
+            arg.numpy()
+            if type(arg) is torch.Tensor and not arg.requires_grad
+            else _converted(kernel_name, position, arg, torch.Tensor.numpy)
+            for position, arg in enumerate(args)
+        ]
+    except (RuntimeError, TypeError):
+        pass  # Converting again says which argument it was.
     return convert_arguments(kernel_name, args, torch.Tensor.numpy)

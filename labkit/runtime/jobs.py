@@ -1,4 +1,4 @@
-"""Launch helpers for the ops: one thread per element, or a tuned CPU kernel over ranges of jobs."""
+"""Running the ops' tuned CPU kernels over ranges of jobs."""
 
 import ctypes
 import functools
@@ -10,18 +10,9 @@ from typing import Any
 import torch
 
 from labkit.runtime.backends import chosen_backend
-from labkit.runtime.launching import launch
 from labkit.runtime.workers import run_ranges
 
-THREADS = 256
 _HUGE_PAGE = 2 * 1024 * 1024
-
-
-def launch_over(kernel: Any, count: int, *args: Any, blocks_y: int = 1) -> None:
-    """Launch at least `count` threads along x, or nothing if there are none."""
-    if count and blocks_y:
-        threads = min(THREADS, (count + 31) // 32 * 32)
-        launch(kernel, ((count + threads - 1) // threads, blocks_y), threads, *args)
 
 
 def runs_tuned(tensor: torch.Tensor) -> bool:

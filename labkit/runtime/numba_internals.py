@@ -61,6 +61,9 @@ __all__ = [
     "populate_array",
 ]
 
+# numba-cuda 0.30 overloads this name when it first compiles for a GPU, and NumPy 2.5 removed it.
+vars(np).setdefault("row_stack", np.vstack)
+
 # Functions and their decorators.
 
 
@@ -131,7 +134,7 @@ def compiling() -> Any:
     return global_compiler_lock
 
 
-def _flags() -> Any:
+def kernel_flags() -> Any:
     flags = compiler.Flags()
     flags.nrt = False  # A kernel cannot allocate, and reference counting would cost an atomic per array.
     flags.error_model = "numpy"
@@ -142,7 +145,7 @@ def _flags() -> Any:
 def generating(context: Any, library: Any) -> Iterator[None]:
     cpu_typing_context().refresh()
     cpu_target_context().refresh()
-    with targetconfig.ConfigStack().enter(_flags()), context.push_code_library(library):
+    with targetconfig.ConfigStack().enter(kernel_flags()), context.push_code_library(library):
         yield
 
 
@@ -155,7 +158,7 @@ _UNTYPED_PASSES = """
 
 def untyped_form(context: Any, function: FunctionType, args: Sequence[Any]) -> Any:
     """numba's intermediate form of a function. It comes from bytecode, so no source file is needed."""
-    state = compiler.Compiler(context, cpu_target_context(), None, args, None, _flags(), {}).state
+    state = compiler.Compiler(context, cpu_target_context(), None, args, None, kernel_flags(), {}).state
     state.func_id = compiler.bytecode.FunctionIdentity.from_function(function)
     state.bc = compiler.bytecode.ByteCode(state.func_id)
     passes = PassManager("labkit")
@@ -215,6 +218,16 @@ def fold_argument_types(parameters: Any, args: Sequence[Any], kws: dict[str, Any
 def positional_arguments(call: Any, typemap: dict[str, Any]) -> list[Any]:
     starred = range(len(typemap[call.vararg.name])) if call.vararg else ()
     return [*call.args, *(_VarArgItem(call.vararg, position) for position in starred)]
+
+
+def live_variables(form: Any, label: int, position: int) -> set[str]:
+    """Those that are set before a block's statement, and may be read after it."""
+    lifetime, body = form.variable_lifetime, form.blocks[label].body
+    live = set().union(*(lifetime.livemap[following] for following, _ in lifetime.cfg.successors(label)))
+    for statement in reversed(body[position:]):
+        target = {statement.target.name} if isinstance(statement, ir.Assign) else set()
+        live = live - target | {variable.name for variable in statement.list_vars()} - target
+    return live
 
 
 def variable_name(variable: Any) -> str:

@@ -318,3 +318,20 @@ def test_memory_grows_with_the_block_and_not_with_the_grid():
 
     peak(1)
     assert peak(20_000) < 2 * torch.get_num_threads() * peak(1)
+
+
+def test_a_thread_may_spin_until_a_later_one_of_its_block_has_acted():
+    @cuda.jit
+    def relay(order):
+        turn, t = cuda.shared.array(1, int32), cuda.threadIdx.x
+        turn[0] = cuda.blockDim.x - 1
+        cuda.syncthreads()
+        while cuda.atomic.add(turn, 0, 0) != t:
+            cuda.nanosleep(10)
+        order[cuda.atomic.add(order, -1, 1)] = t
+        cuda.atomic.sub(turn, 0, 1)
+        cuda.atomic.add(order, -2, cuda.ballot_sync(FULL, True) == -1)
+        cuda.atomic.add(order, -2, cuda.syncthreads_count(1))
+
+    launch(relay, 1, 64, order := np.zeros(66, np.int64))
+    assert order.tolist() == [*range(63, -1, -1), 64 + 64 * 64, 64]

@@ -91,7 +91,7 @@ def checked(
             *(memory, builder.ptrtoint(array.data, I64), builder.zext(outside, I64)),
             *(*shape, *strides, *(axis.given for axis in axes)),
         )
-    element = I64(0)
+    element = builder.ptrtoint(array.meminfo, I64)
     for axis in axes:
         element = builder.add(builder.mul(element, axis.size), axis.wrapped)
     result = cgutils.alloca_once_value(builder, _nothing(code, result_type))
@@ -99,6 +99,10 @@ def checked(
         code.accessing = memory, element
         found = perform()
         code.accessing = None
+        if isinstance(result_type, types.Array):  # A row of a broadcast array must remember which it is.
+            view = context.make_array(result_type)(context, builder, found)
+            view.meminfo = builder.inttoptr(element, view.meminfo.type)
+            found = array_value(view)
         if result_type != types.none:
             builder.store(found, result)
     return builder.load(result)

@@ -17,7 +17,7 @@ from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES, Driver
 from labkit.runtime.cpu.inference import Typed, Typing
 from labkit.runtime.cpu.machine_code import Loaded, ObjectFile, compile_object
 from labkit.runtime.cpu.program import Facts, Program
-from labkit.runtime.cpu.state import SLOT_BYTES
+from labkit.runtime.cpu.state import SLOT_BYTES, Wait
 from labkit.runtime.errors import CompileError
 from labkit.runtime.rebinding import names_used
 from labkit_kernels.caching import shelf_for
@@ -44,7 +44,8 @@ class Build:
             size = SLOT_BYTES + self._loaded.function(FRAME_BYTES, ctypes.c_int64)()
             # An odd number of cache lines, so that the threads' frames do not all fall into a few cache sets.
             self.slot_bytes = size + -size % 64 | 64
-        self.seconds_per_thread = 0.0
+        self.syncs_grid = Wait.GRID in facts.waits
+        self.seconds_per_thread = 2e-8  # A first guess.
 
 
 _builds: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Build]] = weakref.WeakKeyDictionary()
@@ -103,7 +104,8 @@ def generate(kernel: Any, given: tuple[Any, ...], recording: bool) -> tuple[Prog
     given, taken = (tuple(internals.fold_argument_types(parameters, kinds, {})) for kinds in (given, taken))
     program = Program(recording)
     with internals.generating(program.context, program):
-        typed = Typing().typed(kernel, function, taken)
+        typed = (typing := Typing()).typed(kernel, function, taken)
+        program.may_suspend = typed.cooperates and not typing.met_recursion
         _check_returns_nothing(typed)
         support = Driver(program, typed, given).emit()
     return program, [str(program.module), support]

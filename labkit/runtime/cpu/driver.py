@@ -291,7 +291,7 @@ class Driver:
         builder, waits = thread.builder, self.program.facts.waits
         thread["slot_words"] = step = thread.setting(Launch.slot_words)
         fresh = cgutils.is_null(builder, thread.setting(Launch.resuming))
-        warps = types.boolean if waits - {Wait.BLOCK, Wait.GRID} else types.none
+        warps = types.boolean if max(waits) >= Wait.ACTIVE else types.none
         typed = engine_function(scheduler.run_block, (scheduler.SLOTS, types.int64, types.boolean, warps))
         values = [slots, step, fresh, self.context.get_constant_null(warps)]
         succeeded = call_lowered(self.context, thread, lower(self.program, typed), typed, values)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from labkit.runtime.geometry import Dim3
 from labkit.runtime.numba_internals import stored_exception
 
 _Words = ctypes.c_int64 * (Launch.values + MAX_VALUES)
+_write_settings = struct.Struct("8q").pack_into
 
 
 class Abandoned(Exception):
@@ -43,7 +45,8 @@ class Host:
         self, build: Build, grid: Dim3, block: Dim3, shared_bytes: int, failures: Mapping[int, BaseException]
     ) -> None:
         self.build, self.grid, self.block, self.failures = build, grid, block, failures
-        self.words = _Words(0, 0, *grid, *block, shared_bytes, self.fuel)
+        self.words = _Words()
+        _write_settings(self.words, 16, *grid, *block, shared_bytes, self.fuel)
 
     def run(
         self, first: int, last: int, args: tuple[Any, ...], workspace: Any = None, resuming: bool = False

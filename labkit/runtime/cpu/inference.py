@@ -10,7 +10,7 @@ import inspect
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from numba import cuda, types
@@ -20,6 +20,7 @@ from labkit.base.explaining import is_users_file
 from labkit.runtime import numba_internals as internals
 from labkit.runtime.cpu import complaints
 from labkit.runtime.cpu.builtins import BUILTINS, NAMESPACES, OPERATORS, REGISTERS, choose
+from labkit.runtime.cpu.builtins.methods import METHODS, own_method
 from labkit.runtime.cpu.complaints import Complaint, suggestion
 from labkit.runtime.cpu.kinds import Call, DeviceFunction, Named, Native
 from labkit.runtime.cpu.shapes import fold_array_shapes
@@ -91,6 +92,7 @@ class Typing:
 
     def __init__(self) -> None:
         self._numba = internals.cpu_typing_context()
+        self.met_recursion = False
         self._typed: dict[tuple[Any, ...], Typed | Complaint] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -122,7 +124,7 @@ class Typing:
         if isinstance(owner, Named | types.Module):
             value = attribute_of(owner, name)
             return self._constant_type(f"{complaints.described(owner)}.{name}", value)
-        if (kind := self._numba.resolve_getattr(owner, name)) is None:
+        if (kind := own_method(owner, name) or self._numba.resolve_getattr(owner, name)) is None:
             raise complaints.no_attribute(owner, name)
         return kind
 
@@ -132,7 +134,9 @@ class Typing:
         except Complaint:
             raise
         except (ValueError, NumbaError):
-            way_out = "" if callable(value) or isinstance(value, ModuleType) else " Pass numbers and arrays."
+            if callable(value) and not hasattr(value, "shape"):
+                raise Complaint(f"A kernel cannot call `{name}`. Write it as a device function.") from None
+            way_out = " Use numbers, tuples and NumPy arrays."
             way_out = " Pass it as an argument." if hasattr(value, "shape") else way_out
             raise Complaint(
                 f"A kernel cannot use `{name}`, which is a {type(value).__name__}.{way_out}"
@@ -154,6 +158,10 @@ class Typing:
             typer = BUILTINS[function.name]
             return typer(*_bound(function.name, typer, args, kws).args)
         key = getattr(function, "typing_key", None)
+        if key in METHODS:
+            return METHODS[key](
+                *_bound(key.removeprefix("own."), METHODS[key], [function.this, *args], {}).args
+            )
         if key in OPERATORS and not kws and (signature := OPERATORS[key](*map(types.unliteral, args))):
             return signature
         try:
@@ -173,6 +181,7 @@ class Typing:
             chosen = choose(function.__name__, declared, folded)
             folded, result = chosen.args, chosen.return_type
         callee = self.typed(source, function, tuple(folded), result)
+        self.met_recursion |= callee.inferer is not None
         if callee.inferer is None or callee.result is not None:
             return Call(callee.result, callee, parameters)
         if not (known := internals.known_return_types(callee.inferer)):
@@ -215,7 +224,7 @@ class Typing:
         typed.inferer = None
         internals.strip_phis(typed.form)
         typed.cooperates = any(
-            signature.callee.cooperates if isinstance(signature, Call) else signature.cooperates
+            signature.cooperates
             for signature in typed.calltypes.values()
             if isinstance(signature, Call | Native)
         )
@@ -229,6 +238,8 @@ class Typing:
                         hint = suggestion(node.name, [*known, *dir(builtins)])
                         raise Complaint(f"The name '{node.name}' is not defined.{hint}")
                     self._constant_type(node.name, node.value)
+                    if (path := cuda_path(node.value)) in REGISTERS:
+                        typed.rejections.append((f"On a GPU, `{node.name}` must be {path}.", node.loc.line))
                 except Complaint as complaint:
                     complaint.site = typed.site(node.loc.line)
                     raise

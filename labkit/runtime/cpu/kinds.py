@@ -63,3 +63,7 @@ class Call(Signature):
     def __init__(self, result: Any, callee: Any, parameters: Any) -> None:
         super().__init__(result, callee.args, None, parameters)
         self.callee = callee
+
+    @property
+    def cooperates(self) -> bool:
+        return self.callee.cooperates

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from llvmlite.ir import IntType
 from numba import types
 from numba.core.errors import NumbaError
 
@@ -186,6 +187,8 @@ class Code(internals.Lower):
 
     def lower_expr(self, kind: Any, expr: Any) -> Any:
         signature = self.typed.calltypes.get(expr)
+        if isinstance(signature, Native | Call) and signature.cooperates:
+            self._settle_totals()
         if isinstance(signature, Native):
             return self.cast(self._builtin(signature, expr), signature.return_type, kind)
         if isinstance(signature, Call):
@@ -196,6 +199,18 @@ class Code(internals.Lower):
         if expr.op == "getiter":
             self.loops.start_range(self.blocks[self.label], kind, value)
         return value
+
+    def _settle_totals(self) -> None:
+        """Hide where each running total came from. LLVM would keep its terms over a wait, and add again."""
+        builder, body, nothing = self.builder, self.blocks[self.label].body, BYTES(None)
+        position = next(number for number, statement in enumerate(body) if statement is self.statement)
+        for name in sorted(internals.live_variables(self.typed.form, self.label, position)):
+            is_reassigned = "." in name and not name.startswith("$")
+            if is_reassigned and isinstance(kind := self.typeof(name), types.Integer | types.Float):
+                value, bits = self.loadvar(name), IntType(kind.bitwidth)
+                hide = f"llvm.annotation.{bits}.p0"
+                hidden = call(builder, hide, bits, builder.bitcast(value, bits), nothing, nothing, I32(0))
+                self.storevar(builder.bitcast(hidden, value.type), name)
 
     def operands(self, expr: Any) -> list[Any]:
         if expr.op != "call":

@@ -34,6 +34,8 @@ class Program:
     def __init__(self, recording: bool) -> None:
         self.recording, self.context, self.facts = recording, target(), Facts()
         self.module = self.context.create_module("kernel")
+        # Only a kernel that cooperates anyway pays for letting its threads wait on each other's atomics.
+        self.may_suspend = False
         self.libraries: list[Any] = []
         self.constants: list[Any] = []
         self.functions: dict[Any, Any] = {}

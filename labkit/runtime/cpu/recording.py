@@ -153,7 +153,7 @@ class Recorder(Host):
         self._number_memories(inspect.signature(function).bind(*args).arguments)
         blocks = math.prod(self.grid)
         try:
-            if Wait.GRID in self.build.facts.waits:
+            if self.build.syncs_grid:
                 run_in_phases(self, lambda *phase: self.run(0, blocks, args, *phase))
             else:
                 self.run(0, blocks, args)

@@ -30,10 +30,17 @@ _INSTEAD = {
     "rint": "round",
     "cbrt": "cuda.cbrt",
     "sign": "(x > 0) - (x < 0)",
-    "dot": "a loop",
-    "vdot": "a loop",
-    "gcd": "a loop",
 }
+# Other functions and methods, with what to use in their place.
+_MISSING = {
+    **dict.fromkeys((np.dot, np.vdot, np.interp, np.max, np.min, np.amax, np.amin, any, all), "a loop"),
+    **dict.fromkeys((np.round, np.around), "round"),
+    np.clip: "min and max",
+    np.isclose: "abs(a - b) <= tolerance",
+    hash: "arithmetic on the bits",
+    math.gcd: "a loop",
+}
+_MISSING_METHODS = ("max", "min", "sort", "dot")
 _TAKE_KEYWORDS = (
     "cuda.shared.",
     "cuda.local.",
@@ -49,11 +56,12 @@ def _of_function(function: Any) -> str | None:
     owner = type(getattr(function, "__self__", None)).__module__
     if "random" in module or "random" in owner:
         return f"CUDA has no random.{name}. Use the xoroshiro128p functions of numba.cuda.random."
-    if isinstance(function, np.ufunc) and name not in _CUDA_UFUNCS.split() or function in (np.dot, np.vdot):
+    if isinstance(function, np.ufunc) and name not in _CUDA_UFUNCS.split():
         instead = _INSTEAD.get(name) or (f"math.{name}" if hasattr(math, name) else "the math module")
         return f"CUDA has no np.{name}. Use {instead}."
-    if module == "math" or module.startswith("numpy.linalg") or function is hash:
-        return f"CUDA has no {module}.{name}. Write it out as a device function."
+    if function in _MISSING or module.startswith("numpy.linalg"):
+        prefix = "" if module == "builtins" else module.replace("numpy", "np") + "."
+        return f"CUDA has no {prefix}{name}. Use {_MISSING.get(function, 'a loop')}."
     return None
 
 
@@ -68,7 +76,18 @@ def _of_call(typed: Typed, call: Any) -> str | None:
             return f"{name} is a plain Python function. Decorate it with @cuda.jit(device=True)."
         if isinstance(callee.result, types.Array) and not callee.inlined and _returns_new_array(callee):
             return f'{name} returns an array that is not one of its arguments. Give it inline="always".'
+    elif isinstance(function, types.BoundFunction):
+        method = str(
+            function.typing_key[1] if isinstance(function.typing_key, tuple) else function.typing_key
+        )
+        if (
+            isinstance(function.this, types.Array)
+            and (method := method.removeprefix("array.")) in _MISSING_METHODS
+        ):
+            return f"On a GPU, an array has no {method}(). Use a loop."
     elif isinstance(function, types.Function):
+        if function.typing_key is float and isinstance(signature.args[0], types.Boolean):
+            return "On a GPU, float() takes no bool. Use numba.float32() or numba.float64()."
         return _of_function(function.typing_key)
     return None
 

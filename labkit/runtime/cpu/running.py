@@ -1,5 +1,6 @@
 """Running a build: the threads of a block in turn, and blocks spread over cores."""
 
+import functools
 import math
 import time
 import warnings
@@ -11,12 +12,11 @@ import numpy as np
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.host import Abandoned, Host, workspace_for
-from labkit.runtime.cpu.state import Launch, Wait
+from labkit.runtime.cpu.state import Launch
 from labkit.runtime.errors import InvalidKernelWarning
 from labkit.runtime.geometry import MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, Dim3
 from labkit.runtime.workers import run_ranges
 
-_FIRST_GUESS_SECONDS = 2e-8
 _MAX_GRID_BYTES = 2**30
 
 
@@ -38,30 +38,32 @@ def warn_of_rejection(name: str, rejection: str, stacklevel: int) -> None:
 
 
 def run(build: Build, grid: Dim3, block: Dim3, shared_bytes: int, args: tuple[Any, ...]) -> None:
-    failures: dict[int, BaseException] = {}
-    blocks, block_size = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
-
-    def run_all(*phase: Any) -> None:
-        paces = []
-
-        def run_range(first: int, last: int) -> None:
-            start = time.perf_counter()
-            try:
-                Host(build, grid, block, shared_bytes, failures).run(first, last, args, *phase)
-            except Abandoned:
-                return
-            paces.append((time.perf_counter() - start) / (last - first))
-
-        expected = (build.seconds_per_thread or _FIRST_GUESS_SECONDS) * blocks * block_size
-        run_ranges(run_range, blocks, expected, failures)
-        # The quickest range, not the whole launch: on a busy machine, waiting for a core would pass for work,
-        # and even tiny launches would go on being shared.
-        build.seconds_per_thread = max(min(paces) / block_size, 1e-12)
-
-    if Wait.GRID in build.facts.waits:
-        run_in_phases(Host(build, grid, block, shared_bytes, failures), run_all)
+    if build.syncs_grid:
+        run_phase = functools.partial(_run_blocks, build, grid, block, shared_bytes, args)
+        run_in_phases(Host(build, grid, block, shared_bytes, {}), run_phase)
     else:
-        run_all()
+        _run_blocks(build, grid, block, shared_bytes, args)
+
+
+def _run_blocks(
+    build: Build, grid: Dim3, block: Dim3, shared_bytes: int, args: tuple[Any, ...], *phase: Any
+) -> None:
+    blocks, block_size = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
+    failures: dict[int, BaseException] = {}
+    paces = []
+
+    def run_range(first: int, last: int) -> None:
+        host, start = Host(build, grid, block, shared_bytes, failures), time.perf_counter()
+        try:
+            host.run(first, last, args, *phase)
+        except Abandoned:
+            return
+        paces.append((time.perf_counter() - start) / (last - first))
+
+    run_ranges(run_range, blocks, build.seconds_per_thread * blocks * block_size, failures)
+    # The quickest range, not the whole launch: on a busy machine, waiting for a core would pass for work,
+    # and even tiny launches would go on being shared.
+    build.seconds_per_thread = min(paces) / block_size
 
 
 def run_in_phases(host: Host, run_all: Callable[[np.ndarray, bool], None]) -> None:

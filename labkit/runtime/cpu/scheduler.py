@@ -20,6 +20,7 @@ from labkit.runtime.cpu.state import (
     MET,
     OFFERED,
     OFFERS,
+    SPINNING,
     VOTES,
     WAIT_BITS,
     WAITS_AT,
@@ -93,19 +94,20 @@ def _release(slots: Any, first: int, step: int, lanes: int) -> bool:
 
 
 def _settle_warp(slots: Any, step: int, rank: int, count: int) -> bool:
-    """Run a warp's operations until each lane has returned or is at a block's barrier. False on a failure."""
+    """Run a warp's operations until each lane has returned, spins or is at a barrier. False on a failure."""
     first = rank * step
     while True:
-        alive = waiting = asking = earliest = 0
+        alive = waiting = asking = earliest = spinning = 0
         for lane in range(count):
             place = slots[first + lane * step + WAITS_AT]
             alive |= (place != FINISHED) << lane
+            spinning |= place == SPINNING
             waiting |= (place & _KIND > _ACTIVE) << lane
             # `activemask` names no lanes, so it comes last, and its earliest use first. That is
             # how lanes that took different branches come together again.
             if place & _KIND == _ACTIVE and (not asking or place <= earliest):
                 asking, earliest = (asking if place == earliest else 0) | 1 << lane, place
-        ready, rest = asking, waiting
+        ready, rest = 0 if spinning else asking, waiting
         while rest:
             lane = cuda.ffs(rest) - 1
             rest &= rest - 1
@@ -115,7 +117,7 @@ def _settle_warp(slots: Any, step: int, rank: int, count: int) -> bool:
         if ready:
             if not _release(slots, first, step, ready):
                 return False
-        elif waiting:
+        elif waiting and not spinning:
             one = rank + cuda.ffs(waiting) - 1
             other = rank + cuda.ffs(_lanes_to_meet(slots, first, step, one - rank, alive)) - 1
             _deadlock(slots, one, slots[one * step + WAITS_AT], other, slots[other * step + WAITS_AT])
@@ -126,11 +128,14 @@ def _settle_warp(slots: Any, step: int, rank: int, count: int) -> bool:
 def run_block(slots: Any, step: int, fresh: bool, warps: Any) -> bool:
     """Run a block until it ends or reaches a grid-wide sync. `warps` is None if it has no warp operation."""
     count = cuda.blockDim.x * cuda.blockDim.y * cuda.blockDim.z
+    width = 1 if warps is None else 32
     x = y = z = votes = met = 0
+    passing = True  # False while the barrier stays shut, because some thread still spins.
     while True:
         barrier = leader = next_votes = next_met = 0
-        for warp in range(0, count, 32):
-            end = min(warp + 32, count)
+        all_wait = True
+        for warp in range(0, count, width):
+            end = warp + 1 if warps is None else min(warp + 32, count)
             for rank in range(warp, end):
                 at = rank * step
                 if fresh:
@@ -140,7 +145,7 @@ def run_block(slots: Any, step: int, fresh: bool, warps: Any) -> bool:
                         x, y = 0, y + 1
                         if y == cuda.blockDim.y:
                             y, z = 0, z + 1
-                elif slots[at + WAITS_AT] != FINISHED:
+                elif slots[at + WAITS_AT] != FINISHED and (passing or slots[at + WAITS_AT] == SPINNING):
                     slots[at + VOTES], slots[at + MET] = votes, met
                     _resume(slots, at)
                 if slots[at + WAITS_AT] == FAILED:
@@ -150,13 +155,15 @@ def run_block(slots: Any, step: int, fresh: bool, warps: Any) -> bool:
             # A thread that has returned no longer takes part, as on Volta and later GPUs.
             for rank in range(warp, end):
                 place = slots[rank * step + WAITS_AT]
-                if place != FINISHED:
+                if place == SPINNING or (warps is not None and place & _KIND >= _ACTIVE):
+                    all_wait = False
+                elif place != FINISHED:
                     if place != barrier:
                         if barrier:
                             _deadlock(slots, leader, barrier, rank, place)
                         barrier, leader = place, rank
                     next_votes += slots[rank * step + OFFERS]
                     next_met += 1
-        if barrier == FINISHED or barrier & _KIND == _GRID:
+        if all_wait and (barrier == FINISHED or barrier & _KIND == _GRID):
             return True
-        fresh, votes, met = False, next_votes, next_met
+        fresh, passing, votes, met = False, all_wait, next_votes, next_met

@@ -31,6 +31,7 @@ Launch = IntEnum(
 class Wait(IntEnum):
     """What a thread waits for. It reports `site << WAIT_BITS | kind`."""
 
+    OTHERS = 0  # It polls memory in a loop, and lets the other threads run before it looks again.
     BLOCK = 1
     GRID = 2
     ACTIVE = 3
@@ -41,6 +42,7 @@ class Wait(IntEnum):
 
 
 WAIT_BITS = 3
+SPINNING = 1 << WAIT_BITS | Wait.OTHERS
 
 # The words in front of each thread's coroutine frame. It sets the first four, and the scheduler the rest.
 WAITS_AT, OFFERS, MASK, HANDLE, OFFERED, MET, VOTES = range(7)
@@ -172,6 +174,11 @@ class Thread:
     def stop_if(self, failed: Any) -> None:
         with self.builder.if_then(failed, likely=False):
             self.builder.ret(I32(FAILED))
+
+    def suspend(self, place: int) -> None:
+        suspended = self.builder.icmp_signed("!=", call(self.builder, "labkit.suspend", I8), I8(0))
+        with self.builder.if_then(suspended):
+            self.builder.ret(I32(place))
 
     def burn(self, amount: Any, message: int, may_pause: Any = cgutils.true_bit) -> None:
         """Use up fuel, and visit Python for more when it runs out."""

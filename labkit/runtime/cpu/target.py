@@ -27,17 +27,23 @@ def _to_integer(builder: Any, value: Any, target: Any) -> Any:
     """PTX's `cvt.rzi`: it saturates, at 16 bits or more. NaN gives 0, or the top bit if either is 64-bit."""
     width = max(target.bitwidth, 16)
     integer, top_bit = ir.IntType(width), 1 << (width - 1)
-    wide = width == 64 or real_suffix(value) == "f64"
-    if target.signed and wide:  # The usual case, in fewer instructions than LLVM's own.
-        inside = builder.fcmp_ordered(">", value, value.type(-float(top_bit)))
-        result = builder.fptosi(builder.select(inside, value, value.type(-float(top_bit))), integer)
-        too_large = builder.fcmp_ordered(">=", value, value.type(float(top_bit)))
-        result = builder.select(too_large, integer(top_bit - 1), result)
+    real = real_suffix(value)
+
+    def saturated() -> Any:
+        result = call(
+            builder, f"llvm.fpto{'si' if target.signed else 'ui'}.sat.i{width}.{real}", integer, value
+        )
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.select(is_nan, integer(-top_bit), result) if width == 64 or real == "f64" else result
+
+    if target.signed:  # The plain instruction is several times as quick, and nearly every value fits.
+        size = call(builder, f"llvm.fabs.{real}", value.type, value)
+        place = internals.cgutils.alloca_once_value(builder, builder.fptosi(value, integer))
+        with builder.if_then(builder.fcmp_unordered(">=", size, value.type(float(top_bit))), likely=False):
+            builder.store(saturated(), place)
+        result = builder.load(place)
     else:
-        name = f"llvm.fpto{'si' if target.signed else 'ui'}.sat.i{width}.{real_suffix(value)}"
-        result = call(builder, name, integer, value)
-        if wide:
-            result = builder.select(builder.fcmp_unordered("uno", value, value), integer(-top_bit), result)
+        result = saturated()
     return builder.trunc(result, ir.IntType(target.bitwidth))
 
 
@@ -54,11 +60,13 @@ def _round_to_odd(builder: Any, value: Any) -> Any:
 class _Convention(internals.CPUCallConv):
     """Sends each exception to Python at once, where the thread and the line are still known."""
 
-    def return_user_exc(self, builder: Any, exc: Any, exc_args: Any = None, **where: Any) -> None:
+    def return_user_exc(
+        self, builder: Any, exc: Any, exc_args: Any = None, *place: Any, **where: Any
+    ) -> None:
         if hasattr(builder, "code"):
             builder.code.fail("raised", (exc or RuntimeError, exc_args or ()))
         else:
-            super().return_user_exc(builder, exc, exc_args, **where)
+            super().return_user_exc(builder, exc, exc_args, *place, **where)
 
     def return_dynamic_user_exc(self, builder: Any, exc: Any, exc_args: Any, *_: Any, **where: Any) -> None:
         self.return_user_exc(builder, exc, tuple(arg for arg in exc_args if not isinstance(arg, ir.Value)))
@@ -94,6 +102,10 @@ class _Target(internals.CPUContext):
         if isinstance(source, types.Float) and isinstance(target, types.Integer):
             return _to_integer(builder, value, target)
         return super().cast(builder, value, source, target)
+
+    def compile_subroutine(self, *args: Any, **options: Any) -> Any:
+        """So that numba's helpers, such as the one for `x ** -1`, divide by zero without a word too."""
+        return super().compile_subroutine(*args[:4], **{**options, "flags": internals.kernel_flags()})
 
     def get_constant_generic(self, builder: Any, kind: Any, value: Any) -> Any:
         if kind == types.float16:

@@ -2,11 +2,13 @@
 
 from labkit.runtime.cpu.builtins import (  # noqa: F401
     arithmetic,
+    atomics,
     cooperation,
     halves,
     libdevice,
     memory,
     printing,
+    vectors,
 )
 from labkit.runtime.cpu.builtins.registers import REGISTERS, read_register
 from labkit.runtime.cpu.builtins.table import BUILTINS, NAMESPACES, OPERATORS, choose

@@ -111,6 +111,8 @@ in_python("math.modf", [types.UniTuple(real, 2)(real) for real in REALS[::-1]], 
 
 def _first_set(code: Any, _: Any, x: Any) -> Any:
     builder = code.builder
+    if x.type.width < 32:
+        raise Complaint("cuda.ffs takes a 32-bit or 64-bit integer, here and on a GPU.")
     position = builder.add(builder.cttz(x, cgutils.false_bit), x.type(1))
     position = builder.select(cgutils.is_null(builder, x), x.type(0), position)
     return builder.trunc(position, I32) if x.type.width > 32 else builder.zext(position, I32)
@@ -120,7 +122,7 @@ _SAME_INTEGER = [kind(kind) for kind in _INTEGERS]
 concrete("cuda.popc", _SAME_INTEGER, lambda code, _, x: code.builder.ctpop(x))
 concrete("cuda.clz", _SAME_INTEGER, lambda code, _, x: code.builder.ctlz(x, cgutils.false_bit))
 concrete("cuda.brev", [uint32(uint32), uint64(uint64)], lambda code, _, x: code.builder.bitreverse(x))
-concrete("cuda.ffs", [uint32(kind) for kind in _INTEGERS if kind.bitwidth >= 32], _first_set)
+concrete("cuda.ffs", [uint32(kind) for kind in _INTEGERS], _first_set)
 
 
 @builtin("cuda.selp")

@@ -11,7 +11,6 @@ from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.kinds import Named, Native
 from labkit.runtime.cpu.state import (
-    I8,
     I32,
     I64,
     MASK,
@@ -22,7 +21,6 @@ from labkit.runtime.cpu.state import (
     WAIT_BITS,
     Row,
     Wait,
-    call,
     word,
 )
 from labkit.runtime.numba_internals import cgutils
@@ -38,9 +36,7 @@ def _wait(code: Any, kind: Wait, offer: Any = None, mask: Any = None) -> None:
         builder.store(offer, word(builder, slot, OFFERS))
     if mask is not None:
         builder.store(builder.zext(mask, I64), word(builder, slot, MASK))
-    suspended = builder.icmp_signed("!=", call(builder, "labkit.suspend", I8), I8(0))
-    with builder.if_then(suspended):
-        builder.ret(I32(site.number << WAIT_BITS | kind))
+    code.thread.suspend(site.number << WAIT_BITS | kind)
     code.log(Row.WAIT, _read(code, MET), size=kind.value)
 
 

@@ -1,20 +1,18 @@
-"""Shared, local and constant arrays, atomics and fences."""
+"""Shared, local and constant arrays."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from labkit.runtime.cpu.accesses import checked, with_memory_number
-from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
-from labkit.runtime.cpu.complaints import Complaint, described, listed
+from labkit.runtime.cpu.accesses import with_memory_number
+from labkit.runtime.cpu.builtins.table import builtin
+from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.kinds import Native
 from labkit.runtime.cpu.state import I8, I64, Allocation, Launch, Row
 from labkit.runtime.geometry import MAX_SHARED_BYTES
-from labkit.runtime.numba_internals import array_value, cgutils, parse_dtype, populate_array, variable_name
+from labkit.runtime.numba_internals import array_value, cgutils, parse_dtype, populate_array
 
 # Local arrays live on a worker's stack, which is as small as 1 MiB on Windows.
 MAX_LOCAL_BYTES = 128 * 1024
@@ -127,135 +125,3 @@ def _local_array(shape: Any, dtype: Any, alignment: Any = None) -> Native:
 @builtin("cuda.const.array_like")
 def _constant_array(ndarray: Any) -> Native:
     return Native(ndarray, [ndarray], lambda code, array: array)
-
-
-def _fence(code: Any, _: Any) -> None:
-    code.builder.fence("seq_cst")
-
-
-for _scope in ("", "_block", "_system"):
-    concrete(f"cuda.threadfence{_scope}", [types.none()], _fence)
-concrete("cuda.nanosleep", [types.none(types.uint32)], lambda code, _, nanoseconds: None)
-
-
-def _exchange_if(comparison: str) -> Callable[..., Any]:
-    """A float maximum or minimum that never replaces a NaN and never stores one, as numba-cuda's does."""
-
-    def update(builder: Any, pointer: Any, value: Any) -> Any:
-        bits = ir.IntType(32 if isinstance(value.type, ir.FloatType) else 64)
-        pointer = builder.bitcast(pointer, bits.as_pointer())
-        look, swap, done = (builder.append_basic_block(name) for name in ("look", "swap", "done"))
-        builder.branch(look)
-        builder.position_at_end(look)
-        old_bits = builder.load_atomic(pointer, "monotonic", bits.width // 8)
-        old = builder.bitcast(old_bits, value.type)
-        builder.cbranch(builder.fcmp_ordered(comparison, value, old), swap, done)
-        builder.position_at_end(swap)
-        outcome = builder.cmpxchg(pointer, old_bits, builder.bitcast(value, bits), "monotonic", "monotonic")
-        builder.cbranch(builder.extract_value(outcome, 1), done, look)
-        builder.position_at_end(done)
-        return old
-
-    return update
-
-
-def _compare_and_swap(builder: Any, pointer: Any, old: Any, value: Any) -> Any:
-    return builder.extract_value(builder.cmpxchg(pointer, old, value, "seq_cst", "seq_cst"), 0)
-
-
-# LLVM's operation for (signed, unsigned, floating) elements. None where CUDA has none.
-_ATOMICS: dict[str, tuple[Any, Any, Any]] = {
-    "add": ("add", "add", "fadd"),
-    "sub": ("sub", "sub", "fsub"),
-    "max": ("max", "umax", _exchange_if(">")),
-    "min": ("min", "umin", _exchange_if("<")),
-    "nanmax": ("max", "umax", "fmax"),
-    "nanmin": ("min", "umin", "fmin"),
-    "and_": ("and", "and", None),
-    "or_": ("or", "or", None),
-    "xor": ("xor", "xor", None),
-    "exch": ("xchg", "xchg", None),
-    "inc": (None, "uinc_wrap", None),
-    "dec": (None, "udec_wrap", None),
-    "cas": (_compare_and_swap, _compare_and_swap, None),
-}
-
-
-def _atomic(name: str, array: Any, index: Any, *operands: Any) -> Native:
-    path = f"cuda.atomic.{name}"
-    if not isinstance(array, types.Array) or operands[-1] is None:
-        shown = "old, value" if name == "cas" else "value"
-        raise Complaint(
-            f"{path} takes (array, index, {shown}), but got "
-            f"({listed(kind for kind in (array, index, *operands) if kind is not None)}). "
-            "Pass the array and the index apart: `table, i`, not `table[i]`."
-        )
-    element, rejected = array.dtype, ""
-    column = 2 if isinstance(element, types.Float) else 0 if getattr(element, "signed", False) else 1
-    operation = _ATOMICS[name][column]
-    if not (isinstance(element, types.Integer | types.Float) and element.bitwidth >= 32 and operation):
-        raise Complaint(f"{path} does not take {described(element)} arrays, here or on a GPU.")
-    if not array.mutable:
-        raise Complaint(f"{path} cannot change a read-only array.")
-    if isinstance(index, types.BaseTuple):
-        fits = len(index) == array.ndim and all(isinstance(part, types.Integer) for part in index)
-        if array.ndim < 2:
-            rejected = f"On a GPU, {path} takes a 1-D array and a plain integer, or more axes and a tuple."
-    else:
-        fits = array.ndim == 1 and isinstance(
-            getattr(index, "type", index), types.Integer | types.Float | types.Boolean
-        )
-    if not fits:
-        raise Complaint(f"{path} needs {array.ndim} integer indices, but got {listed([index])}.")
-    if unfit := [
-        kind
-        for kind in operands
-        if not isinstance(getattr(kind, "type", kind), types.Integer | types.Float | types.Boolean)
-    ]:
-        raise Complaint(f"{path} needs a single number as its value, but got {listed(unfit)}.")
-    index_type = (
-        types.UniTuple(types.int64, array.ndim) if isinstance(index, types.BaseTuple) else types.int64
-    )
-
-    def generate(code: Any, values: Any, position: Any, *numbers: Any) -> Any:
-        builder, context = code.builder, code.context
-
-        def update() -> Any:
-            indices = (
-                [position]
-                if index_type == types.int64
-                else cgutils.unpack_tuple(builder, position, array.ndim)
-            )
-            view = context.make_array(array)(context, builder, values)
-            pointer = cgutils.get_item_pointer(context, builder, array, view, indices, wraparound=True)
-            code.log_access(Row.ATOMIC, element, pointer)
-            if callable(operation):
-                return operation(builder, pointer, *numbers)
-            return builder.atomic_rmw(operation, pointer, *numbers, "monotonic")
-
-        name = variable_name(code.operands(code.statement.value)[0])
-        return checked(code, "atomic", name, (array, index_type), (values, position), element, update)
-
-    return Native(element, [array, index_type, *[element] * len(operands)], generate, rejected=rejected)
-
-
-def _with_one_value(name: str, ary: Any, idx: Any, val: Any = None) -> Native:
-    return _atomic(name, ary, idx, val)
-
-
-BUILTINS.update({f"cuda.atomic.{name}": functools.partial(_with_one_value, name) for name in _ATOMICS})
-
-
-@builtin("cuda.atomic.cas")
-def _cas(ary: Any, idx: Any, old: Any, val: Any = None) -> Native:
-    return _atomic("cas", ary, idx, old, val)
-
-
-@builtin("cuda.atomic.compare_and_swap")
-def _cas_first(ary: Any, old: Any, val: Any) -> Native:
-    cas = _atomic("cas", ary, types.int64, old, val)
-    return Native(
-        cas.return_type,
-        [ary, *cas.args[2:]],
-        lambda code, array, *numbers: cas.generate(code, array, I64(0), *numbers),
-    )

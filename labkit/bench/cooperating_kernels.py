@@ -1,0 +1,100 @@
+"""Kernels whose threads cooperate, each beside the loop that one would write by hand for a CPU."""
+
+import math
+from typing import Any
+
+import numba
+from numba import cuda, float32
+
+TILE, BLOCK = 16, 256
+ZERO, FAR = float32(0), float32(1e30)
+
+
+@cuda.jit
+def plain_matmul(a: Any, b: Any, out: Any) -> None:
+    x, y = cuda.grid(2)
+    total = ZERO
+    for k in range(a.shape[1]):
+        total += a[y, k] * b[k, x]
+    out[y, x] = total
+
+
+@cuda.jit
+def tiled_matmul(a: Any, b: Any, out: Any) -> None:
+    a_tile, b_tile = cuda.shared.array((TILE, TILE), float32), cuda.shared.array((TILE, TILE), float32)
+    x, y = cuda.grid(2)
+    tx, ty, total = cuda.threadIdx.x, cuda.threadIdx.y, ZERO
+    for start in range(0, a.shape[1], TILE):
+        a_tile[ty, tx], b_tile[ty, tx] = a[y, start + tx], b[start + ty, x]
+        cuda.syncthreads()
+        for k in range(TILE):
+            total += a_tile[ty, k] * b_tile[k, tx]
+        cuda.syncthreads()
+    out[y, x] = total
+
+
+@cuda.jit
+def block_sums(rows: Any, out: Any) -> None:
+    """A block for each row: a strided sum for each thread, then a tree in shared memory."""
+    partial, t, total = cuda.shared.array(BLOCK, float32), cuda.threadIdx.x, ZERO
+    for i in range(t, rows.shape[1], BLOCK):
+        total += rows[cuda.blockIdx.x, i]
+    partial[t] = total
+    distance = BLOCK // 2
+    while distance:
+        cuda.syncthreads()
+        if t < distance:
+            partial[t] += partial[t + distance]
+        distance //= 2
+    if t == 0:
+        out[cuda.blockIdx.x] = partial[0]
+
+
+@cuda.jit
+def warp_sums(rows: Any, out: Any) -> None:
+    """A warp for each row: a strided sum for each lane, then shuffles."""
+    row, total = cuda.grid(1) // 32, ZERO
+    for i in range(cuda.laneid, rows.shape[1], 32):
+        total += rows[row, i]
+    for distance in (16, 8, 4, 2, 1):
+        total += cuda.shfl_down_sync(0xFFFFFFFF, total, distance)
+    if cuda.laneid == 0:
+        out[row] = total
+
+
+@numba.njit(parallel=True)
+def sums_by_hand(rows: Any, out: Any) -> Any:
+    for row in numba.prange(rows.shape[0]):
+        total = ZERO
+        for i in range(rows.shape[1]):
+            total += rows[row, i]
+        out[row] = total
+    return out
+
+
+@numba.njit
+def _soft_minimum(a: Any, b: Any, c: Any) -> Any:
+    least = min(min(a, b), c)
+    return least - math.log(math.exp(least - a) + math.exp(least - b) + math.exp(least - c))
+
+
+@cuda.jit
+def soft_dtw(costs: Any, table: Any) -> None:
+    """A block for each pair of sequences and a thread for each row, moving along the anti-diagonals."""
+    pair, i, size = cuda.blockIdx.x, cuda.threadIdx.x, costs.shape[1]
+    for diagonal in range(2 * size - 1):
+        j = diagonal - i
+        if 0 <= j < size:
+            before = _soft_minimum(table[pair, i, j], table[pair, i, j + 1], table[pair, i + 1, j])
+            table[pair, i + 1, j + 1] = costs[pair, i, j] + before
+        cuda.syncthreads()
+
+
+@numba.njit(parallel=True)
+def soft_dtw_by_hand(costs: Any, table: Any) -> Any:
+    for pair in numba.prange(costs.shape[0]):
+        for i in range(costs.shape[1]):
+            for j in range(costs.shape[2]):
+                before = _soft_minimum(table[pair, i, j], table[pair, i, j + 1], table[pair, i + 1, j])
+                table[pair, i + 1, j + 1] = costs[pair, i, j] + before
+    return table

@@ -1,0 +1,53 @@
+"""The methods of numbers and arrays that numba's CPU target lacks, or has only with an allocator."""
+
+from typing import Any
+
+from numba import types
+
+from labkit.runtime.cpu.complaints import Complaint, described
+from labkit.runtime.cpu.kinds import Native
+from labkit.runtime.numba_internals import array_value, parse_dtype, populate_array
+
+
+def _receiver(code: Any) -> Any:
+    return code.loadvar(code.statement.value.func.name)
+
+
+def _bit_count(this: Any) -> Native:
+    return Native(this, [], lambda code: code.builder.ctpop(_receiver(code)))
+
+
+def _view(this: Any, dtype: Any) -> Native:
+    kind = parse_dtype(dtype)
+    if not isinstance(kind, types.Integer | types.Float) or kind.bitwidth != this.bitwidth:
+        raise Complaint(f"A {this} can be viewed only as a number of its own width, not {described(kind)}.")
+    return Native(
+        kind, [], lambda code: code.builder.bitcast(_receiver(code), code.context.get_value_type(kind))
+    )
+
+
+def _ravel(this: Any) -> Native:
+    if this.layout != "C":
+        raise Complaint("ravel() would have to copy this array, which is not contiguous. Use .flat.")
+    kind = this.copy(ndim=1)
+
+    def generate(code: Any) -> Any:
+        old = code.context.make_array(this)(code.context, code.builder, _receiver(code))
+        new = code.context.make_array(kind)(code.context, code.builder)
+        populate_array(new, old.data, [old.nitems], [old.itemsize], old.itemsize, old.meminfo, old.parent)
+        return array_value(new)
+
+    return Native(kind, [], generate, rejected="On a GPU, ravel() needs an allocator. Use reshape(-1).")
+
+
+_OWNERS = {"bit_count": types.Integer, "view": types.Integer | types.Float, "ravel": types.Array}
+# By the key that numba gives a bound method's type.
+METHODS = {"own.bit_count": _bit_count, "own.view": _view, "own.ravel": _ravel}
+_TEMPLATES = {key: type("Method", (), {"key": key}) for key in METHODS}
+
+
+def own_method(owner: Any, name: str) -> Any:
+    """The type of `owner.name`, if that is one of these."""
+    if isinstance(owner, _OWNERS.get(name, ())):
+        return types.BoundFunction(_TEMPLATES[f"own.{name}"], types.unliteral(owner))
+    return None
