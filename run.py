@@ -19,14 +19,17 @@ import sys
 from pathlib import Path
 
 # This file keeps to syntax that an old Python 3 can parse, so that the message below is reached.
-if sys.version_info < (3, 11):  # noqa: UP036
+if not (3, 11) <= sys.version_info < (3, 15):
     sys.exit(
-        f"labkit needs Python 3.11 or newer, but this is {sys.version.split()[0]}. "
-        "Install a newer one from python.org, and run this file with it."
+        f"labkit needs Python 3.11 to 3.14, but this is {sys.version.split()[0]}"
+        f"{', for which there is no numba-cuda' if sys.version_info >= (3, 15) else ''}. "
+        "Install one of those from python.org, and run this file with it."
     )
 
 ROOT = Path(__file__).resolve().parent
-CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+TORCH_INDEX = "https://download.pytorch.org/whl/"
+# torch's build for each major version of CUDA, where 0 is none.
+TORCH_BUILDS = {0: "cpu", 12: "cu126", 13: "cu130"}
 WINDOWS = sys.platform == "win32"
 COMMANDS = ("start", "test", "doctor", "export", "bench", "setup")
 
@@ -43,21 +46,72 @@ def succeeds(command: list[str], quiet: bool = False) -> bool:
         return False
 
 
-def has_nvidia_driver() -> bool:
+def driver_cuda() -> int:
+    """The major version of the newest CUDA that NVIDIA's driver runs, or 0 with no driver."""
+    version = ctypes.c_int()
     try:
-        ctypes.CDLL("nvcuda.dll" if WINDOWS else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
+        ctypes.CDLL("nvcuda.dll" if WINDOWS else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        return 0
+    return version.value // 1000
+
+
+def pip_says(*arguments: str) -> str:
+    result = subprocess.run([venv_python(), "-m", "pip", *arguments], capture_output=True)
+    return result.stdout.decode(errors="replace")
 
 
 def has_own_index() -> bool:
     """Whether pip's configuration files or environment variables say where packages come from."""
-    settings = subprocess.run([venv_python(), "-m", "pip", "config", "list"], capture_output=True).stdout
-    return re.search(rb"^[^=]*(index-url|find-links|no-index)=", settings, re.MULTILINE) is not None
+    return bool(
+        re.search(r"^[^=]*(index-url|find-links|no-index)=", pip_says("config", "list"), re.MULTILINE)
+    )
 
 
-def install(extras: set[str]) -> None:
+def installed_packages() -> dict[str, str]:
+    lines = pip_says("list", "--format=freeze").lower().replace("_", "-").split()
+    return dict(line.split("==", 1) for line in lines if "==" in line)
+
+
+def cuda_of_torch(version: str) -> int:
+    """A build from PyTorch's index is tagged, as in 2.13.0+cu126. PyPI's has CUDA 13, on Linux only."""
+    tag = version.partition("+")[2]
+    if tag:
+        return int(tag[2:4]) if re.match(r"cu\d\d", tag) else 0
+    return 13 if sys.platform == "linux" else 0
+
+
+def choose_torch(pip_install: list[str], driver: int) -> int:
+    """Install a torch that suits the driver, if pip would not. Returns the CUDA for the compiler."""
+    wanted = max(cuda for cuda in TORCH_BUILDS if cuda <= driver)
+    if driver and not wanted:
+        print(f"The NVIDIA driver stops at CUDA {driver}, so kernels run on the CPU until it is updated.")
+    present = installed_packages().get("torch")
+    suits = present and (not wanted or 0 < cuda_of_torch(present) <= wanted)
+    if not suits and (present or wanted != cuda_of_torch("")) and not has_own_index():
+        index = ["--no-deps", "--force-reinstall", "--retries", "1", "--index-url"]
+        if not succeeds([*pip_install, *index, TORCH_INDEX + TORCH_BUILDS[wanted], "torch"]):
+            print(
+                f"PyTorch's {TORCH_BUILDS[wanted]} build is out of reach; taking the default one.", flush=True
+            )
+    elif not present and wanted == 12:
+        # The user's own source decides, and only the torch that it gives can say what it is.
+        succeeds([*pip_install, "--no-deps", "torch"])
+    cuda = cuda_of_torch(installed_packages().get("torch", ""))
+    if wanted and not 0 < cuda <= wanted:
+        print("This torch cannot use your GPU. `python3 run.py doctor` says which one can.", flush=True)
+    return cuda or wanted or 13
+
+
+def remove_other_cuda(pip: list[str], cuda: int) -> None:
+    """CUDA 13's compiler is found before CUDA 12's, and a CUDA 12 driver cannot load what it makes."""
+    installed = installed_packages()  # Only CUDA 13's libraries have no "-cu12" in their names.
+    if cuda == 12 and "nvidia-nvjitlink" in installed:
+        # All of them, because the two versions share some folders. The next step brings back CUDA 12's.
+        succeeds([*pip, "uninstall", "--yes", *(name for name in installed if name.startswith("nvidia-"))])
+
+
+def install(extras: set[str], driver: int) -> None:
     pip = [venv_python(), "-m", "pip"]
     make_venv = [sys.executable, "-m", "venv", str(ROOT / ".venv")]
     if not (succeeds([*pip, "--version"], quiet=True) or succeeds(make_venv)):
@@ -66,20 +120,22 @@ def install(extras: set[str]) -> None:
             "On Debian and Ubuntu, first: sudo apt install python3-venv"
         )
     pip_install = [*pip, "install", "--constraint", "constraints.txt"]
-    # On Linux, PyPI's torch brings gigabytes of CUDA libraries. Elsewhere it is a CPU build already.
-    if sys.platform == "linux" and not has_nvidia_driver() and not has_own_index():
-        cpu_torch = ["--no-deps", "--retries", "1", "--index-url", CPU_INDEX, "torch"]
-        if not succeeds([*pip_install, *cpu_torch]):
-            print("PyTorch's CPU build is out of reach; taking the larger default build.", flush=True)
+    cuda = choose_torch(pip_install, driver)
+    remove_other_cuda(pip, cuda)
+    extras = {f"cu{cuda}" if extra == "compiler" else extra for extra in extras}
     # One command, so that pip picks a CUDA compiler that agrees with torch's CUDA libraries.
     if not succeeds([*pip_install, "--editable", f".[{','.join(sorted(extras))}]" if extras else "."]):
         sys.exit("The installation failed; pip's reason is above. Running this again resumes it.")
 
 
-def set_up(extras: set[str]) -> None:
-    """Install, unless a finished installation from the same files already has these extras."""
+def set_up(extras: set[str], driver: int) -> None:
+    """Install, unless a finished installation for the same files and driver already has these extras."""
     stamp = ROOT / ".venv" / "labkit-installed.json"
-    inputs = [bytes(ROOT), *((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))]
+    inputs = [
+        bytes(ROOT),
+        b"%d" % driver,
+        *((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")),
+    ]
     digest = hashlib.sha256(b"\0".join(inputs)).hexdigest()
     try:
         installed = set(json.loads(stamp.read_text())[digest])
@@ -90,14 +146,15 @@ def set_up(extras: set[str]) -> None:
     extras = extras | (installed or set())
     print(f"Installing into {stamp.parent}. This takes a few minutes, once.", flush=True)
     stamp.unlink(missing_ok=True)
-    install(extras)
+    install(extras, driver)
     stamp.write_text(json.dumps({digest: sorted(extras)}))
 
 
-def extras_for(command: str) -> set[str]:
+def extras_for(command: str, driver: int) -> set[str]:
+    """The extras that a command needs. "compiler" stands for cu12 or cu13."""
     if command in ("test", "setup"):
-        return {"cu13", "test", "dev"} if command == "setup" else {"cu13", "test"}
-    return {"cu13"} if has_nvidia_driver() else set()
+        return {"compiler", "test", "dev"} if command == "setup" else {"compiler", "test"}
+    return {"compiler"} if driver else set()
 
 
 def pytest_arguments(options: list[str]) -> list[str]:
@@ -128,7 +185,8 @@ def main(arguments: list[str]) -> int:
         print(__doc__ if asked else f"Unknown command {arguments[0]!r}.\n\n{__doc__}")
         return 0 if asked else 2
     command, *options = arguments
-    set_up(extras_for(command))
+    driver = driver_cuda()
+    set_up(extras_for(command, driver), driver)
     if command == "setup":
         return 0
     if command != "test":

@@ -5,11 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from labkit.cli.probing import Facts
+from labkit.cli.probing import CUDA_13_COMPILER, Facts
 
-_OLDEST_TORCH = (2, 11)
-_FIRST_NUMPY_TOO_NEW = (2, 5)
-_OLDER_NUMPY = 'pip install "numpy<2.5"'
+_OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 13)
+_NUMPY = "numpy>=2.0,<2.6"
 # PyTorch's wheel index for each major version of CUDA.
 _TORCH_BUILDS = {12: "cu126", 13: "cu130"}
 _USE_THE_CPU = "To work on the CPU meanwhile, set the environment variable CUDA_VISIBLE_DEVICES=-1."
@@ -40,14 +39,14 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _numpy_is_too_new(facts: Facts) -> bool:
-    return _release(facts.versions.get("numpy", "")) >= _FIRST_NUMPY_TOO_NEW
-
-
 def _packages(facts: Facts) -> Iterator[Finding]:
     for name, fault in facts.import_faults.items():
-        if name.startswith("numba") and _numpy_is_too_new(facts):
-            fix = f"NumPy {facts.versions['numpy']} is too new: {_OLDER_NUMPY}"
+        if name == "numba" and "NumPy" in fault:
+            fix = f'NumPy {facts.versions.get("numpy")} does not suit it: pip install numba "{_NUMPY}"'
+        elif name == "numba.cuda" and re.search("cuda.bindings", fault):
+            # cuda-core knows how new a cuda-bindings it needs. The major version must stay the one of torch.
+            cuda = 12 if facts.versions.get("cuda-bindings", "").startswith("12.") else 13
+            fix = f'pip install torch "cuda-core[minimal-sysctk{cuda}]"\nThen restart any running kernel.'
         elif name == "numba.cuda":
             fix = "pip install --upgrade numba numba-cuda"
         else:
@@ -57,19 +56,48 @@ def _packages(facts: Facts) -> Iterator[Finding]:
         names = [name for name in ("torch", "numba", "numba_cuda", "numpy") if name in facts.versions]
         listing = ", ".join(f"{name.replace('_', '-')} {facts.versions[name]}" for name in names)
         yield Finding(Level.OK, "packages", listing)
-    if () < _release(facts.versions.get("torch", "")) < _OLDEST_TORCH:
-        text = f"{facts.versions['torch']} is older than the kit supports."
-        yield Finding(Level.WARNING, "torch", text, 'pip install "torch>={}.{}"'.format(*_OLDEST_TORCH))
-    if _numpy_is_too_new(facts) and "numba_cuda" in facts.versions:
-        text = f"{facts.versions['numpy']} is too new: numba-cuda cannot compile for a GPU with it."
-        yield Finding(Level.WARNING, "numpy", text, _OLDER_NUMPY)
+    yield from _torch(facts)
+    if facts.torch_cuda and facts.torch_cuda[0] == 12 and (removal := _remove_cuda_13(facts)):
+        text = "torch has CUDA 12, but CUDA 13's compiler is installed, and is found first."
+        yield Finding(Level.WARNING, "CUDA versions", text, removal + _install_compiler(12))
+    if _release(facts.versions.get("numpy", "")) >= (2, 5) and "numba_cuda" in facts.versions:
+        text = (
+            "With 2.5 or newer, numba-cuda compiles for a GPU only once labkit's launch or ops are imported."
+        )
+        yield Finding(
+            Level.NOTE, "numpy", text, 'For programs that use numba.cuda alone: pip install "numpy<2.5"'
+        )
     if "ase" not in facts.versions:
         yield Finding(Level.WARNING, "ase", "It is missing, so there are no molecules.", "pip install ase")
 
 
+def _torch(facts: Facts) -> Iterator[Finding]:
+    version = facts.versions.get("torch", "")
+    fix = 'pip install "torch>={}.{},<{}.{}"'.format(*_OLDEST_TORCH, _NEWEST_TORCH[0], _NEWEST_TORCH[1] + 1)
+    if facts.missing_torch_names:
+        names = ", ".join(facts.missing_torch_names)
+        text = f"{version} lacks private names that the kit uses, so what needs them will fail: {names}"
+        yield Finding(Level.WARNING, "torch", text, fix)
+    elif () < _release(version) < _OLDEST_TORCH:
+        yield Finding(Level.WARNING, "torch", f"{version} is older than the kit supports.", fix)
+    elif _release(version) > _NEWEST_TORCH:
+        text = "{} is untested: the newest tested is {}.{}.".format(version, *_NEWEST_TORCH)
+        yield Finding(Level.NOTE, "torch", text, f"If something fails: {fix}")
+
+
+def _remove_cuda_13(facts: Facts) -> str:
+    names = [name for name in CUDA_13_COMPILER if name in facts.versions]
+    return f"pip uninstall {' '.join(names)}\n" if names else ""
+
+
+def _install_compiler(cuda: int) -> str:
+    # With torch in the same command, pip keeps the CUDA libraries that torch needs.
+    return f'pip install torch "numba-cuda[cu{cuda}]" "cuda-core[minimal-sysctk{cuda}]"'
+
+
 def _cpu(facts: Facts) -> Finding:
     if facts.cpu_fault:
-        fix = 'pip install --upgrade numba "numpy<2.5"'
+        fix = f'pip install --upgrade numba "{_NUMPY}"'
         return Finding(Level.FAILURE, "CPU kernel", f"The launch failed. {facts.cpu_fault}", fix)
     return Finding(
         Level.OK, "CPU kernel", "A @cuda.jit kernel compiled for the CPU and gave the right result."
@@ -91,9 +119,9 @@ def why_no_gpu(facts: Facts) -> Finding:
         return finding(Level.WARNING, f"The driver stops at {driver}.", "Update the NVIDIA driver.")
     version = facts.versions["torch"].partition("+")[0]
     reinstall = (
-        f"pip uninstall torch\n"
+        f"{_remove_cuda_13(facts) if major == 12 else ''}pip uninstall torch\n"
         f"pip install torch=={version} --index-url https://download.pytorch.org/whl/{_TORCH_BUILDS[major]}\n"
-        f'pip install torch "numba-cuda[cu{major}]"'
+        f"{_install_compiler(major)}"
     )
     if facts.torch_cuda is None:
         return finding(Level.WARNING, f"The driver has {driver}, but this torch has no CUDA.", reinstall)
@@ -108,10 +136,8 @@ def why_no_gpu(facts: Facts) -> Finding:
 
 
 def _compiler_fix(facts: Facts) -> str:
-    if _numpy_is_too_new(facts) and "numba_cuda" in facts.versions:
-        return _OLDER_NUMPY
-    # With torch in the same command, pip keeps the CUDA libraries that torch needs.
-    return f'pip install torch "numba-cuda[cu{facts.torch_cuda[0] if facts.torch_cuda else 13}]"'
+    cuda = facts.torch_cuda[0] if facts.torch_cuda else 13
+    return (_remove_cuda_13(facts) if cuda == 12 else "") + _install_compiler(cuda)
 
 
 def _gpu(facts: Facts) -> Finding:

@@ -50,7 +50,4 @@ def _format(finding: Finding) -> str:
 def _back_end(facts: Facts) -> str:
     if facts.gpu:
         return f"Back end: CUDA on {facts.gpu}, for CUDA tensors. CPU tensors use the compiled CPU back end."
-    return (
-        f"Back end: compiled CPU. {why_no_gpu(facts).text}\n"
-        "Kernels with barriers, shared memory or float16 arrays run in numba's simulator."
-    )
+    return f"Back end: compiled CPU. {why_no_gpu(facts).text}"

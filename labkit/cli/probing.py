@@ -16,15 +16,24 @@ from typing import Any
 
 _IMPORTED = ("numpy", "torch", "numba", "numba.cuda", "matplotlib")
 _LOOKED_FOR = ("numba_cuda", "ase", "jupyterlab", "ipykernel", "ipywidgets", "jupyterlab_widgets")
+# NVIDIA's packages, by the names that pip knows. Only CUDA 12's have a suffix.
+CUDA_13_COMPILER = (
+    "nvidia-nvvm",
+    "nvidia-cuda-nvrtc",
+    "nvidia-nvjitlink",
+    "nvidia-cuda-runtime",
+    "nvidia-cuda-cccl",
+)
 
 
 @dataclass
 class Facts:
-    """A fault is an error's first line, and None where nothing went wrong."""
+    """A fault is an error's type and message, and None where nothing went wrong."""
 
     platform: str
     versions: dict[str, str] = field(default_factory=dict)  # Of what is installed, by import name.
     import_faults: dict[str, str] = field(default_factory=dict)
+    missing_torch_names: list[str] = field(default_factory=list)
     driver_cuda: tuple[int, int] | None = None  # The newest CUDA that NVIDIA's driver supports.
     torch_cuda: tuple[int, int] | None = None  # The CUDA that torch was built for.
     gpu: str | None = None
@@ -47,7 +56,10 @@ def gather() -> Facts:
     facts.has_python_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
     for name in (*_IMPORTED, *_LOOKED_FOR):
         if "." not in name and importlib.util.find_spec(name):
-            facts.versions[name] = _version(name)
+            facts.versions[name] = _version(name) or "(unknown version)"
+    facts.versions |= {
+        name: found for name in ("cuda-bindings", *CUDA_13_COMPILER) if (found := _version(name))
+    }
     for name in _IMPORTED:
         if name.partition(".")[0] not in facts.import_faults and (
             fault := _fault(importlib.import_module, name)
@@ -61,6 +73,9 @@ def gather() -> Facts:
 def _try_kernels(facts: Facts) -> None:
     import torch
 
+    from labkit.base import torch_internals
+
+    facts.missing_torch_names = torch_internals.missing_names()
     if torch.version.cuda:
         major, minor = torch.version.cuda.split(".")[:2]
         facts.torch_cuda = int(major), int(minor)
@@ -78,7 +93,7 @@ def _fault(action: Callable[..., Any], *args: Any) -> str | None:
     try:
         action(*args)
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        return f"{type(error).__name__}: {str(error).strip()}"
     return None
 
 
@@ -86,7 +101,7 @@ def _version(name: str) -> str:
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
-        return "(unknown version)"
+        return ""
 
 
 def driver_cuda() -> tuple[int, int] | None:
@@ -119,5 +134,5 @@ def launch_a_kernel(device: str) -> None:
 
 
 def _nvidia_compiler_fault() -> str | None:
-    name = "labkit.inspecting.compiling"
+    name = "labkit.inspecting"
     return _fault(importlib.import_module, name) or sys.modules[name].compiler_fault()

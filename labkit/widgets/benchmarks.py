@@ -105,6 +105,15 @@ def plot_benchmarks(*paths: str | Path, contest: str = "") -> Viewer:
     Args:
         paths: One to eight files.
         contest: Words from the name of the contest to start at. By default it is the first.
+
+    >>> import json, pathlib, tempfile, labkit
+    >>> work = {"group": "mine", "name": "add", "items": 8, "unit": "rows"}
+    >>> work["variants"] = [{"name": "labkit", "seconds": 0.5}]
+    >>> run = {"format": "labkit-bench", "version": 1, "label": "made up", "contests": [work]}
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = (path := pathlib.Path(folder, "run.json")).write_text(json.dumps(run))
+    ...     labkit.plot_benchmarks(path, contest="add").figure().get_suptitle()
+    'add'
     """
     if not 1 <= len(paths) <= MAX_RUNS:
         raise ValueError(f"plot_benchmarks takes 1 to {MAX_RUNS} files, but got {len(paths)}.")

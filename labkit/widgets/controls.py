@@ -1,5 +1,6 @@
 """The widgets of a plot. Only this module imports ipywidgets."""
 
+import atexit
 import html
 import threading
 from collections.abc import Callable, Mapping
@@ -64,6 +65,7 @@ class Controls:
         lines = [widgets.HBox(each, layout={"flex_flow": "row wrap"}) for each in rows]
         style = widgets.HTML(f"<style>{LIVE_STYLE}</style>", layout={"display": "none"})
         self._box = widgets.VBox([style, *lines, self._notice, self._picture]).add_class("labkit-controls")
+        atexit.register(self._retire)
         display({**self._box._repr_mimebundle_(), "text/plain": RUN_AGAIN}, raw=True)
         display({"text/html": SAVED_STYLE, "text/plain": ""}, raw=True)
 
@@ -128,8 +130,13 @@ class Controls:
         self._bar.bar_style = "danger" if failed else "success" if fraction >= 1 and not busy else ""
         self._run.disabled, self._stop.disabled = busy, not busy
 
+    def _retire(self) -> None:
+        # JupyterLab marks widgets like this after a restart, but not after a shutdown.
+        self._box.add_class("jupyter-widgets-disconnected")
+
     def close(self) -> None:
         """Let go of the widgets; ipywidgets keeps each one, and all it refers to, until it is closed."""
+        atexit.unregister(self._retire)
         parts = [*self._sliders.values(), self._run, self._stop, self._bar, self._status]
         for widget in [*parts, *self._box.children, self._box]:
             widget.close()

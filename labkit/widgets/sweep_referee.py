@@ -42,8 +42,8 @@ class Referee:
 
     def __init__(self, plan: Plan, settings: dict[str, Any], inputs: tuple[Any, ...]) -> None:
         self._plan, self._settings, self.inputs = plan, settings, inputs
-        self.backup = Backup(inputs)
         self.device = device_of(inputs)
+        self.backup = Backup(inputs)
         self.baseline: Camp | None = None
         # A remark for each variant that writes to its inputs, but gives the same result when called again.
         self.remarks: dict[str, str] = {}

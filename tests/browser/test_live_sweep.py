@@ -129,6 +129,7 @@ def test_plot_grows_follows_a_slider_stops_and_survives_reopening(lab, folder):
         final.split(",")[1]
     ]
     lab.shut_down_kernels()
+    lab.cell(1).locator(".labkit-status").wait_for(state="hidden")
     lab.open("live.ipynb")
     assert lab.picture(1).get_attribute("src") == final
     dead_widget = lab.cell(1).get_by_text("model not found")

@@ -42,6 +42,7 @@ def broken(name, fault):
     return {"import_faults": {name: fault}, "launched": False}
 
 
+CUDA_13 = versions(**{"nvidia-nvvm": "13.5.79", "nvidia-nvjitlink": "13.5.79"})
 FAULTS = {
     "no driver": (NO_GPU, 0, ["Back end: compiled CPU. There is no NVIDIA driver.", "install its driver"]),
     "macOS": (
@@ -65,15 +66,42 @@ FAULTS = {
     ),
     "another maker's GPU": ({"torch_cuda": None, "gpu_fault": "x"}, 1, ["NVIDIA GPUs only"]),
     "no CUDA compiler": ({**NO_GPU, "nvidia_compiler_fault": "no NVVM"}, 0, ["no NVVM", "numba-cuda[cu13]"]),
-    "NumPy too new for numba-cuda": ({**NO_GPU, **versions(numpy="2.10.0")}, 0, ['install "numpy<2.5"']),
+    "NumPy too new for numba-cuda alone": (
+        {**NO_GPU, **versions(numpy="2.10.0")},
+        0,
+        ['install "numpy<2.5"'],
+    ),
     "NumPy too new for numba": (
         {**broken("numba", "ImportError: needs NumPy 2.5 or less"), **versions(numpy="2.6.0rc1")},
         1,
-        ["2.6.0rc1 is too new", 'install "numpy<2.5"'],
+        ["2.6.0rc1 does not suit it", '"numpy>=2.0,<2.6"'],
     ),
     "no torch": ({**broken("torch", "x"), **versions(torch=None)}, 1, ["pip install torch"]),
     "damaged torch": (broken("torch", "OSError: DLL"), 1, ["OSError: DLL", "--force-reinstall torch"]),
-    "old torch": (versions(torch="2.9.1"), 0, ['"torch>=2.11"']),
+    "old torch": (versions(torch="2.9.1"), 0, ['"torch>=2.11,<2.14"']),
+    "untested torch": (versions(torch="2.14.1"), 0, ["2.14.1 is untested", '"torch>=2.11,<2.14"']),
+    "a private name has gone": ({"missing_torch_names": ["torch._C._gone"]}, 0, ["fail: torch._C._gone"]),
+    **{
+        f"cuda-bindings {old}": (
+            {
+                **broken("numba.cuda", "ImportError: requires cuda-bindings >="),
+                **versions(numpy="2.5.5", **{"cuda-bindings": old}),
+            },
+            1,
+            [f'pip install torch "cuda-core[minimal-sysctk{old[:2]}]"'],
+        )
+        for old in ("12.9.7", "13.0.3")
+    },
+    "CUDA 13 on a CUDA 12 driver": (
+        {"gpu": None, "driver_cuda": (12, 4), **CUDA_13},
+        0,
+        ["pip uninstall nvidia-nvvm nvidia-nvjitlink", "cu126", "[cu12]"],
+    ),
+    "CUDA 13 left beside CUDA 12": (
+        {"torch_cuda": (12, 6), **CUDA_13},
+        0,
+        ["is found first", "pip uninstall nvidia-nvvm nvidia-nvjitlink", "[cu12]"],
+    ),
     "CPU launch fails": ({"cpu_fault": "TypingError: x"}, 1, ["TypingError: x", "--upgrade numba"]),
     "no C++ on Linux": ({"has_cxx": False}, 0, ["torch.compile cannot", "apt install g++"]),
     "no C++ on macOS": ({"has_cxx": False, "platform": "darwin"}, 0, ["xcode-select --install"]),

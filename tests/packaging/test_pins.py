@@ -11,6 +11,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 import labkit
+from labkit.cli import diagnosing
+from labkit.inspecting import compiler_fault
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -25,7 +27,44 @@ def test_every_dependency_is_pinned_within_its_range():
     pinned = pins("constraints.txt")
     for group in (PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()):
         for requirement in map(Requirement, group):
-            assert pinned[requirement.name] in requirement.specifier
+            # Each CUDA build of torch chooses its own.
+            if requirement.name != "cuda-bindings":
+                assert pinned[requirement.name] in requirement.specifier
+
+
+@pytest.mark.parametrize(
+    ("name", "refused", "accepted"),
+    [
+        ("cuda-bindings", ["12.9.7", "13.0.3", "13.4.1"], ["12.9.8", "13.5.0"]),
+        ("numba", ["1.0"], []),
+        ("numba-cuda", ["1.0"], []),
+    ],
+)
+def test_versions_known_to_break_are_refused(name, refused, accepted):
+    [needed] = [each for each in map(Requirement, PROJECT["dependencies"]) if each.name == name]
+    assert list(needed.specifier.filter(refused + accepted)) == accepted
+
+
+def test_python_3_15_is_refused_at_once():
+    assert list(SpecifierSet(PROJECT["requires-python"]).filter(["3.10", "3.11", "3.14", "3.15"])) == [
+        "3.11",
+        "3.14",
+    ]
+
+
+def test_doctor_knows_the_newest_tested_torch():
+    assert pins("constraints.txt")["torch"].release[:2] == diagnosing._NEWEST_TORCH
+
+
+@pytest.mark.slow
+def test_cuda_compiles_without_the_name_that_numpy_2_5_removed():
+    script = """
+import numpy, numba.np.arrayobj  # numba itself goes by the version number.
+vars(numpy).pop("row_stack", None)
+from labkit import inspecting
+print(inspecting.compiler_fault())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(compiler_fault())
 
 
 def test_the_version_is_the_same_in_both_places():

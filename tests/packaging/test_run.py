@@ -21,6 +21,7 @@ def run(tmp_path, monkeypatch):
     for name in ("pyproject.toml", "constraints.txt"):
         (tmp_path / name).write_text(name)
     module.ROOT, module.installs, module.failing, module.pip_settings = tmp_path, [], [], b""
+    module.installed, module.removed, module.own_torch = {}, [], "2.13.0"
     python = Path(module.venv_python())
 
     def fake_run(command, **_):
@@ -30,7 +31,14 @@ def run(tmp_path, monkeypatch):
             python.touch()
         elif "install" in command:
             module.installs.append(command)
-        return SimpleNamespace(returncode=int(failed or not python.exists()), stdout=module.pip_settings)
+            if command[-1] == "torch" and not failed:
+                build = command[-2].removeprefix(module.TORCH_INDEX)
+                module.installed["torch"] = module.own_torch if build == command[-2] else f"2.13.0+{build}"
+        elif "uninstall" in command:
+            module.removed += command[5:]
+        frozen = "\n".join(f"{name}=={version}" for name, version in module.installed.items()).encode()
+        stdout = module.pip_settings if "config" in command else frozen
+        return SimpleNamespace(returncode=int(failed or not python.exists()), stdout=stdout)
 
     def hand_over(arguments, environment):
         module.handed = arguments
@@ -38,7 +46,7 @@ def run(tmp_path, monkeypatch):
 
     module.subprocess = SimpleNamespace(run=fake_run, DEVNULL=None)
     module.sys = SimpleNamespace(platform="linux", executable=sys.executable, exit=sys.exit)
-    module.has_nvidia_driver, module.hand_over = lambda: False, hand_over
+    module.driver_cuda, module.hand_over = lambda: 0, hand_over
     monkeypatch.chdir(tmp_path)
     return module
 
@@ -51,12 +59,12 @@ def targets(run):
 def test_a_linux_laptop_gets_the_cpu_build_of_torch_first(run):
     run.main(["start", "my lessons", "--no-browser"])
     assert targets(run) == ["torch", "."]
-    assert [run.CPU_INDEX in command for command in run.installs] == [True, False]
+    assert [run.TORCH_INDEX + "cpu" in command for command in run.installs] == [True, False]
     assert run.handed == ["labkit", "start", "my lessons", "--no-browser"]
 
 
 def test_the_default_index_is_the_fallback(run):
-    run.failing = [run.CPU_INDEX]
+    run.failing = [run.TORCH_INDEX + "cpu"]
     assert run.main(["start"]) == 0 and targets(run) == ["torch", "."]
 
 
@@ -75,10 +83,43 @@ def test_a_users_own_index_is_respected(run, setting, expected):
     assert targets(run) == expected
 
 
-def test_a_gpu_machine_gets_the_default_torch_and_nvidias_compiler(run):
-    run.has_nvidia_driver = lambda: True
+@pytest.mark.parametrize(
+    ("platform", "driver", "present", "torch", "target"),
+    [
+        ("linux", 13, None, None, ".[cu13]"),
+        ("linux", 14, None, None, ".[cu13]"),
+        ("linux", 12, None, "2.13.0+cu126", ".[cu12]"),
+        ("linux", 12, "2.13.0", "2.13.0+cu126", ".[cu12]"),
+        ("linux", 12, "2.13.0+cu129", "2.13.0+cu129", ".[cu12]"),
+        ("linux", 13, "2.13.0+cu126", "2.13.0+cu126", ".[cu12]"),
+        ("linux", 13, "2.13.0+cpu", "2.13.0+cu130", ".[cu13]"),
+        ("linux", 11, None, "2.13.0+cpu", ".[cu13]"),
+        ("win32", 13, None, "2.13.0+cu130", ".[cu13]"),
+        ("win32", 12, "2.13.0", "2.13.0+cu126", ".[cu12]"),
+    ],
+)
+def test_torch_and_nvidias_compiler_follow_the_driver(run, platform, driver, present, torch, target):
+    run.sys.platform, run.driver_cuda = platform, lambda: driver
+    run.installed = {"torch": present} if present else {}
     run.main(["start"])
-    assert targets(run) == [".[cu13]"]
+    assert (run.installed.get("torch"), targets(run)[-1]) == (torch, target)
+
+
+@pytest.mark.parametrize(("given", "target"), [("2.13.0", ".[cu13]"), ("2.13.0+cu126", ".[cu12]")])
+def test_the_compiler_follows_the_torch_of_a_users_own_index(run, capsys, given, target):
+    run.driver_cuda, run.pip_settings, run.own_torch = lambda: 12, b"global.index-url='mirror'", given
+    run.main(["start"])
+    assert targets(run) == ["torch", target]
+    assert ("cannot use your GPU" in capsys.readouterr().out) == (target == ".[cu13]")
+
+
+def test_a_cuda_12_driver_is_noticed_and_cuda_13_is_cleared_away(run):
+    run.main(["test"])
+    run.installed |= {"nvidia-nvjitlink": "13.5.79", "nvidia_nvvm": "13.5.79", "numba-cuda": "0.30.4"}
+    run.driver_cuda = lambda: 12
+    run.main(["test"])
+    assert targets(run) == ["torch", ".[cu13,test]", "torch", ".[cu12,test]"]
+    assert run.removed == ["nvidia-nvjitlink", "nvidia-nvvm"]
 
 
 def test_it_installs_again_only_for_a_reason(run):
@@ -123,8 +164,9 @@ def test_help_installs_nothing(run, capsys, arguments, status):
     assert "run.py start" in capsys.readouterr().out and run.installs == []
 
 
-def test_an_old_python_gets_a_message():
+@pytest.mark.parametrize("version", [(3, 10, 0), (3, 15, 0)])
+def test_another_python_gets_a_message_at_once(version):
     ast.parse(RUN.read_text(), feature_version=(3, 7))
-    script = f"import runpy, sys; sys.version_info = (3, 10, 0); runpy.run_path({str(RUN)!r})"
+    script = f"import runpy, sys; sys.version_info = {version}; runpy.run_path({str(RUN)!r})"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 1 and result.stderr.startswith("labkit needs Python 3.11 or newer")
+    assert result.returncode == 1 and result.stderr.startswith("labkit needs Python 3.11 to 3.14")

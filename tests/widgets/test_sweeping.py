@@ -143,7 +143,7 @@ def total(tensor, array, items, module):
 )
 @pytest.mark.parametrize("options", [{}, {"reference": total}], ids=["voting", "reference"])
 def test_a_variant_that_changes_its_input_takes_the_blame_itself(argument, spoil, options):
-    inputs = torch.arange(6.0).square().view(2, 3), np.ones(2), [0], torch.nn.Linear(2, 2)
+    inputs = torch.from_numpy(np.arange(6.0).reshape(2, 3) ** 2), np.ones(2), [0], torch.nn.Linear(2, 2)
     before = total(*inputs)
 
     def spoiler(*inputs):
@@ -178,7 +178,7 @@ def test_a_kernels_mistake_reaches_the_note_and_the_picture_with_its_line():
     result = sweep({"mine": lambda x: labkit.launch(doubled, 1, 1, x, x)}, lambda: ones(1), may_fail="mine")
     drawn = " ".join(" ".join(text.get_text() for text in result.figure().texts).split())
     for text in (result.results[0]["note"], drawn):
-        assert "'misspelt' is not defined" in text and "of test_sweeping.py:" in text
+        assert "'misspelt' is not defined" in text and "out[0] = 2 * misspelt[0]" in text
 
 
 def test_a_variant_that_fails_at_one_chunk_size_is_tried_at_the_next():
