@@ -87,13 +87,16 @@ def choose_torch(pip_install: list[str], driver: int) -> int:
     if driver and not wanted:
         print(f"The NVIDIA driver stops at CUDA {driver}, so kernels run on the CPU until it is updated.")
     present = installed_packages().get("torch")
-    suits = present and (not wanted or 0 < cuda_of_torch(present) <= wanted)
-    if not suits and (present or wanted != cuda_of_torch("")) and not has_own_index():
-        index = ["--no-deps", "--force-reinstall", "--retries", "1", "--index-url"]
-        if not succeeds([*pip_install, *index, TORCH_INDEX + TORCH_BUILDS[wanted], "torch"]):
-            print(
-                f"PyTorch's {TORCH_BUILDS[wanted]} build is out of reach; taking the default one.", flush=True
-            )
+    options = ["--no-deps", "--retries", "1"]
+    if present and (not wanted or 0 < cuda_of_torch(present) <= wanted):
+        build = present.partition("+")[2]  # The same build, should constraints.txt name a newer version.
+    elif present or wanted != cuda_of_torch(""):
+        build, options = TORCH_BUILDS[wanted], [*options, "--force-reinstall"]
+    else:
+        build = ""
+    if build and not has_own_index():
+        if not succeeds([*pip_install, *options, "--index-url", TORCH_INDEX + build, "torch"]):
+            print(f"PyTorch's {build} build is out of reach; taking the default one.", flush=True)
     elif not present and wanted == 12:
         # The user's own source decides, and only the torch that it gives can say what it is.
         succeeds([*pip_install, "--no-deps", "torch"])

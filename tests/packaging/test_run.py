@@ -63,6 +63,12 @@ def test_a_linux_laptop_gets_the_cpu_build_of_torch_first(run):
     assert run.handed == ["labkit", "start", "my lessons", "--no-browser"]
 
 
+def test_an_upgrade_keeps_to_the_cpu_build(run):
+    run.installed = {"torch": "2.12.0+cpu"}
+    run.main(["start"])
+    assert run.installed == {"torch": "2.13.0+cpu"} and "--force-reinstall" not in run.installs[0]
+
+
 def test_the_default_index_is_the_fallback(run):
     run.failing = [run.TORCH_INDEX + "cpu"]
     assert run.main(["start"]) == 0 and targets(run) == ["torch", "."]
