@@ -1,0 +1,167 @@
+"""What is generated, and what is refused."""
+
+import importlib
+import linecache
+import math
+
+import numpy as np
+import pytest
+import torch
+from numba import njit
+
+import labkit
+from labkit.derivatives import Kind, forward_mode, reverse_mode
+from labkit.derivatives.rules import _SLOPES
+from tests.derivatives import kernels
+from tests.derivatives.plain_python import Call
+from tests.derivatives.random_kernels import defined
+
+VECTOR, MATRIX = (Kind(np.dtype(np.float32), ndim) for ndim in (1, 2))
+
+
+def kernel_of(body, before=""):
+    lines = "".join(f"    {line}\n" for line in ["i = cuda.grid(1)", *body.split("\n")])
+    header = "import math\nimport numpy as np\nfrom numba import cuda, njit\n"
+    return defined(f"{header}{before}\n@cuda.jit\ndef kernel(x, w, out):\n{lines}")
+
+
+def backward_of(body, before="", wrt=(0, 1), out=VECTOR):
+    return reverse_mode(kernel_of(body, before), [VECTOR, VECTOR], [out], wrt)
+
+
+def test_only_the_gradients_that_are_needed():
+    source = backward_of("a = math.exp(x[i])\nb = math.sin(w[i])\nout[i] = a + b", wrt=[1]).kernel.source
+    assert "grad_w" in source and "grad_b" in source and "grad_x" not in source and "exp" not in source
+
+
+def test_a_sum_needs_no_tape_and_a_running_product_tapes_only_itself():
+    loop = "total = p = x[i]\nfor k in range(w.size):\n    total += p * w[k]\n{}out[i] = total"
+    assert "local" not in backward_of(loop.format("")).kernel.source
+    source = backward_of(loop.format("    p *= w[k]\n")).kernel.source
+    assert "tape_p = cuda.local.array(32, np.float32)" in source and "tape_total" not in source
+
+
+def test_the_source_runs_when_pasted():
+    made = reverse_mode(kernels.compositing, [MATRIX], [VECTOR], [0])
+    x, pasted = torch.rand(3, 4), defined(made.kernel.source, "compositing_backward")
+    found = [Call(each, 3, [x, x[:, 0]], [0 * x]).outputs()[0] for each in (pasted, made.kernel)]
+    assert found[0].any() and torch.equal(*found)
+
+
+@pytest.mark.parametrize(
+    ("body", "proved"),
+    [
+        ("out[i, 0] = x[i]\nout[i, 1] = w[i]", True),
+        ("if x[i] > 0:\n    out[i, 0] = x[i]\nelse:\n    out[i, 0] = w[i]", True),
+        ("r, c = divmod(i, x.size)\nout[r, c] = x[c]", True),
+        ("r, c = cuda.grid(2)\nfor k in range(w.size):\n    out[r * w.size + k, c] = x[c]", True),
+        ("for k in range(i, x.size, cuda.gridsize(1)):\n    out[k, 0] = x[k]", True),
+        ("out[i, 0] += x[i]\ncuda.atomic.add(out, (0, 1), w[i])", True),
+        ("out[0, 0] = x[0]", False),
+        ("out[cuda.threadIdx.x, 0] = x[0]", False),
+        ("out[i // 2, 0] = x[i // 2]", False),
+        ("out[i, 0] = x[cuda.threadIdx.y]", False),
+        ("i = min(i, 3)\nout[i, 0] = x[i]", False),
+        ("out[i, 0] = x[i]\nout[i, -2] = w[i]", False),
+        ("for k in range(3):\n    out[i, 0] = x[k]", False),
+        ("for k in range(-2, 2):\n    out[i, k] = x[k]", False),
+        ("for k in range(i, x.size):\n    out[k, 0] = x[k]", False),
+        ("for k in range(3):\n    out[i * 2 + k, 0] = x[k]", False),
+    ],
+)
+def test_flags_unless_each_element_is_surely_stored_once(body, proved):
+    assert backward_of(body, out=MATRIX).claimed == (() if proved else (0,))
+
+
+@pytest.mark.parametrize(
+    ("body", "reason", "line"),
+    [
+        ("s = cuda.shared.array(4, x.dtype)\ns[i] = x[i]\nout[i] = s[0]", "shared memory", 0),
+        ("v = x[i]\nout[i] = cuda.shfl_sync(-1, v, 0)", "cooperate through `cuda.shfl_sync`", 1),
+        ("out[i] = x[i]\ncuda.syncthreads()", "cooperate through `cuda.syncthreads`", 1),
+        ("out[i] = x[i]\nout[i] *= w[i]", "reads its output `out` back", 1),
+        ("out[i] = x[i]\nif out[i] < 0:\n    out[i] = w[i]", "reads its output `out` back", 1),
+        ("k = int(cuda.atomic.add(out, 0, 1))\nout[k] = x[i]", "reads its output `out` back", 0),
+        ("h = cuda.local.array(40000, x.dtype)\nh[i] = x[i]\nout[i] = h[0]", "may have 131,072", None),
+        ("a, b = x, w\nfor k in range(3):\n    a, b = b, a\n    out[i] = a[k]", "this loop changes `a`", 1),
+    ],
+)
+def test_no_backward_where_it_cannot_be_sure(body, reason, line):
+    with pytest.raises(NotImplementedError, match="register_backward") as refusal:
+        backward_of(body)
+    assert reason in str(refusal.value) and "In kernel, line " in str(refusal.value)
+    assert line is None or str(refusal.value).endswith(body.split("\n")[line].strip())
+    forward_mode(kernel_of(body), [VECTOR, VECTOR], [VECTOR], [0, 1])
+
+
+HIDDEN = "exec('hidden = cuda.jit(device=True)(lambda *values: values[0])')"
+
+
+@pytest.mark.parametrize("mode", [forward_mode, reverse_mode])
+@pytest.mark.parametrize(
+    ("body", "before", "reason"),
+    [
+        ("cuda.atomic.max(out, 0, x[i])", "", "depends on the other threads"),
+        ("out[i] = cuda.atomic.add(out, 0, x[i])", "", "order of the threads"),
+        ("out[i] = x.view(np.float64)[i]", "", "no derivative for `x.view`"),
+        ("out[i] = (x[i] * 1j).imag", "", "no derivative for"),
+        ("np.sin(x, out)", "", "what `np.sin` does with the array `out`"),
+        ("out[i] = hidden(x[i])", HIDDEN, "its source could not be read"),
+        ("hidden(out, x[i])", HIDDEN, "what `function` does with the array `out`"),
+        ("out[i] = f(x[i])", "f = cuda.jit(device=True)(lambda v: v if v < 1 else f(v / 2))", "calls itself"),
+        ("row = x if i else TABLE\nout[i] = row[0]", "TABLE = np.ones(3, 'f4')", "global array `TABLE`"),
+    ],
+)
+def test_no_derivative_at_all(mode, body, before, reason):
+    with pytest.raises(NotImplementedError, match="In .*, line") as refusal:
+        mode(kernel_of(body, before), [VECTOR, VECTOR], [VECTOR], [0, 1])
+    assert reason in str(refusal.value)
+
+
+def test_a_function_with_no_source_may_choose_an_index():
+    assert "grad_w" in backward_of("out[i] = w[int(hidden(x[i]))]", HIDDEN).kernel.source
+
+
+def test_a_file_that_was_edited_after_its_import_is_refused(tmp_path, monkeypatch):
+    source = "from numba import cuda\n@cuda.jit\ndef kernel(x, out):\n    out[0] = x[0] * 2\n"
+    (tmp_path / "edited_kernel.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    kernel = importlib.import_module("edited_kernel").kernel
+    forward_mode(kernel, [VECTOR], [VECTOR], [0])
+    (tmp_path / "edited_kernel.py").write_text(source.replace("* 2", "/ 2 "))
+    linecache.checkcache()
+    with pytest.raises(NotImplementedError, match="if its file has changed"):
+        forward_mode(kernel, [VECTOR], [VECTOR], [0])
+
+
+@pytest.mark.slow
+def test_a_declared_signature_converts_its_values():
+    """This also pins numba's private `_can_compile`."""
+    kernel = kernel_of("out[i] = whole(x[i]) * w[i]")
+    kernel.py_func.__globals__["whole"] = njit("int32(float32)")(lambda value: value)
+    call = Call(kernel, 1, [torch.tensor([2.5])] * 2, [torch.zeros(1)])
+    assert call.backward([torch.ones(1)], [0, 1]).outputs() == [0, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["jvp", "backward", "jvp of backward"])
+def test_cubins_with_no_float64_where_the_source_has_none(mode):
+    pytest.importorskip("cuda.bindings.nvjitlink")
+    unary = [
+        f"math.{name}(a)" for name, slopes in _SLOPES.items() if len(slopes) == 1 and hasattr(math, name)
+    ]
+    others = ["a ** 3", "a ** i", "a ** b", "math.hypot(a, b)", "math.atan2(a, b)", "abs(a)", "max(a, b)"]
+    terms = " + ".join(each for each in unary + others if "cbrt" not in each)
+    body = f"""
+h = cuda.local.array(2, x.dtype)
+h[0], h[1], p = x[i], w[i], x[0]
+for k in range(x.size):
+    p = max(p * h[k & 1], w[k])
+a, b = p, h[1]
+out[i // 2] = {terms if mode != "jvp of backward" else "math.sqrt(a) * math.lgamma(b)"}"""
+    x = torch.rand(4)
+    call = Call(kernel_of(body), 4, [x, x], [x])
+    call = call.backward([x], [0, 1]) if "backward" in mode else call
+    call = call.jvp({0: x, 1: x}) if "jvp" in mode else call
+    report = labkit.inspect_kernel(call.kernel, 1, 4, *call.inputs, *call.starts).compiled
+    assert report.cubin_bytes > 0 and report.float64_instructions == 0
