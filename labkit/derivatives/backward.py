@@ -6,6 +6,7 @@ a loop is a block too.
 """
 
 import ast
+import re
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from labkit.derivatives.adjoints import READ_BACK, Adjoints, atomic
 from labkit.derivatives.analysis import SIZES
 from labkit.derivatives.jumps import without_jumps
-from labkit.derivatives.ownership import written_more_than_once
+from labkit.derivatives.ownership import with_threads_reversed, written_more_than_once
 from labkit.derivatives.program import (
     UNKNOWN,
     Allocation,
@@ -85,6 +86,8 @@ class Backward(Adjoints):
         views = [each for each, roots in sorted(self.analysis.roots.items()) if roots and roots <= doubtful]
         self.flags = {each: program.fresh(f"seen_{each}") for each in views}
         self._declare_twins()
+        if doubtful:
+            program.body = with_threads_reversed(program.body)
         self._reverse(rewrite(program.body, self._with_twin_views))
         results = {self.twins[each]: program.parameters[each] for each in self.wrt}
         self._finish(
@@ -350,7 +353,7 @@ class Backward(Adjoints):
                 self.program.allocations[each].dtype == UNKNOWN
                 for each in read & self.program.allocations.keys()
             ):
-                variable = self.temporaries[min(read)].removeprefix("tape_")
+                variable = re.sub("^tape_(grad_|seen_)?", "", self.temporaries[min(read)])
                 raise Unsupported(
                     f"this loop changes `{variable}`, and a tape holds only numbers of a known type"
                 )

@@ -1,12 +1,14 @@
 """Flattening calls: device functions are inlined, and local and shared arrays move to the kernel's top."""
 
 import ast
+import re
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from labkit.derivatives.expressions import Expressions
+from labkit.derivatives.helpers import REDUCTIONS
 from labkit.derivatives.jumps import without_jumps
 from labkit.derivatives.program import VIEW_METHODS, Allocation, Origin, Program, Unsupported
 from labkit.derivatives.reading import Definition, definition_of
@@ -38,6 +40,8 @@ class Calls(Expressions):
         count = len(values) - len(node.keywords)
         args = values[:count]
         keywords = {keyword.arg or "": v for keyword, v in zip(node.keywords, values[count:], strict=True)}
+        if reduction := self._reduction(function, args):
+            function, *args = reduction
         if isinstance(function, Closure):
             scope = Scope(function.scope.function, function.definition, function.scope)
             return self._inline(
@@ -61,10 +65,24 @@ class Calls(Expressions):
             callee(call).startswith("np.") and any(map(self.program.array_kind, call.args))
         ):
             self.effects += 1
-            return self.copied(call, callee(call).rpartition(".")[2].removesuffix("_sync") + "_result")
+            return self.copied(call, re.sub(r".*\.|_sync|\W", "", callee(call)) + "_result")
         axes = self.program.constant(call.args[0]) if callee(call) in ("cuda.grid", "cuda.gridsize") else 1
         length = 2 if callee(call) in ("math.modf", "math.frexp") else axes
         return call if length == 1 else tuple(expression("call[k]", call=call, k=k) for k in range(length))
+
+    def _reduction(self, function: Value, args: list[Value]) -> list[Value] | None:
+        """A helper and its arguments, in place of a sum, minimum or maximum of a row of floats."""
+        if isinstance(function, ast.Attribute):
+            how, args = function.attr, [function.value, *args]
+        elif isinstance(function, Static) and function.value in (sum, min, max, np.sum, np.min, np.max):
+            how = function.value.__name__
+        else:
+            return None
+        kind = self.program.array_kind(args[0]) if len(args) == 1 else None
+        if how not in REDUCTIONS or not kind or kind.ndim != 1 or kind.dtype.kind != "f":
+            return None
+        helper, *others = (outer(self.program, how, each) for each in REDUCTIONS[how])
+        return [helper, *args, *others]
 
     def _call_static(self, function: Static, args: list[Value], keywords: dict[str, Value]) -> Value:
         """None for a call that stays a call."""

@@ -121,11 +121,12 @@ class Expressions:
     def _read_Name(self, node: ast.Name) -> Value:
         scope: Scope | None = self.scope
         while scope:
-            if node.id not in scope.values and scope.assignments[node.id]:  # A later line of a loop sets it.
+            if guessed := node.id not in scope.values and node.id in scope.assignments:
                 scope.values[node.id] = name(scope.variable(self.program, node.id, None))
             if scope.values.get(node.id) is AMBIGUOUS:
                 raise Unsupported(f"`{node.id}` holds different kinds of value on different paths")
             if node.id in scope.values:
+                scope.reads.append((node.id, scope.values[node.id], guessed))
                 return scope.values[node.id]
             scope = scope.parent
         try:

@@ -8,7 +8,7 @@ from typing import Any
 from labkit.derivatives.calls import Calls, function_name, origin_of, require_definition
 from labkit.derivatives.jumps import before_jumps
 from labkit.derivatives.program import Kind, Program, Unsupported
-from labkit.derivatives.scopes import AMBIGUOUS, Closure, Scope, Static, Value, merged, parts_of, same
+from labkit.derivatives.scopes import Closure, Scope, Static, Value, merged, parts_of, same
 from labkit.derivatives.syntax import Block, assignment, callee, code, expression, name, renamed, text
 
 
@@ -248,21 +248,14 @@ class Flattener(Calls):
         return expression("len(values)", values=self.plain(values)), lambda k: self.item(values, k)
 
     def _loop(self, node: ast.For | ast.While, head: Block, build: Callable[[Block], ast.stmt]) -> None:
-        origin, before, known = self.origin, dict(self.scope.values), set(self.scope.variables)
+        origin, before, first_read = self.origin, dict(self.scope.values), len(self.scope.reads)
         with self.aside() as body:
             self.run(node.body)
         self.origin, after = origin, self.scope.values
         self.scope.values = merged(before, after)
-        read = {
-            part.id
-            for part in ast.walk(node)
-            if isinstance(part, ast.Name) and part.ctx.__class__ is ast.Load
-        }
-        for label in read & after.keys():
-            # Both were flattened as one kind of value, which the next turn of the loop would not find.
-            guessed = (label, None) in self.scope.variables.keys() - known
-            changes = guessed and not same(after[label], name(self.scope.variables[label, None]))
-            if changes or (self.scope.values[label] is AMBIGUOUS and before.get(label) is not AMBIGUOUS):
+        for label, value, guessed in self.scope.reads[first_read:]:
+            # The body was flattened for the kind of value that its first turn finds.
+            if (guessed or same(value, before.get(label))) and not same(value, after[label]):
                 raise Unsupported(f"`{label}` changes from one kind of value to another in this loop")
         if not node.orelse:
             self.emit(build(head + body))

@@ -45,4 +45,22 @@ def digamma(x, pi):
     return total + math.log(x) - np.float32(0.5) / x - s / np.float32(12) + s * series
 
 
+@cuda.jit(device=True)
+def _sum(values):
+    total = np.float32(0)
+    for value in values:
+        total += value
+    return total
+
+
+@cuda.jit(device=True)
+def _reduce(values, combine):
+    best = values[0]
+    for value in values:
+        best = combine(best, value)
+    return best
+
+
+# These stand in for `row.sum()`, `min(row)` and the like, and are always inlined.
+REDUCTIONS = {"sum": (_sum,), "min": (_reduce, min), "max": (_reduce, max)}
 HELPERS = {helper.__name__: helper for helper in (nonzero, clear, copy, worth_taping, digamma)}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from labkit.derivatives.analysis import Analysis
 from labkit.derivatives.program import Store, store_in
-from labkit.derivatives.syntax import Block, indices, names_in, rewrite, statements_in, text
+from labkit.derivatives.syntax import Block, expression, indices, names_in, rewrite, statements_in, text
 
 _POSITIONS = {
     **{f"cuda.grid({count})[{axis}]": axis for count in (2, 3) for axis in range(count)},
@@ -50,6 +50,27 @@ def written_more_than_once(analysis: Analysis, outputs: list[str]) -> tuple[set[
     for roots in list(analysis.roots.values()) * len(outputs):  # One view may show any of several outputs.
         doubtful |= roots & set(outputs) if roots & doubtful else set()
     return doubtful, axes
+
+
+def with_threads_reversed(body: Block) -> Block:
+    """The last thread does the first one's work, and so on.
+
+    Where threads race to store to one element, the last to run wins. On one CPU core that is the last thread,
+    which this makes the first to claim the element's gradient.
+    """
+
+    def mirrored(node: Any) -> Any:
+        path = text(node) if isinstance(node, ast.Attribute | ast.Call | ast.Subscript) else ""
+        if re.fullmatch(r"cuda\.(grid\(1\)|grid\(.\)\[.\]|(thread|block)Idx\..)", path):
+            size = (
+                path.replace("grid", "gridsize")
+                .replace("blockIdx", "gridDim")
+                .replace("threadIdx", "blockDim")
+            )
+            return expression(f"{size} - 1 - {path}")
+        return None
+
+    return body if any("cuda.lane" in text(statement) for statement in body) else rewrite(body, mirrored)
 
 
 def _sites(block: Block, loops: tuple[Any, ...], branches: frozenset[tuple[ast.If, bool]]) -> Iterator[_Site]:

@@ -106,6 +106,7 @@ class Program:
             return eval(text(node), known)
         except (
             ArithmeticError,
+            AttributeError,
             LookupError,
             TypeError,
             ValueError,

@@ -65,9 +65,11 @@ class Scope:
     # Names that the kernel has a claim to, so that its device functions' variables are the ones renamed.
     reserved: set[str] = field(default_factory=set)
     result: Value = None
+    # Each name that has been read, what it meant, and whether that was a guess, before a loop sets it.
+    reads: list[tuple[str, Value, bool]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        nodes = list(ast.walk(self.definition))
+        nodes = list(_own_nodes(self.definition))
         stored = (node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
         self.assignments = Counter(node.id for node in stored)
         self.loop_counts = Counter(text(node.target) for node in nodes if isinstance(node, ast.For))
@@ -84,6 +86,14 @@ class Scope:
             if kind:
                 program.arrays[self.variables[name, kind]] = kind
         return self.variables[name, kind]
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Every node in a function, but not those in its inner functions."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, Definition):
+            yield child
+            yield from _own_nodes(child)
 
 
 def outer(program: Program, wish: str, value: Any) -> Value:

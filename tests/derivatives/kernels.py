@@ -139,6 +139,20 @@ def every_thread_stores_everything(x, out):
             out[r] = x[r, k] * x[r, 0]
 
 
+@row
+def reductions(x, out):
+    r = cuda.grid(1)
+    if r < out.size:
+        out[r] = x[r].sum() * max(x[r]) + x[:, r].min()
+
+
+@row
+def threads_that_race(x, out):
+    i = cuda.grid(1)
+    if i < x.size:
+        out[int(abs(x[i % 3, i // 3]) * 5) % 3] = x[i // 4, i % 4] ** 2
+
+
 @table
 def prefix_products(x, out):
     for r in range(cuda.grid(1), x.shape[0], cuda.gridsize(1)):

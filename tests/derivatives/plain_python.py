@@ -39,8 +39,13 @@ for _name in [*_ARITHMETIC, "neg", "abs", "lt", "le", "gt", "ge"]:
     setattr(_Number, f"__{_name}__", _lifted(getattr(torch.Tensor, f"__{_name}__")))
 
 _TORCH_MATH = SimpleNamespace(
-    **{name: _lifted(vars(torch)[name]) for name in vars(math) if callable(vars(torch).get(name))}
+    **{name: _lifted(vars(torch)[name]) for name in vars(math) if callable(vars(torch).get(name))},
+    inf=math.inf,
 )
+
+
+def _float32(value):
+    return float(np.float32(value))
 
 
 def _atomic(combine):
@@ -54,7 +59,11 @@ def _atomic(combine):
 
 def run(kernel, threads, *args, on_tensors=False):
     def local_array(shape, dtype):
-        return np.empty(shape, object) if on_tensors else np.full(shape, 77, dtype)
+        return (
+            np.empty(shape, object)
+            if on_tensors
+            else np.full(shape, 77, float if dtype is _float32 else np.dtype(getattr(dtype, "name", dtype)))
+        )
 
     fake = SimpleNamespace(
         gridsize=lambda axes: threads,
@@ -65,12 +74,12 @@ def run(kernel, threads, *args, on_tensors=False):
         ),
     )
     # Python's floats, because NumPy would round float32 + float to float32, and numba does not.
-    numbers = SimpleNamespace(**{**vars(np), "float32": lambda value: float(np.float32(value))})
+    numbers = SimpleNamespace(**{**vars(np), "float32": _float32, "int32": int})
     replaced = {id(cuda): fake, id(np): numbers, id(math): _TORCH_MATH if on_tensors else math}
 
     def plain(value):
         if id(value) not in replaced and (function := python_function(value)):
-            namespace = {}
+            namespace = {"__builtins__": __builtins__}
             replaced[id(value)] = FunctionType(function.__code__, namespace, None, function.__defaults__)
             used = function.__globals__.keys() & function.__code__.co_names
             namespace.update({name: plain(function.__globals__[name]) for name in used})

@@ -9,9 +9,9 @@ import pytest
 import torch
 from numba import njit
 
-import labkit
 from labkit.derivatives import Kind, forward_mode, reverse_mode
 from labkit.derivatives.rules import _SLOPES
+from labkit.inspecting import compile_report, compiler_available
 from tests.derivatives import kernels
 from tests.derivatives.plain_python import Call
 from tests.derivatives.random_kernels import defined
@@ -103,7 +103,7 @@ HIDDEN = "exec('hidden = cuda.jit(device=True)(lambda *values: values[0])')"
     [
         ("cuda.atomic.max(out, 0, x[i])", "", "depends on the other threads"),
         ("out[i] = cuda.atomic.add(out, 0, x[i])", "", "order of the threads"),
-        ("out[i] = x.view(np.float64)[i]", "", "no derivative for `x.view`"),
+        ("out[i] = x.view(np.float64)[i]", "", "it knows no derivative for"),
         ("out[i] = (x[i] * 1j).imag", "", "no derivative for"),
         ("np.sin(x, out)", "", "what `np.sin` does with the array `out`"),
         ("out[i] = hidden(x[i])", HIDDEN, "its source could not be read"),
@@ -146,7 +146,8 @@ def test_a_declared_signature_converts_its_values():
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["jvp", "backward", "jvp of backward"])
 def test_cubins_with_no_float64_where_the_source_has_none(mode):
-    pytest.importorskip("cuda.bindings.nvjitlink")
+    if not compiler_available():
+        pytest.skip("needs NVIDIA's compiler")
     unary = [
         f"math.{name}(a)" for name, slopes in _SLOPES.items() if len(slopes) == 1 and hasattr(math, name)
     ]
@@ -163,5 +164,5 @@ out[i // 2] = {terms if mode != "jvp of backward" else "math.sqrt(a) * math.lgam
     call = Call(kernel_of(body), 4, [x, x], [x])
     call = call.backward([x], [0, 1]) if "backward" in mode else call
     call = call.jvp({0: x, 1: x}) if "jvp" in mode else call
-    report = labkit.inspect_kernel(call.kernel, 1, 4, *call.inputs, *call.starts).compiled
+    report = compile_report(call.kernel, [*call.inputs, *call.starts], (8, 0))
     assert report.cubin_bytes > 0 and report.float64_instructions == 0
