@@ -32,17 +32,20 @@ def worth_taping(step, last, goal, free):
 
 
 @cuda.jit(device=True)
-def digamma(x, pi):
-    """The derivative of lgamma."""
-    one, total = np.float32(1), x - x
-    if x <= np.float32(0):
-        total, x = -pi / math.tan(pi * x), one - x
-    for _ in range(16):  # The series below is exact only for large x.
-        total, x = total - one / x, x + one
-    s = one / (x * x)
-    series = s / np.float32(240) - s * s / np.float32(132)
-    series = s / np.float32(120) - s * (s / np.float32(252) - s * series)
-    return total + math.log(x) - np.float32(0.5) / x - s / np.float32(12) + s * series
+def digamma(x):
+    """The derivative of lgamma. At a negative x it comes from three positive arguments."""
+    one, total, fraction = np.float32(1), x - x, x - math.floor(x)
+    positive = x > np.float32(0)
+    for term in range(1 if positive else 3):
+        z, value = x if positive else (one - x, fraction, one - fraction)[term], x - x
+        for _ in range(16):  # The series below is exact only for large z.
+            value, z = value - one / z, z + one
+        s = one / (z * z)
+        series = s / np.float32(240) - s * s / np.float32(132)
+        series = s / np.float32(120) - s * (s / np.float32(252) - s * series)
+        value += math.log(z) - np.float32(0.5) / z - s / np.float32(12) + s * series
+        total += -value if term == 2 else value
+    return total
 
 
 @cuda.jit(device=True)
