@@ -114,7 +114,9 @@ def _gradients(kernel: Any, inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
 def _contest(setup: Setup, title: str, forward: Any, by_hand: Any, inputs: list[Tensor]) -> Contest:
     inputs = [tensor.to(setup.device) for tensor in inputs]
     grad = torch.randn_like(forward.outputs(*inputs))
-    contest = Contest(f"generated backward of {title}, {len(grad):,} points", len(grad), "points", tolerance=1e-3)
+    contest = Contest(
+        f"generated backward of {title}, {len(grad):,} points", len(grad), "points", tolerance=1e-3
+    )
     contest.add(LABKIT, _gradients, forward.backward_kernel(*inputs), inputs, grad)
     contest.add(BY_HAND, _gradients, by_hand, inputs, grad)
     if setup.compile and setup.device.type == "cpu" and importlib.util.find_spec("warp"):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from labkit.bench.contest import Entry
 
-wp.config.quiet = True
+wp.config.log_level = wp.LOG_ERROR
 wp.init()
 
 

@@ -156,19 +156,21 @@ class Adjoints:
             self.start(*roots)
             self.emit(addition)
         elif roots <= set(self.inputs):
-            self.emit(ast.Expr(atomic("add", twin, term)))
+            self.emit(ast.Expr(self.atomic("add", twin, term)))
         elif outputs := roots.intersection(self.outputs):
             raise Unsupported(READ_BACK.format(min(outputs)))
         else:
             raise Unsupported(f"`{text(place.value)}` is sometimes an input and sometimes a local array")
 
-
-def atomic(operation: str, element: ast.Subscript, value: ast.expr) -> ast.expr:
-    """An atomic on `array[index]`. CUDA's take neither a 0-d array, nor `.flat`, nor a tuple of one index."""
-    array, index = element.value, indices(element.slice)
-    if isinstance(array, ast.Attribute) and array.attr == "flat":
-        array = expression("array.ravel()", array=array.value)
-    elif not index:
-        array, index = expression("array[None]", array=array), [ast.Constant(0)]
-    where = index[0] if len(index) == 1 else ast.Tuple(index, ast.Load())
-    return expression(f"cuda.atomic.{operation}(array, where, value)", array=array, where=where, value=value)
+    def atomic(self, operation: str, element: ast.Subscript, value: ast.expr) -> ast.expr:
+        """An atomic on `array[index]`. CUDA's take no `.flat`, no tuple of one index, and no 0-d array."""
+        array, index = element.value, indices(element.slice) or [ast.Constant(0)]
+        if isinstance(array, ast.Attribute) and array.attr == "flat":
+            array = array.value
+            for axis in range((self.program.array_kind(array) or (0, 0))[1] - 1, 0, -1):  # type: ignore[operator]
+                parts = "k // array.shape[axis], k % array.shape[axis]"
+                index = expression(parts, k=index[0], array=array, axis=axis).elts + index[1:]
+        where = index[0] if len(index) == 1 else ast.Tuple(index, ast.Load())
+        return expression(
+            f"cuda.atomic.{operation}(array, where, value)", array=array, where=where, value=value
+        )

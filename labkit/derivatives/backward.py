@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from labkit.derivatives.adjoints import READ_BACK, Adjoints, atomic
+from labkit.derivatives.adjoints import READ_BACK, Adjoints
 from labkit.derivatives.analysis import SIZES
 from labkit.derivatives.jumps import without_jumps
 from labkit.derivatives.ownership import with_threads_reversed, written_more_than_once
@@ -35,6 +35,7 @@ from labkit.derivatives.syntax import (
     code,
     comment,
     expression,
+    indices,
     name,
     names_in,
     negated,
@@ -235,10 +236,13 @@ class Backward(Adjoints):
         elif roots.isdisjoint(self.claimed):
             hand_on()
         elif store.how == "set":  # Going backwards, the first store to reach an element was its last.
-            seen = self.held(atomic("exch", same_place(element, self.flags), ast.Constant(1)), "overwritten")
+            seen = self.held(
+                self.atomic("exch", same_place(element, self.flags), ast.Constant(1)), "overwritten"
+            )
             self.branch(expression("not seen", seen=seen), hand_on)
         else:
-            self.branch(expression("not seen", seen=same_place(element, self.flags)), hand_on)
+            flag = changed(element, slice=store.index if indices(store.index) else ast.Constant(0))
+            self.branch(expression("not seen", seen=same_place(flag, self.flags)), hand_on)
 
     def _reverse_loop(self, loop: Any) -> None:
         body = without_jumps(loop.body, ast.Break, self.temporary)

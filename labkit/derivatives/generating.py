@@ -49,6 +49,7 @@ def reverse_mode(
     """A kernel that takes the inputs, each output's gradient, zeros for `wrt`, and zeros for `claimed`.
 
     An integer output is passed in place of its gradient, for its shape alone. It takes the same grid.
+    Atomics need an index, so the zeros for a 0-d array have the shape (1,).
     """
     with _refusing(kernel, "backward", "register_backward"):
         program, names = _flattened(kernel, inputs, outputs)

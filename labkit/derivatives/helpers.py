@@ -28,7 +28,7 @@ def copy(source, target):
 @cuda.jit(device=True, inline="always")
 def worth_taping(step, last, goal, free):
     """Each step if all up to the goal fit, else halfway there."""
-    return goal - step < free or (free > 1 and 2 * step >= last + goal)
+    return (goal - step < free) | (free > 1) & (2 * step >= last + goal)
 
 
 @cuda.jit(device=True)

@@ -28,7 +28,7 @@ def backward(op: "Op", inputs: Values, grads: Values, needs: Sequence[bool]) -> 
     """A gradient or None for each input."""
     grads = _without_gaps(op, inputs, grads)
     derived, made = backward_op(op, inputs, grads, positions(needs))
-    return placed(derived(*inputs, *grads), made.wrt, len(inputs))
+    return _by_input(derived(*inputs, *grads), made.wrt, inputs)
 
 
 def jvp(op: "Op", inputs: Values, tangents: Values) -> list[Any]:
@@ -93,8 +93,8 @@ def _generated(
 
 def _make_backward_op(op: "Op", made: Derivative, count: int) -> "Op":
     def outputs(*args: Any) -> list[Tensor]:
-        flags = [torch.zeros_like(args[count + k], dtype=torch.int32) for k in made.claimed]
-        return [torch.zeros_like(args[k]) for k in made.wrt] + flags
+        flags = [torch.zeros_like(_indexable(args[count + k]), dtype=torch.int32) for k in made.claimed]
+        return [torch.zeros_like(_indexable(args[k])) for k in made.wrt] + flags
 
     def grid(*args: Any) -> Any:
         blocks, threads, _ = op.launch_shape(args[:count], args[count])
@@ -103,11 +103,12 @@ def _make_backward_op(op: "Op", made: Derivative, count: int) -> "Op":
         return blocks, threads
 
     def second_order(args: Values, outputs: Values, cotangents: Values, needs: Sequence[bool]) -> list[Any]:
-        inputs, grads, along = args[:count], args[count:], placed(cotangents, made.wrt, count)
+        inputs, grads = args[:count], args[count:]
+        along = _by_input(cotangents, made.wrt, inputs)
         to_inputs, to_grads = [None] * count, [None] * len(grads)
         if wrt := positions(needs[:count]):
             other, its = backward_op(op, inputs, grads, wrt)
-            to_inputs = placed(jvp(other, args, along + to_grads), its.wrt, count)
+            to_inputs = _by_input(jvp(other, args, along + to_grads), its.wrt, inputs)
         return to_inputs + (jvp(op, inputs, along) if any(needs[count:]) else to_grads)
 
     return _derived(op, "backward", made, outputs, grid, second_order)
@@ -181,6 +182,16 @@ def _without_gaps(op: "Op", inputs: Values, grads: Values) -> Values:
         return grads
     starts = op.starting_outputs(inputs)
     return [start if grad is None else grad for start, grad in zip(starts, grads, strict=True)]
+
+
+def _indexable(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() else tensor[None]
+
+
+def _by_input(results: Values, wrt: Sequence[int], inputs: Values) -> list[Any]:
+    """A backward op's results in their inputs' places. That of a 0-d input loses its extra axis."""
+    gradients = [result if inputs[k].dim() else result[0] for k, result in zip(wrt, results, strict=False)]
+    return placed(gradients, wrt, len(inputs))
 
 
 def positions(flags: Sequence[bool]) -> tuple[int, ...]:

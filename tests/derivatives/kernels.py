@@ -150,7 +150,7 @@ def reductions(x, out):
 def threads_that_race(x, out):
     i = cuda.grid(1)
     if i < x.size:
-        out[int(abs(x[i % 3, i // 3]) * 5) % 3] = x[i // 4, i % 4] ** 2
+        out[int(abs(x[i % 3, i // 3]) * 5) % 3] = x.flat[i] ** 2
 
 
 @table

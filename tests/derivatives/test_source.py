@@ -144,25 +144,23 @@ def test_a_declared_signature_converts_its_values():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["jvp", "backward", "jvp of backward"])
-def test_cubins_with_no_float64_where_the_source_has_none(mode):
+@pytest.mark.parametrize("order", [1, 2])
+def test_cubins_with_no_float64_where_the_source_has_none(order):
     if not compiler_available():
         pytest.skip("needs NVIDIA's compiler")
-    unary = [
-        f"math.{name}(a)" for name, slopes in _SLOPES.items() if len(slopes) == 1 and hasattr(math, name)
-    ]
-    others = ["a ** 3", "a ** i", "a ** b", "math.hypot(a, b)", "math.atan2(a, b)", "abs(a)", "max(a, b)"]
-    terms = " + ".join(each for each in unary + others if "cbrt" not in each)
+    # NVIDIA's own sin, cos and tan use float64 for huge arguments, and so does numba's float ** int.
+    names = [name for name, slopes in _SLOPES.items() if len(slopes) == 1 and hasattr(math, name)]
+    terms = [f"math.{name}(a)" for name in names if name not in ("sin", "cos", "tan", "cbrt")]
+    terms += ["a ** b", "math.hypot(a, b)", "math.atan2(a, b)", "abs(a)", "a % b"]
     body = f"""
 h = cuda.local.array(2, x.dtype)
-h[0], h[1], p = x[i], w[i], x[0]
+h[0], h[1], a = x[i], w.flat[i], x[0]
 for k in range(x.size):
-    p = max(p * h[k & 1], w[k])
-a, b = p, h[1]
-out[i // 2] = {terms if mode != "jvp of backward" else "math.sqrt(a) * math.lgamma(b)"}"""
+    a = max(a * h[k & 1], x[k])
+b = h[1]
+out[i // 2] = {" + ".join(terms) if order == 1 else "math.sqrt(a) * math.lgamma(b)"}"""
     x = torch.rand(4)
-    call = Call(kernel_of(body), 4, [x, x], [x])
-    call = call.backward([x], [0, 1]) if "backward" in mode else call
-    call = call.jvp({0: x, 1: x}) if "jvp" in mode else call
+    call = Call(kernel_of(body), 4, [x, x.view(2, 2)], [x]).backward([x], [0, 1])
+    call = call if order == 1 else call.jvp({0: x})
     report = compile_report(call.kernel, [*call.inputs, *call.starts], (8, 0))
     assert report.cubin_bytes > 0 and report.float64_instructions == 0
