@@ -1,4 +1,4 @@
-"""Lesson 6's ladder: six ways to launch the encoder's forward pass, and what can be counted about each."""
+"""Lesson 7's ladder: six ways to launch the encoder's forward pass, and what can be counted about each."""
 
 import difflib
 import inspect
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import labkit
 from labkit.base.stored import bits, channel_pairs
-from labkit.inspecting.sectors import Sectors
+from labkit.inspecting import Sectors
 from labkit.lessons import ladder_kernels as kernels
 from labkit.workloads.encoders import affines_of, encoder_parameters
 
@@ -108,8 +108,8 @@ class SectorCount(NamedTuple):
 
     def __repr__(self) -> str:
         return (
-            f"{self.grid_loads:.1f} grid loads + {self.stores:.1f} stores + "
-            f"{self.other_loads:.1f} other loads = {self.total:.1f} sectors ({self.distinct:.1f} distinct)"
+            f"{self.total:.1f} sectors: {self.grid_loads:.1f} grid loads, {self.stores:.1f} stores, "
+            f"{self.other_loads:.1f} other loads"
         )
 
 

@@ -1,4 +1,4 @@
-"""Lesson 6's versions of the encoder's forward kernel, each one change from the one before.
+"""Lesson 7's versions of the encoder's forward kernel, each one change from the one before.
 
 One thread handles point `n` in grid `g`. The lesson prints the differences, so shared lines stay identical.
 """
@@ -27,11 +27,11 @@ def first_draft(points, affines, grids, out):
         return
     point = points[n, 0], points[n, 1], points[n, 2]
     channels, shape = grids.shape[1], grids.shape[2:]
-    near, cell, fractions = find_cell(point, affines[g], shape)
+    near, cell, place = find_cell(point, affines[g], shape)
     for c in range(channels):
         total = 0.0
         for k in range(8):
-            exists, (z, y, x), wz, wy, wx = corner(k, cell, fractions, shape)
+            exists, (z, y, x), wz, wy, wx = corner(k, cell, place, shape)
             if near & exists:
                 total += wz * wy * wx * widen(grids[g, c, z, y, x])
         out[n, g * channels + c] = narrow(total, out)
@@ -44,11 +44,11 @@ def no_float64(points, affines, grids, out):
         return
     point = points[n, 0], points[n, 1], points[n, 2]
     channels, shape = grids.shape[1], grids.shape[2:]
-    near, cell, fractions = find_cell(point, affines[g], shape)
+    near, cell, place = find_cell(point, affines[g], shape)
     for c in range(channels):
         total = ZERO  # np.float32(0)
         for k in range(8):
-            exists, (z, y, x), wz, wy, wx = corner(k, cell, fractions, shape)
+            exists, (z, y, x), wz, wy, wx = corner(k, cell, place, shape)
             if near & exists:
                 total += wz * wy * wx * widen(grids[g, c, z, y, x])
         out[n, g * channels + c] = narrow(total, out)
@@ -61,11 +61,11 @@ def coalesced(points, affines, grids, out):
         return
     point = points[n, 0], points[n, 1], points[n, 2]
     channels, shape = grids.shape[1], grids.shape[2:]
-    near, cell, fractions = find_cell(point, affines[g], shape)
+    near, cell, place = find_cell(point, affines[g], shape)
     for c in range(channels):
         total = ZERO  # np.float32(0)
         for k in range(8):
-            exists, (z, y, x), wz, wy, wx = corner(k, cell, fractions, shape)
+            exists, (z, y, x), wz, wy, wx = corner(k, cell, place, shape)
             if near & exists:
                 total += wz * wy * wx * widen(grids[g, c, z, y, x])
         out[g * channels + c, n] = narrow(total, out)
@@ -78,11 +78,11 @@ def paired(points, affines, grids, out):
         return
     point = points[n, 0], points[n, 1], points[n, 2]
     pairs, shape = grids.shape[4], grids.shape[1:4]
-    near, cell, fractions = find_cell(point, affines[g], shape)
+    near, cell, place = find_cell(point, affines[g], shape)
     for pair in range(pairs):
         even = odd = ZERO
         for k in range(8):
-            exists, (z, y, x), wz, wy, wx = corner(k, cell, fractions, shape)
+            exists, (z, y, x), wz, wy, wx = corner(k, cell, place, shape)
             if near & exists:
                 low, high = widen_pair(grids[g, z, y, x, pair])
                 even += wz * wy * wx * low

@@ -21,7 +21,7 @@ def lookup_reference(table, x):
 @cuda.jit(device=True, inline="always")
 def locate(x, size):
     position = min(max(x, 0.0), 1.0) * (size - 1)
-    left = max(0, min(int(position), size - 2))  # In range even for x = 1, or NaN.
+    left = max(0, min(int(position), size - 2))  # Also for x = 1 or NaN.
     return left, position - left
 
 
@@ -45,12 +45,12 @@ def backward_kernel(table, x, grad, grad_table, grad_x):
 
 
 def blocks_for(count):
-    return max(1, math.ceil(count / THREADS))  # A launch of no blocks is an error.
+    return max(1, math.ceil(count / THREADS))  # No blocks is an error.
 
 
 def lookup_forward(table, x):
-    out = x.new_empty(x.shape)
-    labkit.launch(lookup_kernel, blocks_for(len(x)), THREADS, table, x, out)
+    out, blocks = x.new_empty(x.shape), blocks_for(len(x))
+    labkit.launch(lookup_kernel, blocks, THREADS, table, x, out)
     return out
 
 

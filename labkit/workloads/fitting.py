@@ -37,7 +37,7 @@ def psnr(values: Tensor, truth: Tensor) -> float:
 
 
 class Field(nn.Module):
-    """(N, 3) points -> (N,) values, from `grids` grids of size^3 cells."""
+    """(N, 3) points -> (N,) values, from grids of size^3 cells."""
 
     def __init__(self, extent=CUBE, grids=8, size=48, encode=ops.encode):
         super().__init__()

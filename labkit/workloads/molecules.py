@@ -33,6 +33,26 @@ def g2_molecules(count: int = 162, dtype: torch.dtype = torch.float32) -> tuple[
 
 
 @functools.cache
+def _g2_by_ase() -> dict[str, np.ndarray]:
+    from ase.calculators.lj import LennardJones
+    from ase.collections import g2
+
+    referee = LennardJones(rc=1e3)  # A cutoff so far away that every pair counts.
+    found = [(referee.get_potential_energy(system), referee.get_forces(system)) for system in g2]
+    energies, forces = zip(*found, strict=True)
+    return {"energies": np.array(energies), "forces": np.concatenate(forces)}
+
+
+def compare_with_ase(energies: Tensor, forces: Tensor) -> None:
+    """Print whether these are ASE's Lennard-Jones energies and forces for the float64 `g2_molecules()`."""
+    verdicts = []
+    for (name, theirs), ours in zip(_g2_by_ase().items(), (energies, forces), strict=True):
+        right = np.allclose(ours.numpy(force=True), theirs, rtol=1e-9, atol=1e-9)
+        verdicts.append(f"{name} {'match ASE' if right else 'have NaN' if ours.isnan().any() else 'differ'}")
+    print(", ".join(verdicts))
+
+
+@functools.cache
 def _icosahedron() -> np.ndarray:
     """2,057 atoms about 1.1 apart, innermost first."""
     from ase.cluster import Icosahedron

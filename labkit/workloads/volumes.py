@@ -51,8 +51,8 @@ def sample_scan() -> Path:
     """
     import nibabel
 
-    shape, axes = np.array([48, 40, 36]), np.array([[0, 2.0, 0], [0, 0, 1.8], [-2.5, 0, 0]])
-    places = (np.moveaxis(np.indices(shape), 0, -1) - (shape - 1) / 2) @ axes.T
+    shape, axes = (48, 40, 36), np.array([[0, 2.0, 0], [0, 0, 1.8], [-2.5, 0, 0]])
+    places = (np.moveaxis(np.indices(shape), 0, -1) - (np.array(shape) - 1) / 2) @ axes.T
 
     def ball(radius: float, *centre: float) -> np.ndarray:
         return (1 + np.tanh((radius - np.linalg.norm(places - centre, axis=-1)) / 2)) / 2

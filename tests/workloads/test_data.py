@@ -3,7 +3,7 @@ import torch
 
 from labkit import ops
 from labkit.workloads.encoders import Encoder, native_encode
-from labkit.workloads.molecules import clusters, g2_molecules
+from labkit.workloads.molecules import clusters, compare_with_ase, g2_molecules
 from labkit.workloads.volumes import hydrogen_orbital, lattice, marschner_lobb, orbital_points
 
 
@@ -24,9 +24,22 @@ def test_the_native_encoder_agrees_with_the_op():
     torch.testing.assert_close(encoder(points), native_encode(points, *encoder.parameters()))
 
 
+@pytest.mark.slow
 def test_molecules():
     assert g2_molecules(200)[1].diff()[:162].aminmax() == (1, 14)
     assert clusters(10, 0)[1].diff().tolist() == [20] * 10
     positions, offsets = clusters(2000, 1.0)
     assert offsets.diff().float().mean() == pytest.approx(20, rel=0.1) and offsets.diff().max() > 200
     assert (ops.pair_energy(positions, offsets) <= 0).float().mean() > 0.99
+
+
+@pytest.mark.slow
+def test_the_comparison_with_ase_tells_right_from_wrong(capsys):
+    positions, offsets = g2_molecules(dtype=torch.float64)
+    energies = ops.pair_energy(positions.requires_grad_(), offsets)
+    (slopes,) = torch.autograd.grad(energies.sum(), positions)
+    compare_with_ase(energies, -slopes)
+    compare_with_ase(energies * torch.nan, slopes)
+    assert (
+        capsys.readouterr().out == "energies match ASE, forces match ASE\nenergies have NaN, forces differ\n"
+    )

@@ -18,16 +18,16 @@ def draw_lookup(table: Tensor, x: Tensor, values: Tensor) -> None:
     axes.plot(knots, entries, "s", color=GREY, markersize=7, label="table entries")
     axes.plot(x.tolist(), values.tolist(), "o", color=BLUE, markersize=5, label="lookup(table, x)")
     axes.set(xlabel="position x", ylabel="value")
-    figure.legend(loc="outside right center", frameon=False, fontsize=9)
+    figure.legend(loc="outside right center", frameon=False)
     show(figure, "A table and the values looked up in it")
 
 
 def draw_threads(count: int, threads: int) -> None:
     """The blocks that cover `count` elements, with an arrow from each thread to its element."""
     blocks, gap = math.ceil(count / threads), 0.5
-    figure, axes = new_figure(size=(8.5, 2.3), grid=False)
+    figure, axes = new_figure(size=(8, 2.3), grid=False)
     axes.set_axis_off()
-    centred = {"ha": "center", "va": "center", "fontsize": 9}
+    centred = {"ha": "center", "va": "center"}
     for block in range(blocks):
         left = block * (threads + gap)
         axes.add_patch(Rectangle((left - 0.55, 1.5), threads + 0.1, 1.5, color=GRID))
@@ -44,7 +44,7 @@ def draw_threads(count: int, threads: int) -> None:
             axes.add_patch(Rectangle((x - 0.45, 0), 0.9, 0.7, color=ORANGE, alpha=0.35, linewidth=0))
             axes.text(x, 0.35, f"out[{i}]", color=INK, **centred)
     for y, label in ((2, "cuda.grid(1)"), (0.35, "writes")):
-        axes.text(-0.8, y, label, ha="right", va="center", color=MUTED, fontsize=9)
+        axes.text(-0.8, y, label, ha="right", va="center", color=MUTED)
     axes.set(xlim=(-2.4, blocks * (threads + gap) - 0.8), ylim=(-0.1, 3.1))
     show(figure, "Blocks of threads over an array")
 
@@ -52,7 +52,7 @@ def draw_threads(count: int, threads: int) -> None:
 def draw_loop_cost() -> None:
     """A sketch of where a loop's time goes, for small items and large ones."""
     figure, axes = new_figure(
-        size=(8.5, 1.9), grid=False, title="Four calls in a loop (a sketch, not a measurement)"
+        size=(8, 1.9), grid=False, title="Four calls in a loop (a sketch, not a measurement)"
     )
     for row, work in enumerate((4.0, 0.12)):
         starts = [call * (1.05 + work) for call in range(4)]
@@ -60,5 +60,5 @@ def draw_loop_cost() -> None:
         useful = axes.barh(row, work, left=[start + 1 for start in starts], height=0.6, color=BLUE)
     axes.set(yticks=[0, 1], yticklabels=["large items", "small items"], xticks=[], xlabel="time")
     labels = ["fixed cost of a call", "the kernel's work"]
-    axes.legend([fixed, useful], labels, loc="upper right", ncols=2, frameon=False, fontsize=9)
+    axes.legend([fixed, useful], labels, loc="upper right", ncols=2, frameon=False)
     show(figure, "Fixed cost and work in a loop")

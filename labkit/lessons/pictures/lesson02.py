@@ -8,7 +8,7 @@ from labkit.widgets.figures import GREEN, GRID, INK, MUTED, PINK, SKY, new_figur
 
 _ITEMS = (SKY, PINK, GREEN)
 _SHARED = "#bbbbbb"
-_CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": 9, "color": INK}
+_CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "color": INK}
 
 
 def _canvas(size: tuple[float, float], width: float, height: float) -> tuple[Any, Any]:
@@ -28,7 +28,7 @@ def _cells(axes: Any, x: float, y: float, rows: list[list[str]]) -> None:
 
 def draw_in_dims() -> None:
     """Three ways in which a table of five entries can reach a rule, and what `batch_first` makes of each."""
-    figure, axes = _canvas((8.5, 3.5), 35, 14)
+    figure, axes = _canvas((8, 3.5), 35, 14)
     stacked = [[colour] * 5 for colour in _ITEMS]
     cases = [
         ("in_dim = 0", stacked, "as it is", stacked),
@@ -40,17 +40,17 @@ def draw_in_dims() -> None:
         axes.text(x, 0.6, title, **_CENTRED, weight="bold")
         _cells(axes, x, 4, given)
         axes.annotate("", (x, 9.2), (x, 6.9), arrowprops={"arrowstyle": "->", "color": MUTED})
-        axes.text(x + 0.4, 8, step, va="center", fontsize=9, color=INK)
+        axes.text(x + 0.4, 8, step, va="center", color=INK)
         _cells(axes, x, 11, result)
     axes.text(29, 13.3, "one row in memory, stride 0", **_CENTRED | {"color": MUTED})
-    axes.text(0, 4, "the rule gets", va="center", fontsize=9, color=MUTED)
-    axes.text(0, 11, "batch first: (B, K)", va="center", fontsize=9, color=MUTED)
+    axes.text(0, 4, "the rule gets", va="center", color=MUTED)
+    axes.text(0, 11, "batch first: (B, K)", va="center", color=MUTED)
     show(figure, "A table with in_dim 0, 1 and None")
 
 
 def draw_folding() -> None:
     """Three items of five positions, in blocks of four threads: as three launches, and as one."""
-    figure, axes = _canvas((9.5, 2.7), 32, 8.6)
+    figure, axes = _canvas((8, 2.3), 32, 8.6)
     count, threads = 5, 4
 
     def launch(left: float, y: float, items: range, label: str) -> None:
@@ -65,7 +65,7 @@ def draw_folding() -> None:
                     axes.text(x, y + 1.2, str(owners[t][0]), **_CENTRED)
                     axes.text(x, y + 2, str(owners[t][1]), **_CENTRED)
         axes.add_patch(Rectangle((left - 0.1, y - 0.6), slots + 0.2, 1.2, fill=False, edgecolor=INK))
-        axes.text(left, y - 0.9, label, fontsize=9, color=MUTED)
+        axes.text(left, y - 0.9, label, color=MUTED)
 
     for b in range(len(_ITEMS)):
         launch(5.5 + 8.8 * b, 1.8, range(b, b + 1), f"launch {b + 1}")
@@ -82,7 +82,6 @@ def draw_folding() -> None:
         6,
         "a square is thread t\na colour is an item\ngrey threads are spare",
         va="center",
-        fontsize=9,
         color=MUTED,
     )
     show(figure, "Three launches folded into one")

@@ -6,10 +6,10 @@ import torch
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from labkit.lessons.lattices import LOSS_NAMES, features_of
 from labkit.measuring import device_label
 from labkit.widgets import figures
 from labkit.widgets.figures import GRID, INK, new_figure, show
+from labkit.workloads.lattices import LOSS_NAMES, features_of
 
 LABEL_COLOURS = (figures.INDIGO, figures.WINE, figures.GREEN, figures.OLIVE)
 
@@ -25,7 +25,7 @@ def draw_dispatch(labels: Tensor, names: Sequence[str]) -> None:
         "Evaluate all, select": (list(samples), [(b, list(samples)) for b in branches]),
         "Group by label": (order, [(b, [c for c in samples if own[order[c]] == b]) for b in set(own)]),
     }
-    figure, panels = new_figure(1, 3, size=(10, 2.3), grid=False, sharey=True)
+    figure, panels = new_figure(1, 3, size=(8, 2.3), grid=False, sharey=True)
     for axes, (title, (columns, calls)) in zip(panels, ways.items(), strict=True):
         for branch, covered in calls:
             for column in covered:
@@ -34,7 +34,7 @@ def draw_dispatch(labels: Tensor, names: Sequence[str]) -> None:
             corner = (covered[0] - 0.43, branch - 0.43)
             axes.add_patch(Rectangle(corner, len(covered) - 0.14, 0.86, fill=False, edgecolor=INK))
         evaluations = sum(len(covered) for _, covered in calls)
-        axes.set_title(f"{title}\n{len(calls)} calls, {evaluations} evaluations", fontsize=10)
+        axes.set_title(f"{title}\n{len(calls)} calls, {evaluations} evaluations")
         axes.set(xlim=(-0.6, len(own) - 0.4), ylim=(len(names) - 0.4, -0.6), xlabel="sample", aspect=1)
         axes.set_xticks(samples, map(str, columns))
         axes.set_yticks(branches, names)
@@ -42,10 +42,10 @@ def draw_dispatch(labels: Tensor, names: Sequence[str]) -> None:
 
 
 def draw_lattices(knots: Tensor, values: Tensor) -> None:
-    figure, panels = new_figure(1, 4, size=(10, 2.5), sharey=True)
+    figure, panels = new_figure(1, 4, size=(8, 2.5), sharey=True)
     for label, (axes, name) in enumerate(zip(panels, LOSS_NAMES, strict=True)):
         axes.plot(knots[label], values[label], "o-", color=LABEL_COLOURS[label], markersize=3.5, linewidth=1)
-        axes.set_title(f"{label}: {name}", fontsize=10)
+        axes.set_title(f"label {label}\n{name}")
         axes.set_xlabel("prediction - target")
     panels[0].set_ylabel("loss")
     show(figure, "Four losses, each known on its own lattice")
@@ -55,21 +55,27 @@ def draw_training(
     histories: Mapping[str, Tensor], model: torch.nn.Module, features: Tensor, targets: Tensor
 ) -> None:
     """Each history has a row of (step, seconds, loss) for each evaluation."""
-    figure, (by_step, by_time, fit) = new_figure(1, 3, size=(10, 3.5), title=f"Training on {device_label()}")
+    figure, ((by_step, by_time), lower) = new_figure(
+        2, 2, size=(8, 5.4), title=f"Training on {device_label()}"
+    )
+    fit, key = lower
     styles = ((figures.GREY, 1.5), (figures.VERMILION, 4), (figures.BLUE, 1.5))
     for (name, history), (colour, width) in zip(histories.items(), styles, strict=True):
         for axes, column in ((by_step, 0), (by_time, 1)):
             axes.plot(history[:, column], history[:, 2], color=colour, linewidth=width, label=name)
-        by_time.plot(*history[-1, 1:], "o", color=colour, markersize=8, markeredgecolor="white", zorder=3)
-    by_step.set(xlabel="step", ylabel="lattice loss on unseen samples", ylim=(0, None))
+        by_time.plot(
+            *history[-1, 1:], "o", color=colour, markersize=5 + 2 * width, markeredgecolor="white", zorder=3
+        )
+    by_step.set(xlabel="step", ylabel="lattice loss", ylim=(0, None))
     by_time.set(xlabel="training time (s)", ylim=by_step.get_ylim())
-    by_step.legend(frameon=False, fontsize=9)
+    by_step.legend(frameon=False)
 
     fit.plot(features[:1500, 0], targets[:1500], ".", color="#cccccc", markersize=2)
     position = torch.linspace(-2, 2, 100)
     for label, name in enumerate(LOSS_NAMES):
         prediction = model(features_of(position, torch.full((100,), label))).detach()
         fit.plot(position, prediction, "--" if label == 3 else "-", color=LABEL_COLOURS[label], label=name)
-    fit.set(xlabel="position", ylabel="target and prediction", ylim=(-2, 3.2))
-    fit.legend(frameon=False, fontsize=8, loc="upper left")
+    fit.set(xlabel="position", ylabel="target and prediction", ylim=(-2, 2))
+    key.legend(*fit.get_legend_handles_labels(), frameon=False, loc="center left")
+    key.set_axis_off()
     show(figure, "Loss against steps and seconds, and the fitted curves")

@@ -64,9 +64,9 @@ def draw_count_scan_fill(offsets: Tensor, filled: Tensor) -> None:
 
 def padding_figure(lengths: Tensor) -> Figure:
     """The padded batch, longest molecule first: its atoms, then its pairs, against the padding."""
-    lengths = lengths.sort(descending=True).values
+    lengths = lengths.cpu().sort(descending=True).values
     title = f"{len(lengths)} molecules of {lengths[-1]} to {lengths[0]} atoms, padded to the longest"
-    figure, panels = new_figure(1, 2, size=(9, 3), title=title, grid=False)
+    figure, panels = new_figure(1, 2, size=(8, 3), title=title, grid=False)
     edges = torch.arange(len(lengths) + 1)
     for axes, name, sizes in zip(
         panels, ("atom", "pair"), (lengths, lengths * (lengths - 1) // 2), strict=True
@@ -76,7 +76,7 @@ def padding_figure(lengths: Tensor) -> Figure:
         axes.stairs(sizes, edges, fill=True, color=figures.BLUE, label="real")
         waste = 1 - int(sizes.sum()) / (len(sizes) * longest)
         axes.set(xlim=(0, len(sizes)), ylim=(0, longest), xlabel="molecule, longest first", ylabel=f"{name}s")
-        axes.set_title(f"{waste:.1%} of {name} slots are padding", fontsize=10)
+        axes.set_title(f"{waste:.1%} of {name} slots are padding")
     panels[1].legend(loc="upper right", framealpha=1)
     return figure
 
@@ -93,11 +93,11 @@ def pinhole_rays(size: int, degrees: float) -> tuple[Tensor, Tensor]:
 
 def images_figure(images: Mapping[str, Tensor]) -> Figure:
     """Square images from one number for each ray. A square-root colour scale keeps faint parts visible."""
-    figure, panels = new_figure(1, len(images), size=(10, 2.9), grid=False)
+    figure, panels = new_figure(1, len(images), size=(8, 2.3), grid=False)
     for axes, (title, pixels) in zip(panels, images.items(), strict=True):
         side = math.isqrt(len(pixels))
         style = {"cmap": "inferno", "norm": PowerNorm(0.5, vmin=0)} if pixels.is_floating_point() else {}
-        figure.colorbar(axes.imshow(pixels.view(side, side), **style), shrink=0.9).ax.tick_params(labelsize=8)
-        axes.set_title(title, fontsize=10)
+        figure.colorbar(axes.imshow(pixels.view(side, side), **style), shrink=0.9)
+        axes.set_title(title)
         axes.set_axis_off()
     return figure

@@ -21,7 +21,7 @@ def _draw_pairs(axes: Any, title: str, colours: list[str], seen: range) -> None:
     frame = Rectangle((-0.1, seen.start), _ROWS + 0.2, len(seen), fill=False, edgecolor=INK, linewidth=2)
     axes.add_patch(frame)
     axes.set(xlim=(-0.3, _ROWS + 0.3), ylim=(_ROWS + 0.3, -0.3), aspect=1)
-    axes.set_title(title, fontsize=10)
+    axes.set_title(title)
     axes.set_axis_off()
 
 
@@ -30,14 +30,14 @@ def _second_block(first: str) -> list[str]:
 
 
 def _draw_panels(panels: Mapping[str, tuple[list[str], range]], description: str) -> None:
-    figure, all_axes = new_figure(1, len(panels), size=(8.5, 3), grid=False)
+    figure, all_axes = new_figure(1, len(panels), size=(8, 3), grid=False)
     for axes, (title, (colours, seen)) in zip(all_axes, panels.items(), strict=True):
         _draw_pairs(axes, title, colours, seen)
     used = {colour for colours, _ in panels.values() for colour in colours}
     meanings = {_LIVE: "in memory now", _KEPT: "kept for backward", GRID: "not in memory"}
     handles = [Patch(facecolor=colour, label=text) for colour, text in meanings.items() if colour in used]
     handles.append(Patch(fill=False, edgecolor=INK, linewidth=2, label="what the function sees"))
-    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
     show(figure, description)
 
 
@@ -56,7 +56,7 @@ def draw_what_backward_keeps() -> None:
     panels = {
         "chunks, no gradients": (_second_block(GRID), one_row),
         "chunks, with gradients": (_second_block(_KEPT), one_row),
-        "checkpointed chunks, with gradients": (_second_block(GRID), one_row),
+        "with checkpoints too": (_second_block(GRID), one_row),
     }
     _draw_panels(panels, "Autograd keeps finished chunks unless they are checkpointed")
 
@@ -67,7 +67,7 @@ def draw_peaks(peaks: Mapping[str, Mapping[str, int]]) -> None:
     figure, panels = new_figure(
         1,
         len(peaks),
-        size=(9, 1.3 + 0.35 * bars),
+        size=(8, 1.3 + 0.35 * bars),
         title=device_label(),
         sharex=True,
         sharey=True,
@@ -80,7 +80,7 @@ def draw_peaks(peaks: Mapping[str, Mapping[str, int]]) -> None:
         drawn = axes.barh(
             list(by_variant), megabytes, color=[colours[name] for name in by_variant], height=0.65
         )
-        axes.bar_label(drawn, fmt="%.1f", padding=3, fontsize=9)
+        axes.bar_label(drawn, fmt="%.1f", padding=3)
         axes.set(xlabel="peak memory (MB)", ylim=(bars - 0.5, -0.5), xmargin=0.15)
-        axes.set_title(title, fontsize=10)
+        axes.set_title(title)
     show(figure, "Peak memory of each variant")

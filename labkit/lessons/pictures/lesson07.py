@@ -1,204 +1,114 @@
-"""The capstone's pictures: the model, the live fits, slices and the rendered surface."""
+"""Pictures for lesson 7: sectors, the ladder's counts and a roofline."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from matplotlib import colormaps
-from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
-from matplotlib.transforms import Affine2D
-from torch import Tensor
 
-from labkit.lessons.fitting import Field, Run, Training, psnr, take_turns
-from labkit.measuring import device_label, format_bytes
-from labkit.widgets.figures import BLUE, INK, MUTED, ORANGE, VERMILION, colours_of, literal, new_figure, show
-from labkit.widgets.live import LivePlot, Progress, Steps
-from labkit.widgets.viewer import Viewer
+from labkit.inspecting import SECTOR_BYTES
+from labkit.lessons.ladder import RUNGS, Inputs, SectorCount
 
-SLICE_PIXELS = 160
-
-
-def show_model() -> None:
-    figure, axes = new_figure(size=(9, 2.9), grid=False)
-    axes.set(xlim=(-1.7, 10.3), ylim=(-1.85, 1.6), aspect="equal")
-    axes.axis("off")
-    for turn, shift, colour in ((9, 0.04, BLUE), (-7, -0.05, ORANGE)):
-        pose = Affine2D().scale(1.2).rotate_deg(turn).translate(shift, 0) + axes.transData
-        ticks = np.linspace(-1, 1, 7)
-        for lines in ((np.stack([ticks, ticks]), [-1, 1]), ([-1, 1], np.stack([ticks, ticks]))):
-            axes.plot(*lines, color=colour, linewidth=0.7, alpha=0.7, transform=pose)
-    axes.add_patch(Rectangle((-1, -1), 2, 2, fill=False, edgecolor=INK, linewidth=1.5, zorder=3))
-    axes.plot(0.25, 0.15, "o", color=VERMILION, zorder=4)
-    axes.text(0, -1.7, "one point, several tilted grids", ha="center", color=INK, fontsize=9)
-    arrow = {"arrowstyle": "->", "color": MUTED}
-    for y, member in ((0.65, 0), (-0.65, 1)):
-        for x, text in (
-            (3.3, f"ops.encode\ngrids of member {member}"),
-            (6.2, f"small MLP\nof member {member}"),
-        ):
-            box = {"boxstyle": "round,pad=0.5", "facecolor": "white", "edgecolor": BLUE}
-            axes.text(x, y, text, ha="center", va="center", color=INK, fontsize=9, bbox=box)
-        for start, end in (((1.45, y / 3), (2.25, y)), ((4.35, y), (5.4, y)), ((7.0, y), (8.5, y / 4))):
-            axes.annotate("", end, start, arrowprops=arrow)
-    axes.add_patch(Rectangle((2, -1.3), 5.3, 2.6, fill=False, edgecolor=MUTED, linestyle="--"))
-    axes.text(4.65, -1.7, "the ensemble: one vmap", ha="center", color=INK, fontsize=9)
-    axes.text(8.6, 0, "mean: the value\nat the point", va="center", color=INK, fontsize=9)
-    show(figure, "The model")
+# The first release's lesson 7 was the capstone, and its notebooks look for their pictures here.
+from labkit.lessons.released.capstone_pictures import *  # noqa: F403
+from labkit.measuring import device_label, measure, memory_bandwidth
+from labkit.widgets.figures import (
+    BLUE,
+    GREY,
+    INK,
+    MUTED,
+    ORANGE,
+    SKY,
+    colours_of,
+    new_figure,
+    show,
+)
 
 
-class LiveFit(LivePlot):
-    """Train what `start(**settings)` returns, a dict of named trainings, and plot them as they go.
-
-    Each takes `steps` steps, or ends early once it has used `time_limit` seconds.
-    """
-
-    def __init__(
-        self,
-        start: Callable[..., Mapping[str, Training]],
-        *,
-        steps: int,
-        time_limit: float,
-        goal: float | None = None,
-        **slider_options: Any,
-    ) -> None:
-        self._start_trainings, self._step_count, self._time_limit, self._goal = start, steps, time_limit, goal
-        self.runs: dict[str, Run] = {}
-        super().__init__(self._train, self._panels, description="Live fit", **slider_options)
-
-    @property
-    def first(self) -> Run:
-        return next(iter(self.runs.values()))
-
-    @property
-    def model(self) -> Field:
-        """The first training's model, as it stands."""
-        return self.first.training.model
-
-    def _train(self, **settings: Any) -> Steps:
-        self.runs = {name: Run(training) for name, training in self._start_trainings(**settings).items()}
-        yield Progress(0, "Compiling the kernels")
-        for name, recorded in take_turns(self.runs, self._step_count, self._time_limit):
-            done = [
-                self._step_count if run.out_of_time else run.records[-1].step
-                for run in self.runs.values()
-                if run.records or run.out_of_time
-            ]
-            yield Progress(sum(done) / len(self.runs) / self._step_count, name, redraw=recorded)
-
-    def _panels(self) -> Figure:
-        title = device_label(self.first.device) if self.runs else None
-        figure, axes = new_figure(2, 2, size=(9.5, 5.8), title=title, layout=None)
-        figure.subplots_adjust(left=0.08, right=0.98, top=0.89, bottom=0.19, hspace=0.5, wspace=0.22)
-        quality, loss, speed, memory = axes.flat
-        lines, labels = [], []
-        for name, colour in colours_of(self.runs).items():
-            run = self.runs[name]
-            if not run.records:
-                continue
-            step, seconds, losses, scores, _, rates, peaks = np.array(run.records).T
-            style = {"color": colour, "marker": "o", "markersize": 4, "markevery": [-1]}
-            lines += quality.plot(seconds, scores, **style)
-            loss.plot(step, losses, **style)
-            speed.plot(step, rates / 1e6, **style)
-            memory.plot(step, peaks / 1e6, **style)
-            ending = f" (time limit, step {step[-1]:.0f})" if run.out_of_time else ""
-            labels.append(literal(f"{name}: {scores[-1]:.1f} dB in {seconds[-1]:.1f} s{ending}"))
-        if self._goal is not None:
-            quality.axhline(self._goal, color=MUTED, linestyle="--", linewidth=1)
-        quality.set(title="PSNR on unseen points", xlabel="wall time of the steps (s)", ylabel="dB")
-        quality.set_xlim(left=0)
-        loss.set(title="Training loss", ylabel="mean squared error", yscale="log")
-        speed.set(title="Throughput", ylabel="million points / s")
-        memory.set(title="Peak memory of forward and backward", ylabel="MB")
-        for panel in (loss, speed, memory):
-            panel.set(xlabel="step", xlim=(0, 1.02 * self._step_count))
-        for panel in (speed, memory):
-            panel.set_ylim(0, 1.12 * panel.get_ylim()[1])
-        if lines:
-            figure.legend(lines, labels, loc="lower center", ncols=2, frameon=False, fontsize=9)
-        return figure
+def _sector_row(axes: Any, row: int, values: list[list[tuple[int, int, str]]]) -> None:
+    """One outlined sector for each list of (first byte, bytes, colour)."""
+    for column, used in enumerate(values):
+        left = column * (SECTOR_BYTES + 3)
+        axes.add_patch(Rectangle((left, row - 0.3), SECTOR_BYTES, 0.6, facecolor="#f2f2f2", edgecolor=MUTED))
+        for first, size, colour in used:
+            axes.add_patch(Rectangle((left + first, row - 0.3), size, 0.6, facecolor=colour, edgecolor=MUTED))
 
 
-def plane(axis: str, position: float, pixels: int) -> Tensor:
-    """`(pixels, pixels, 3)` points with `axis` held at `position`. Columns follow the first other axis."""
-    ticks = torch.linspace(-1, 1, pixels)
-    coordinates = list(torch.meshgrid(ticks, ticks, indexing="xy"))
-    coordinates.insert("xyz".index(axis), torch.full((pixels, pixels), float(position)))
-    return torch.stack(coordinates, dim=-1)
-
-
-def draw_slice(run: Run, axis: str, position: float) -> Figure:
-    points = plane(axis, position, SLICE_PIXELS).flatten(0, 1)
-    truth, members = run.training.volume(points), run.predict(points)
-    fitted = members.mean(0)
-    title = f"{axis} = {position:g}: {psnr(fitted, truth):.1f} dB in this slice"
-    figure, axes = new_figure(1, 4, size=(10, 3.9), title=title, grid=False, sharey=True)
-    error = (fitted - truth).abs()
-    values = {"vmin": truth.min().item() - 0.01, "vmax": truth.max().item() + 0.01, "cmap": "viridis"}
-    errors = {"vmin": 0, "vmax": max(error.nan_to_num().quantile(0.999).item(), 1e-6), "cmap": "magma"}
-    panels: dict[str, tuple[Tensor, Mapping[str, Any]]] = {
-        "Volume": (truth, values),
-        "Fit": (fitted, values),
-        "Absolute error": (error, errors),
-        "Spread of the members": (members.std(0, correction=0), errors),
-    }
-    across, up = (name for name in "xyz" if name != axis)
-    for panel, (name, (pixels, style)) in zip(axes, panels.items(), strict=True):
-        panel.imshow(pixels.view(SLICE_PIXELS, -1).numpy(), origin="lower", extent=(-1, 1, -1, 1), **style)
-        panel.set(title=name, xlabel=across, xticks=[-1, 0, 1], yticks=[-1, 0, 1])
-    axes[0].set_ylabel(up)
-    for pair in (axes[:2], axes[2:]):
-        figure.colorbar(pair[0].images[0], ax=pair, location="bottom", shrink=0.7, aspect=35)
-    return figure
-
-
-def slice_viewer(fit: LiveFit, axis: str = "z") -> Viewer:
-    """Slices of the fit as it stands whenever a slider moves."""
-    return Viewer(
-        lambda axis, position: draw_slice(fit.first, axis, position),
-        {"axis": ["x", "y", "z"], "position": [i / 20 for i in range(-20, 21)]},
-        defaults={"axis": axis, "position": 0.0},
-        description="Slices of the fit",
-    )
-
-
-def camera(pixels: int) -> Tensor:
-    """`(pixels * pixels, 6)`: the origins and unit directions of parallel rays that look down at the cube."""
-    forward = F.normalize(torch.tensor([-0.4, 1.0, -0.95]), dim=0)
-    right = F.normalize(torch.linalg.cross(forward, torch.tensor([0.0, 0, 1])), dim=0)
-    up = torch.linalg.cross(right, forward)
-    across, along, _ = (1.7 * plane("z", 0, pixels)).flatten(0, 1).split(1, dim=1)
-    origins = across * right + along * up - 2 * forward
-    return torch.cat([origins, forward.expand_as(origins)], dim=1)
-
-
-def _shade(rays: Tensor, depths: Tensor) -> np.ndarray:
-    """Colour by height and light by slope, from the distance to the surface along each ray."""
-    pixels = round(len(rays) ** 0.5)
-    hits = (rays[:, :3] + depths.nan_to_num(posinf=4)[:, None] * rays[:, 3:]).view(pixels, pixels, 3)
-    along, across = torch.gradient(hits, dim=(0, 1))
-    normals = F.normalize(torch.linalg.cross(across, along), dim=-1)
-    light = 0.45 + 0.55 * (normals @ F.normalize(torch.tensor([0.5, -0.4, 0.8]), dim=0)).clamp(0, 1)
-    colours = colormaps["YlGnBu_r"](((hits[..., 2] + 1) / 1.3).numpy())[..., :3] * light[..., None].numpy()
-    return np.where(depths.isfinite().view(pixels, pixels, 1).numpy(), colours, 1)
-
-
-def show_render(rays: Tensor, depths: Mapping[str, Tensor], peak: int, budget: float) -> None:
-    columns = len(depths) + 1
+def one_corner() -> None:
     figure, axes = new_figure(
-        1, columns, size=(10, 4), grid=False, width_ratios=[*[3] * len(depths), 1.3],
-        title=f"{len(rays):,} rays, {device_label(rays.device)}",
-    )  # fmt: skip
-    for panel, (name, depth) in zip(axes, depths.items(), strict=False):
-        panel.imshow(_shade(rays.cpu(), depth.cpu()), origin="lower")
-        panel.set_title(literal(name))
-        panel.axis("off")
-    bar = axes[-1].bar("measured peak", peak / 1e6, color=BLUE, width=0.6)
-    axes[-1].bar_label(bar, [format_bytes(peak)], fontsize=9)
-    axes[-1].axhline(budget / 1e6, color=INK, linestyle="--", linewidth=1)
-    axes[-1].text(0, 1.01 * budget / 1e6, "budget", ha="center", va="bottom", color=INK, fontsize=9)
-    axes[-1].set(title="Memory", ylabel="MB", xlim=(-0.6, 0.6), ylim=(0, 1.15e-6 * max(peak, budget)))
-    show(figure, "The rendered surface")
+        size=(8, 2.3), grid=False, title="Reading both channels of one corner. Each box is a 32-byte sector"
+    )
+    layouts = {
+        "float32, a plane for each channel": [[(12, 4, BLUE)], [(12, 4, ORANGE)]],
+        "float16, a plane for each channel": [[(6, 2, BLUE)], [(6, 2, ORANGE)]],
+        "float16, channels last": [[(12, 2, BLUE), (14, 2, ORANGE)]],
+    }
+    for row, sectors in enumerate(layouts.values()):
+        _sector_row(axes, row, sectors)
+        used = sum(size for sector in sectors for _, size, _ in sector)
+        axes.text(70, row, f"uses {used} bytes, moves {SECTOR_BYTES * len(sectors)}", va="center", color=INK)
+    axes.text(14, -0.42, "channel 0", ha="center", color=BLUE)
+    axes.text(49, -0.42, "channel 1", ha="center", color="#a36f00")
+    axes.set(xlim=(-1, 104), ylim=(2.5, -0.7), xticks=[], yticks=range(3), yticklabels=list(layouts))
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0, labelsize=10)
+    show(figure, "Sectors moved for one corner")
+
+
+def sector_bars(counts: Mapping[str, SectorCount]) -> None:
+    figure, axes = new_figure(size=(8, 3.3), title="Counted from a trace, not measured on a GPU")
+    names, left = list(counts), np.zeros(len(counts))
+    for part, colour in (("grid_loads", SKY), ("stores", ORANGE), ("other_loads", "#bbbbbb")):
+        widths = np.array([getattr(count, part) for count in counts.values()])
+        axes.barh(names, widths, 0.65, left, color=colour, label=part.replace("_", " "))
+        left += widths
+    distinct = [count.distinct for count in counts.values()]
+    axes.plot(distinct, names, "D", color=INK, markersize=5, label="distinct in a warp")
+    for name, total in zip(names, left, strict=True):
+        axes.text(total + 0.2, name, f"{total:.1f}", va="center", color=INK)
+    axes.set(xlabel="32-byte sectors for one point in one grid", xlim=(0, 1.08 * left.max()))
+    axes.invert_yaxis()
+    axes.grid(False, axis="y")
+    figure.legend(loc="outside right center", frameon=False)
+    show(figure, "Sectors of each rung")
+
+
+def _matmul_flops(device: torch.device, size: int = 768) -> float:
+    matrix = torch.ones(size, size, device=device)
+    return 2 * size**3 / min(measure(torch.mm, matrix, matrix).samples)
+
+
+def roofline(inputs: Inputs, seconds: Mapping[str, float], counts: Mapping[str, SectorCount]) -> None:
+    """Each rung's measured rate, between two models of its traffic, under this machine's two limits."""
+    points, grids = inputs.points, inputs.parameters[-1]
+    lookups, channels = len(points) * len(grids), grids.shape[1]
+    # The affine map, three cell positions, eight weights, and a multiply and an add for each value read.
+    flops = 18 + 9 + 19 + 16 * channels
+    bandwidth, peak = memory_bandwidth(points.device), _matmul_flops(points.device)
+    figure, axes = new_figure(size=(8, 4.4), title=f"Roofline\n{device_label(points.device)}")
+    for place, rung in enumerate(rung for rung in RUNGS if rung.name in seconds):
+        once = points.nbytes + (grids.numel() + lookups * channels) * rung.storage.itemsize
+        left, right = flops / (counts[rung.name].total * SECTOR_BYTES), flops * lookups / once
+        rate = flops * lookups / seconds[rung.name] / 1e9
+        colour = colours_of(seconds)[rung.name]
+        axes.plot([left, right], [rate, rate], color=colour, linewidth=0.8, alpha=0.6)
+        # Rungs can coincide, so each marker is smaller than the one under it.
+        style = {"color": colour, "markersize": 13 - 9 * place / max(len(seconds) - 1, 1)}
+        axes.plot(left, rate, "o", label=rung.name, **style)
+        axes.plot(right, rate, "o", markerfacecolor="none", **style)
+    intensity = np.geomspace(0.05, 100, 200)
+    limits = (
+        f"modelled bound, from a measured\ncopy ({bandwidth / 1e9:.0f} GB/s) and\n"
+        f"matmul ({peak / 1e9:.0f} GFLOP/s)"
+    )
+    axes.plot(intensity, np.minimum(intensity * bandwidth, peak) / 1e9, color=INK, label=limits)
+    axes.plot([], [], "o", color=GREY, label="filled: if every sector\ncame from memory")
+    axes.plot(
+        [], [], "o", color=GREY, markerfacecolor="white", label="hollow: if every byte\nmoved only once"
+    )
+    axes.set(xscale="log", yscale="log", xlabel="FLOP per byte (modelled)", ylabel="GFLOP/s (measured time)")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    figure.legend(loc="outside right center", frameon=False)
+    show(figure, "Roofline")

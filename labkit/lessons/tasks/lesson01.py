@@ -1,12 +1,14 @@
 # mypy: allow-untyped-defs
-"""Exercises of lesson 1: a kernel that needs a guard, and its backward kernel, which needs an atomic."""
+"""Exercises of lesson 1: a kernel that needs a guard, its backward, which needs an atomic, and an op."""
 
 import torch
 from numba import cuda
+from torch.overrides import TorchFunctionMode
 
-from labkit.lessons.checks import EMPTY, ZEROS, kernel_check
-from labkit.lessons.table_lookup import locate
-from labkit.lessons.task import Task, Wrong
+import labkit
+from labkit.lessons.checks import EMPTY, ZEROS, function_check, kernel_check, require
+from labkit.lessons.table_lookup import THREADS, blocks_for, locate
+from labkit.lessons.task import Right, Task, Wrong
 
 
 @cuda.jit
@@ -40,7 +42,7 @@ def nearest_backward(table, x, grad):
 
 
 def _tables_and_positions():
-    for size, count in ((5, 13), (2, 1), (7, 33)):
+    for size, count in ((5, 13), (2, 2), (7, 33)):
         x = 1.4 * torch.rand(count) - 0.2
         x[-1] = 1
         yield torch.randn(size), x
@@ -56,6 +58,50 @@ def _backward_launches():
         yield (len(x) + 7) // 8, 8, table, x, torch.randn(len(x)), ZEROS
 
 
+@cuda.jit
+def splat_kernel(x, size, out):
+    i = cuda.grid(1)
+    if i < x.size:
+        left, weight = locate(x[i], size)
+        cuda.atomic.add(out, left, 1 - weight)
+        cuda.atomic.add(out, left + 1, weight)
+
+
+def make_splat():
+    # begin solution
+    def outputs(x, size):
+        return x.new_zeros(size)
+
+    def grid(x, size):
+        return blocks_for(len(x)), THREADS
+
+    return labkit.op(outputs=outputs, grid=grid)(splat_kernel)
+    # end solution
+
+
+def splat(x, size):
+    distances = x.clamp(0, 1)[:, None] * (size - 1) - torch.arange(size)
+    return (1 - distances.abs()).relu().sum(0)
+
+
+class _EmptyIsNaN(TorchFunctionMode):
+    """Fresh memory often happens to hold zeros, which would let `empty` pass."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result.fill_(torch.nan) if "empty" in func.__name__ else result
+
+
+def _check_splat(make, specification):
+    op = make()
+    require(hasattr(op, "outputs"), f"make_splat must return what labkit.op makes, but returns {op!r}.")
+    with _EmptyIsNaN():
+        start = op.outputs(torch.rand(3), 5)
+    require(not start.isnan().any(), "The kernel adds to out, but out starts as whatever was in memory.")
+    cases = [(1.4 * torch.rand(count) - 0.2, size) for count, size in ((3, 5), (2501, 7))]
+    function_check(lambda: cases)(op, specification)
+
+
 TASKS = [
     Task(
         name="01-nearest",
@@ -67,6 +113,7 @@ TASKS = [
             "locate(x[i], table.size) gives the entry on the left, and how far x[i] is towards the next.",
             "Store table[left] if that weight is under 0.5, and table[left + 1] otherwise.",
         ],
+        right=[Right("table[left] if weight < 0.5 else table[left + 1]", "table[left + round(weight)]")],
         wrong=[
             Wrong("i < x.size", "True", "out of range"),
             Wrong("i < x.size", "i <= x.size", "out of range"),
@@ -86,7 +133,25 @@ TASKS = [
         ],
         wrong=[
             Wrong("cuda.atomic.add(grad_table, entry, grad[i])", "grad_table[entry] += grad[i]", "race"),
+            Wrong("grad_table, entry, ", "grad_table[entry], ", "the array and the index"),
             Wrong("entry, grad[i])", "entry, 1.0)", "Wrong values"),
+        ],
+    ),
+    Task(
+        name="01-splat",
+        solution=(splat_kernel, make_splat),
+        specification=splat,
+        check=_check_splat,
+        hints=[
+            "Return labkit.op(outputs=..., grid=...)(splat_kernel). Both functions take (x, size).",
+            "The kernel adds to out, so outputs must return `size` zeros.",
+            "It needs a thread for each position, not each bin: grid returns blocks_for(len(x)), THREADS.",
+        ],
+        right=[Right("blocks_for(len(x)), THREADS", "len(x) // 32 + 1, 32")],
+        wrong=[
+            Wrong("new_zeros", "new_empty", "whatever was in memory"),
+            Wrong(", grid=grid", "", "Wrong values"),
+            Wrong("x.new_zeros(size)", "torch.zeros_like(x)", "out of range"),
         ],
     ),
 ]

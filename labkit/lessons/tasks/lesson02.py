@@ -4,9 +4,10 @@
 import torch
 from numba import cuda
 
-from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check
+import labkit
+from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
 from labkit.lessons.table_lookup import UnbatchedLookup, locate, lookup_reference
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.task import Right, Task, Wrong
 
 
 @cuda.jit
@@ -15,7 +16,8 @@ def two_axis_kernel(tables, x, out):
     i, b = cuda.grid(2)
     if b < x.shape[0] and i < x.shape[1]:
         left, weight = locate(x[b, i], tables.shape[1])
-        out[b, i] = (1 - weight) * tables[b, left] + weight * tables[b, left + 1]
+        low, high = tables[b, left], tables[b, left + 1]
+        out[b, i] = (1 - weight) * low + weight * high
     # end solution
 
 
@@ -24,7 +26,7 @@ def lookup_each(tables, x):
 
 
 def _two_axis_launches():
-    for batch, size, count in ((3, 5, 7), (1, 2, 13), (5, 4, 1)):
+    for batch, size, count in ((3, 5, 7), (2, 2, 13), (5, 4, 2)):
         x = 1.4 * torch.rand(batch, count) - 0.2
         yield ((count + 3) // 4, (batch + 1) // 2), (4, 2), torch.randn(batch, size), x, EMPTY
 
@@ -33,7 +35,7 @@ class SharedTableLookup(UnbatchedLookup):
     @staticmethod
     def vmap(info, in_dims, table, x):
         if in_dims[0] is not None:
-            raise NotImplementedError("SharedTableLookup cannot vmap over the table.")
+            raise NotImplementedError("This rule batches only x.")
         # begin solution
         flat = SharedTableLookup.apply(table, x.flatten())
         return flat.view(x.shape), in_dims[1]
@@ -47,6 +49,13 @@ def _check_under(transform, *shape):
     return function_check(cases, through=transform, gradients=True, max_launches=1)
 
 
+def _check_the_kernel_runs(answer, specification):
+    with labkit.count_launches() as launches:
+        # Transposed, as a caller's batch may be.
+        torch.vmap(answer.apply, (None, 0))(torch.randn(6), torch.rand(7, 3).T)
+    require(launches.count, "The values are right, but the kernel never ran. Call SharedTableLookup.apply.")
+
+
 TASKS = [
     Task(
         name="02-two-axes",
@@ -56,7 +65,7 @@ TASKS = [
         hints=[
             "i, b = cuda.grid(2) takes the place of divmod. The position comes first.",
             "Each axis was rounded up to whole blocks, so each needs its own guard.",
-            "Under `if b < x.shape[0] and i < x.shape[1]`, use the last two lines of folded_kernel.",
+            "Under `if b < x.shape[0] and i < x.shape[1]`, use the last three lines of folded_kernel.",
         ],
         wrong=[
             Wrong("b < x.shape[0] and i < x.shape[1]", "True", "out of range"),
@@ -74,13 +83,23 @@ TASKS = [
             # Square, so that a wrong axis changes the values and not the shape.
             _check_under(lambda f: torch.vmap(f, (None, 1)), 5, 5),
             _check_under(lambda f: torch.vmap(torch.vmap(f, (None, 0)), (None, 2)), 3, 5, 2),
+            _check_the_kernel_runs,
         ),
         hints=[
             "With one table, B rows of N positions are just B * N positions. Flatten x.",
             "Call SharedTableLookup.apply, not the kernel, and give the result the shape of x.",
             "Return the result and its batch axis. If you moved nothing, that is where x had it: in_dims[1].",
         ],
+        right=[
+            Right(
+                ("x.flatten()", "x.shape), in_dims[1]"),
+                ("(x := x.movedim(in_dims[1], 0)).flatten()", "x.shape), 0"),
+            )
+        ],
         wrong=[
+            Wrong("x.flatten()", "xx.flatten()", "name 'xx' is not defined"),
+            Wrong("x.flatten()", "x.view(-1)", "view size is not compatible"),
+            Wrong("SharedTableLookup.apply(", "lookup_reference(", "the kernel never ran"),
             Wrong("flat.view(x.shape), in_dims[1]", "flat.view(x.shape), 0", "Wrong values"),
             Wrong("SharedTableLookup.apply(", "SharedTableLookup.forward(", "No gradient"),
             Wrong(

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Exercises for lesson 3: a gather that survives vmap(grad), and a binary search in a kernel."""
+"""Exercises for lesson 3: a gather that survives vmap(grad), a select without NaN, and a binary search."""
 
 import torch
 from numba import cuda
@@ -7,8 +7,8 @@ from torch.func import grad_and_value, vmap
 
 import labkit
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
-from labkit.lessons.lattices import random_lattices
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.task import Right, Task, Wrong
+from labkit.workloads.lattices import random_lattices
 
 
 def labelled_lookup(tables, label, x):
@@ -17,7 +17,7 @@ def labelled_lookup(tables, label, x):
     position = x.clamp(0, 1) * last
     left = position.long().clamp(max=last - 1)
     weight = position - left
-    # Blend entries `left` and `left + 1` of this sample's table; `weight` is the second's share.
+    # Blend entries left and left + 1. `weight` is the second's share.
     # begin solution
     low = tables[label[None], left[None]][0]
     high = tables[label[None], left[None] + 1][0]
@@ -46,7 +46,28 @@ def _check_per_sample_gradients(answer, specification):
         rows = [grad_and_value(specification, (0, 2))(tables, *pair) for pair in zip(labels, x, strict=True)]
         return tuple(map(torch.stack, zip(*[(value, *gradients) for gradients, value in rows], strict=True)))
 
-    function_check(_lookup_cases)(batched, looped)
+    names = ["the values", "the gradient of tables", "the gradient of x"]
+    function_check(_lookup_cases, names=names)(batched, looped)
+
+
+def square_or_log(label, x):
+    # begin solution
+    harmless = torch.where(label == 1, x, 1.0)
+    return torch.where(label == 1, harmless.log(), x**2)
+    # end solution
+
+
+def square_or_log_with_an_if(label, x):
+    return x.log() if label == 1 else x**2
+
+
+def _check_select(answer, specification):
+    def looped(label, x):
+        return torch.stack([specification(*sample) for sample in zip(label, x, strict=True)])
+
+    # The last is so small that a clamp or an epsilon changes its logarithm.
+    case = torch.tensor([0, 0, 1, 0, 1, 1]), torch.tensor([-4, 0, 2.5, 3, 0.5, 1e-30])
+    function_check(lambda: [case], gradients=True)(vmap(answer), looped)
 
 
 @cuda.jit
@@ -72,7 +93,7 @@ def find_pieces(x, labels, knots):
 
 
 def _search_cases():
-    for samples, rows, count in ((13, 3, 7), (1, 2, 2), (37, 4, 16)):
+    for samples, rows, count in ((13, 3, 7), (2, 2, 2), (37, 4, 16)):
         knots, _ = random_lattices(rows, count)
         labels, x = torch.randint(rows, (samples,)), 6 * torch.rand(samples) - 3
         x[::3] = knots[labels, torch.randint(count, (samples,))][::3]
@@ -101,9 +122,30 @@ TASKS = [
             "`label[None]` has shape (1,), so it stays a tensor. Index both axes of `tables` that way.",
             "`tables[label[None], left[None]]` has shape (1,). Take its element [0].",
         ],
+        right=[
+            Right(
+                "tables[label[None], left[None]][0]", "tables.flatten().gather(0, label * (last + 1) + left)"
+            )
+        ],
         wrong=[
             Wrong("tables[label[None], left[None]][0]", "tables[label, left]", ".item()"),
             Wrong("tables[label[None], left[None] + 1][0]", "tables[0, left[None] + 1][0]", "Wrong values"),
+        ],
+    ),
+    Task(
+        name="03-where",
+        solution=square_or_log,
+        specification=square_or_log_with_an_if,
+        check=_check_select,
+        hints=[
+            "Selecting the result is too late: by then, log has met a sample where it has no slope.",
+            "Select twice. First give log a harmless 1.0 wherever the label is 0, then pick the result.",
+        ],
+        right=[Right("torch.where(label == 1, harmless.log(), x**2)", "harmless.log() + (1 - label) * x**2")],
+        wrong=[
+            Wrong("harmless.log()", "x.log()", "the gradient of x"),
+            Wrong("harmless.log()", "x.abs().log()", "the gradient of x"),
+            Wrong("harmless.log()", "x.clamp(min=1e-9).log()", "Wrong values in the result"),
         ],
     ),
     Task(

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 
 import labkit
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.task import Right, Task, Wrong
 
 
 @cuda.jit
@@ -39,7 +39,7 @@ def _offsets(*lengths):
 
 
 def _lookup_cases():
-    for samples, lengths in ((13, (5, 2, 9)), (1, (3,)), (37, (2, 11, 4, 3))):
+    for samples, lengths in ((13, (5, 2, 9)), (2, (3,)), (37, (2, 11, 4, 3))):
         labels, x = torch.randint(len(lengths), (samples,)), 1.4 * torch.rand(samples) - 0.2
         labels[0], x[0] = len(lengths) - 1, 1
         yield (samples + 7) // 8, 8, torch.randn(sum(lengths)), _offsets(*lengths), labels, x, EMPTY
@@ -104,6 +104,8 @@ def _fill_cases():
         yield (count + 7) // 8, 8, rows, labkit.offsets_from_lengths((rows > 0).sum(1)), EMPTY
 
 
+_MEANS = 'labkit.ops.segment_reduce(positions, offsets, "mean")'
+
 TASKS = [
     Task(
         name="04-lookup",
@@ -134,11 +136,20 @@ TASKS = [
             'labkit.ops.segment_reduce(positions, offsets, "mean") has a row for each molecule.',
             "You need that row once for each of the molecule's atoms. That is a gather by the batch index.",
         ],
+        right=[
+            Right(
+                "positions - means[labkit.batch_index_from(offsets)]",
+                "labkit.ragged_vmap(lambda a: a - a.mean(0), ragged_output=True)(positions, offsets)",
+            )
+        ],
         wrong=[
+            Wrong(
+                _MEANS, "labkit.to_jagged(positions, offsets).mean(1)", "values are right, but backward fails"
+            ),
             Wrong('"mean"', '"sum"', "Wrong values"),
             Wrong("means[labkit", "means.detach()[labkit", "the gradient of positions"),
             Wrong(
-                'labkit.ops.segment_reduce(positions, offsets, "mean")',
+                _MEANS,
                 "torch.stack([atoms.mean(0) for atoms in positions.split(offsets.diff().tolist())])",
                 "Remove the loop",
             ),

@@ -1,19 +1,20 @@
 # mypy: allow-untyped-defs
-"""Exercises for lesson 5: blocks that know where they start, and a backward pass in bounded memory."""
+"""Exercises for lesson 5: blocks of rows, blocks of data, and a backward pass in bounded memory."""
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import labkit
 from labkit.lessons.checks import all_of, function_check, require
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.task import Right, Task, Wrong
+from labkit.measuring import peak_bytes
 
 
 def nearest_neighbour(points, block_size):
     # begin solution
     results = []
     for start in range(0, len(points), block_size):
-        squared = (points[start : start + block_size, None] - points).square().sum(-1)
+        block = points[start : start + block_size]
+        squared = (block[:, None] - points).square().sum(-1)
         squared.diagonal(start).fill_(torch.inf)
         results.append(squared.argmin(1))
     return torch.cat(results)
@@ -34,7 +35,7 @@ def _neighbour_cases():
 
 
 def _require_less_memory(call, whole_bytes, advice):
-    peak = labkit.measure(call, min_seconds=0).peak_bytes
+    peak = peak_bytes(call)
     require(
         peak < whole_bytes / 2,
         f"The values are right, but memory peaks at {peak / 1e6:.1f} MB, and the limit is "
@@ -47,17 +48,45 @@ def _check_forward_memory(answer, specification):
     _require_less_memory(lambda: answer(points, 20), 1000 * 1000 * 4, "Keep only each block's result.")
 
 
+def streamed_density(rows, data, block_size):
+    # begin solution
+    total = 0
+    for block in data.split(block_size):
+        squared = (rows[:, None] - block).square().sum(-1)
+        total = total + torch.exp(-squared).sum(1)
+    return total / len(data)
+    # end solution
+
+
+def density_all_at_once(rows, data, block_size):
+    return torch.exp(-(rows[:, None] - data).square().sum(-1)).mean(1)
+
+
+def _density_cases():
+    for rows, count, block_size in ((3, 12, 4), (5, 23, 10), (2, 3, 8)):
+        yield 0.5 * torch.randn(rows, 4), 0.5 * torch.randn(count, 4), block_size
+
+
+def _check_streaming(answer, specification):
+    rows, data = torch.randn(8, 4), torch.randn(100_000, 4)
+    # Less than one row against all the data takes.
+    _require_less_memory(lambda: answer(rows, data, 1000), data.nbytes, "Cut data, and keep only a sum.")
+
+
 def dense_lookup(table, x):
-    """`lookup` as a weighted sum of the whole table. It builds (len(x), K) tensors."""
+    """A weighted sum of the whole table, through (len(x), K) tensors."""
     position = x.clamp(0, 1) * (len(table) - 1)
-    weights = (1 - (position[:, None] - torch.arange(len(table))).abs()).relu()
-    return weights @ table
+    distances = (position[:, None] - torch.arange(len(table))).abs()
+    return (1 - distances).relu() @ table
 
 
 def frugal_lookup(table, x, block_size):
     # begin solution
-    blocks = x.split(block_size)
-    return torch.cat([checkpoint(dense_lookup, table, b, use_reentrant=False) for b in blocks])
+    parts = []
+    for b in x.split(block_size):
+        part = checkpoint(dense_lookup, table, b, use_reentrant=False)
+        parts.append(part)
+    return torch.cat(parts)
     # end solution
 
 
@@ -94,6 +123,7 @@ TASKS = [
             "Row r of a block is point start + r, so its distance to itself is in column start + r.",
             "squared.diagonal(start) is a view of those entries. Fill it with infinity, then take argmin(1).",
         ],
+        right=[Right("(block[:, None] - points).square().sum(-1)", "torch.cdist(block, points)")],
         wrong=[
             Wrong("diagonal(start)", "diagonal()", "Wrong values"),
             Wrong(
@@ -101,10 +131,22 @@ TASKS = [
                 "squared[squared == 0] = torch.inf",
                 "Wrong values",
             ),
-            Wrong(
-                "len(points), block_size)", "max(1, len(points) - block_size + 1), block_size)", "Expected"
-            ),
+            Wrong("len(points), block_size)", "max(1, len(points) - block_size + 1), block_size)", "shape"),
             Wrong("results = []", "results, block_size = [], len(points)", "memory peaks"),
+        ],
+    ),
+    Task(
+        name="05-streamed",
+        solution=streamed_density,
+        specification=density_all_at_once,
+        check=all_of(function_check(_density_cases), _check_streaming),
+        hints=[
+            "Loop over data.split(block_size), and compare all the rows with each block.",
+            "The last block may be shorter, so a mean of means is wrong. Add up sums, and divide once.",
+        ],
+        wrong=[
+            Wrong((".sum(1)", "len(data)"), (".mean(1)", "len(data.split(block_size))"), "Wrong values"),
+            Wrong("data.split(block_size)", "[data]", "memory peaks"),
         ],
     ),
     Task(
@@ -117,6 +159,7 @@ TASKS = [
             "Wrap each block's call: checkpoint(dense_lookup, table, block, use_reentrant=False).",
         ],
         wrong=[
+            Wrong("=False", "=True", "values are right, but backward fails"),
             Wrong(_CHECKPOINTED, "dense_lookup(table, b)", "memory peaks"),
             Wrong("x.split(block_size)", "[x]", "memory peaks"),
             Wrong(_CHECKPOINTED, "dense_lookup(table, b.detach())", "No gradient reaches x"),

@@ -1,6 +1,5 @@
-"""Exercises of lesson 6: float32 arithmetic, coalesced stores and loss scaling."""
-
 # mypy: allow-untyped-defs
+"""Exercises of lesson 6: float32 arithmetic, the range of float16, and loss scaling."""
 
 import io
 import re
@@ -8,17 +7,17 @@ import re
 import numba
 import numpy as np
 import torch
-from numba import cuda
 
-import labkit
-from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require, require_close
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.checks import require, require_close
+from labkit.lessons.task import Right, Task, Wrong
 
-_FLOAT64_ARITHMETIC = re.compile(r"= (\S+ [-+*/]+ \S+|inplace_binop.*) +:: float64$", re.MULTILINE)
+# A line of numba's type listing that makes a float64. A constant alone is harmless.
+_MAKES_FLOAT64 = re.compile(r"#.* = (?!const\(|global\(|freevar\().*(::|->) float64$", re.MULTILINE)
+_FLOAT64_INSTRUCTION = re.compile(r"= f(add|sub|mul|div)[ a-z]* double ")
 
 
 def cell_position(u, size):
-    """(u + 1) * 0.5 * (size - 1) for a float32 u and an integer size, with no float64."""
+    """(u + 1) * 0.5 * (size - 1), for a float32 u and an integer size."""
     # begin solution
     return (u + np.float32(1)) * np.float32(0.5) * np.float32(size - 1)
     # end solution
@@ -29,54 +28,44 @@ def position_in_any_precision(u, size):
 
 
 def _check_position(answer, specification):
-    function = getattr(answer, "py_func", answer)
-    for u, size in ((-1.0, 5), (0.3, 64), (1.0, 512)):
-        got, expected = (torch.tensor(float(f(np.float32(u), size))) for f in (function, specification))
-        require_close(f"cell_position({u}, {size})", got, expected)
     # numba's CPU target promotes types as its CUDA target does, and needs no NVIDIA compiler.
-    listing = io.StringIO()
-    numba.njit("(float32, int64)")(function).inspect_types(file=listing)
+    compiled = numba.njit("(float32, int64)")(getattr(answer, "py_func", answer))
+    for u, size in ((-1.0, 5), (0.3, 64), (1.0, 512)):
+        got, expected = (torch.tensor(f(u, size), dtype=torch.float32) for f in (compiled, specification))
+        require_close(f"cell_position({u}, {size})", got, expected)
+    compiled.inspect_types(file=(types := io.StringIO()))
+    # The instructions show what the listing cannot: float64 inside a function that the answer calls.
+    (instructions,) = compiled.inspect_llvm().values()
     require(
-        not _FLOAT64_ARITHMETIC.search(listing.getvalue()),
+        not (_MAKES_FLOAT64.search(types.getvalue()) or _FLOAT64_INSTRUCTION.search(instructions)),
         "The values are right, but numba computes part of them in float64. "
         "Look for a Python float, or an integer that meets a float32.",
     )
 
 
-@cuda.jit
-def nearest_rows(table, x, out):
-    """out[n, c] = table[int(x[n] * len(table)), c], one thread for each element of out."""
-    count, channels = out.shape
+def root_mean_square(x):
     # begin solution
-    n, c = divmod(cuda.grid(1), channels)
-    if n < count:
-        out[n, c] = table[int(x[n] * len(table)), c]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return wide.square().mean().sqrt().to(x.dtype)
     # end solution
 
 
-def rows_at(table, x):
-    return table[(x * len(table)).long()]
+def root_mean_square_in_float64(x):
+    return x.double().square().mean().sqrt().to(x.dtype)
 
 
-def _row_launches():
-    for count, channels in ((1, 3), (13, 5), (37, 8)):
-        yield count * channels // 32 + 1, 32, torch.randn(16, channels), torch.rand(count), EMPTY
-
-
-def _check_stores(kernel, specification):
-    arrays = torch.randn(16, 8), torch.rand(32), torch.empty(32, 8)
-    stores = labkit.trace(kernel, 8, 32, *arrays).sectors.total("out", "store")
-    require(
-        stores.efficiency == 1,
-        f"The values are right, but the stores touch {stores.sectors} sectors where 32 would do. "
-        "Neighbouring threads must write neighbouring elements of out.",
-    )
+def _check_root_mean_square(answer, specification):
+    for dtype in (torch.float16, torch.float32, torch.float64):
+        for size in (1, 3e4, 1e-4):
+            x = (size * (1 + torch.rand(1001, dtype=torch.float64))).to(dtype)
+            name = f"the result for {dtype} values near {size:g}"
+            require_close(name, answer(x), specification(x), rtol=8 * torch.finfo(dtype).eps, atol=0)
 
 
 def scaled_gradient(loss_of, table, scale):
-    """The gradient of loss_of(table), with every gradient on the way `scale` times larger."""
     # begin solution
-    return torch.func.grad(lambda table: loss_of(table) * scale)(table) / scale
+    (gradient,) = torch.autograd.grad(loss_of(table) * scale, table)
+    return gradient / scale
     # end solution
 
 
@@ -84,16 +73,23 @@ def float64_gradient(loss_of, table, scale):
     return torch.func.grad(loss_of)(table.double()).float()
 
 
-def _tiny_losses():
-    for size, smallness, scale in ((5, 1e-8, 2.0**16), (7, 1e-11, 2.0**28)):
-        weights = smallness * (1 + torch.rand(size))
+def _check_scaling(answer, specification):
+    # No one scale suits all three, so an answer must use the one that it is given.
+    for size, smallness, scale in ((5, 1e-8, 2.0**16), (7, 1e-11, 2.0**28), (3, 1.0, 2.0**4)):
+        weights, table = smallness * (1 + torch.rand(size)), torch.randn(size)
 
-        def loss_of(table, weights=weights):
-            features = table if table.dtype == torch.float64 else table.half()
-            return (features * weights).sum()
+        def exact_loss(table, weights=weights):
+            return (table * weights).sum()
 
-        yield loss_of, torch.randn(size), scale
+        got = answer(lambda table: exact_loss(table.half()), table.clone().requires_grad_(), scale)
+        # One rounding to float16 is at most 2**-11 of the value.
+        require_close(
+            f"the gradient at scale {scale:g}", got, specification(exact_loss, table, scale), 5e-4, 0
+        )
 
+
+_POSITION = "(u + np.float32(1)) * np.float32(0.5) * np.float32(size - 1)"
+_GRADIENT = "(gradient,) = torch.autograd.grad(loss_of(table) * scale, table)"
 
 TASKS = [
     Task(
@@ -105,44 +101,49 @@ TASKS = [
             "In a kernel, 0.5 is a float64 and 1 is an int64. Either one turns a float32 into a float64.",
             "Wrap each of the three in np.float32(...). Wrapping only the result is too late.",
         ],
+        right=[Right("* np.float32(0.5) * np.float32(size - 1)", "* np.float32(size - 1) / np.float32(2)")],
         wrong=[
             Wrong("np.float32(0.5)", "0.5", "in float64"),
             Wrong("np.float32(size - 1)", "(size - 1)", "in float64"),
             Wrong("(u + np.float32(1))", "np.float32(u + 1)", "in float64"),
+            Wrong(_POSITION, "np.float32(np.multiply(np.add(u, 1), np.divide(size - 1, 2)))", "in float64"),
             Wrong("np.float32(size - 1)", "np.float32(size)", "Wrong values"),
         ],
     ),
     Task(
-        name="06-coalesce",
-        solution=nearest_rows,
-        specification=rows_at,
-        check=all_of(kernel_check(_row_launches), _check_stores),
+        name="06-rms",
+        solution=root_mean_square,
+        specification=root_mean_square_in_float64,
+        check=_check_root_mean_square,
         hints=[
-            "out[n, c] and out[n, c + 1] are neighbours in memory, so threads i and i + 1 should write them.",
-            "divmod(cuda.grid(1), channels) gives a row and a column. The last block has spare threads.",
+            "In float16 the square of 300 is infinite, and the square of 0.0001 is zero. Widen first.",
+            "x.float() would narrow a float64. torch.promote_types(x.dtype, torch.float32) never does.",
         ],
+        right=[Right("wide.square().mean().sqrt()", "(wide.norm() / len(x) ** 0.5)")],
         wrong=[
-            Wrong(
-                ("n, c = divmod(cuda.grid(1), channels)", "n < count"),
-                ("c, n = divmod(cuda.grid(1), count)", "c < channels"),
-                "256 sectors where 32 would do",
-            ),
-            Wrong("n < count", "True", "out of range"),
+            Wrong("wide.square()", "x.square().float()", "float16 values near 30000"),
+            Wrong("torch.promote_types(x.dtype, torch.float32)", "torch.float32", "float64 values"),
+            Wrong(".to(x.dtype)", "", "dtype float32 instead of float16"),
         ],
     ),
     Task(
         name="06-scaling",
         solution=scaled_gradient,
         specification=float64_gradient,
-        # One rounding to float16 is at most 2**-11 of the value.
-        check=function_check(_tiny_losses, rtol=5e-4, atol=0),
+        check=_check_scaling,
         hints=[
-            "torch.func.grad(f)(table) is the gradient of f. Give it a function whose loss is larger.",
-            "Multiply the loss by scale inside that function, and divide the gradient by scale outside it.",
+            "A loss that is `scale` times larger has gradients that are `scale` times larger, all the way.",
+            "Take torch.autograd.grad of loss_of(table) * scale, and divide the gradient by scale.",
+        ],
+        right=[
+            Right(_GRADIENT, "gradient = torch.func.grad(lambda t: loss_of(t) * scale)(table)"),
+            Right(_GRADIENT, "(loss_of(table) * scale).backward(); gradient = table.grad"),
         ],
         wrong=[
             Wrong(" / scale", "", "Wrong values"),
-            Wrong("loss_of(table) * scale)(table)", "loss_of(table))(table) * scale", "it has 0,"),
+            Wrong((" * scale", " / scale"), ("", ""), "got 0 and"),
+            Wrong(("(table) * scale", " / scale"), ("(table.double())", ""), "got 0 and"),
+            Wrong((" * scale", " / scale"), (" * 2**28", " / 2**28"), "got inf and"),
         ],
     ),
 ]

@@ -1,130 +1,152 @@
 # mypy: allow-untyped-defs
-"""The capstone's exercises: another way to render, and a kernel that stops at the surface."""
-
-import itertools
+"""Exercises of lesson 7: counting sectors, coalescing stores, and putting channels last."""
 
 import torch
 from numba import cuda
 
 import labkit
-from labkit import ops
+from labkit.inspecting import SECTOR_BYTES
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.task import Right, Task, Wrong
 
 
-def xray(field, rays, step, block_size):
-    corner = rays.new_ones(3)
-
-    def one_block(block):
-        # begin solution
-        points, offsets = ops.sample_rays(block[:, :3], block[:, 3:], -corner, corner, step)
-        return step * ops.segment_reduce(field(points), offsets, "sum")
-        # end solution
-
-    return labkit.map_blocks(one_block, rays, block_size)
-
-
-def xray_ray_by_ray(field, rays, step, block_size):
-    corner = rays.new_ones(3)
-    integrals = []
-    for ray in rays:
-        points, _ = ops.sample_rays(ray[None, :3], ray[None, 3:], -corner, corner, step)
-        integrals.append(step * field(points).sum())
-    return torch.stack(integrals)
-
-
-def _ripples(points):
-    return 1.5 + (points @ torch.tensor([3.0, -2, 1])).sin()
-
-
-def _rays(count):
-    """Rays aimed near the cube. Some miss it, the last one among them."""
-    origins = 3 * torch.nn.functional.normalize(torch.randn(count, 3))
-    directions = 0.7 * torch.randn(count, 3) - origins
-    directions[-1] = origins[-1]
-    return torch.cat([origins, directions], dim=1)
-
-
-def _xray_cases():
-    for count, step, block_size in ((7, 0.3, 3), (23, 0.11, 5), (4, 0.2, 9)):
-        yield _ripples, _rays(count), step, block_size
-
-
-def _calls_the_field_once_a_block(answer, specification):
-    calls = []
-
-    def field(points):
-        calls.append(len(points))
-        return _ripples(points)
-
-    answer(field, _rays(23), 0.2, 10)
-    require(len(calls) <= 3, f"It calls field {len(calls)} times for 3 blocks. Call it once a block.")
-
-
-@cuda.jit
-def first_above_kernel(values, offsets, level, out):
-    ray = cuda.grid(1)
+def sectors_touched(indices, itemsize):
     # begin solution
-    if ray < out.size:
-        out[ray] = -1
-        for j in range(offsets[ray], offsets[ray + 1]):
-            if values[j] > level:
-                out[ray] = j
-                break
+    return len({index * itemsize // 32 for index in indices})
     # end solution
 
 
-def first_above(values, offsets, level):
-    found = []
-    for start, end in itertools.pairwise(offsets.tolist()):
-        above = [j for j in range(start, end) if values[j] > level]
-        found.append(above[0] if above else -1)
-    return torch.tensor(found)
+def sectors_byte_by_byte(indices, itemsize):
+    used = [index * itemsize + byte for index in indices for byte in range(itemsize)]
+    return len({byte // SECTOR_BYTES for byte in used})
 
 
-def _first_above_launches():
-    for rays, level in ((3, 0.5), (13, 0.7), (21, 0.4)):
-        lengths = torch.randint(1, 7, (rays,))
-        lengths[1::5] = 0
-        offsets = labkit.offsets_from_lengths(lengths)
-        yield (rays + 7) // 8, 8, torch.rand(int(offsets[-1])), offsets, level, EMPTY
+def _check_counts(answer, specification):
+    for indices in (range(32), range(3, 35), range(0, 96, 3), [7] * 32, torch.randint(900, (32,)).tolist()):
+        for itemsize in (2, 4, 8):
+            got, expected = (count(list(indices), itemsize) for count in (answer, specification))
+            require(
+                got == expected,
+                f"For itemsize {itemsize} and indices that start {list(indices)[:4]}, "
+                f"it gives {got} sectors where there are {expected}.",
+            )
+
+
+@cuda.jit
+def nearest_rows(table, x, out):
+    """out[n, c] = table[int(x[n] * len(table)), c]"""
+    count, channels = out.shape
+    # begin solution
+    n, c = divmod(cuda.grid(1), channels)
+    if n < count:
+        out[n, c] = table[int(x[n] * len(table)), c]
+    # end solution
+
+
+def rows_at(table, x):
+    return table[(x * len(table)).long()]
+
+
+def _row_launches():
+    for count, channels in ((2, 3), (13, 5), (37, 8)):
+        yield count * channels // 32 + 1, 32, torch.randn(16, channels), torch.rand(count), EMPTY
+
+
+def _check_stores(kernel, specification):
+    arrays = torch.randn(16, 8), torch.rand(32), torch.empty(32, 8)
+    stores = labkit.trace(kernel, 8, 32, *arrays).sectors.total(kind="store")
+    require(
+        stores.sectors <= 32,
+        f"The values are right, but the stores touch {stores.sectors} sectors where 32 would do. "
+        "Neighbouring threads must write neighbouring elements of out.",
+    )
+
+
+def channels_last(grids):
+    # begin solution
+    return grids.movedim(1, -1).contiguous().movedim(-1, 1)
+    # end solution
+
+
+def same_values(grids):
+    """The values do not change. Only the strides do: 1 for the channels, and C for the last axis."""
+    return grids.clone()
+
+
+def _grids():
+    for shape in ((2, 3, 4, 5, 6), (3, 2, 2, 2, 2)):
+        yield (torch.randn(shape),)
+
+
+def _check_strides(answer, specification):
+    strides = answer(torch.randn(2, 3, 4, 5, 6)).stride()
+    require(
+        strides[1] == 1,
+        f"The values are right, but a cell's channels lie {strides[1]} elements apart. "
+        "Only a copy moves anything in memory.",
+    )
 
 
 TASKS = [
     Task(
-        name="07-xray",
-        solution=xray,
-        specification=xray_ray_by_ray,
-        check=all_of(function_check(_xray_cases), _calls_the_field_once_a_block),
+        name="07-sectors",
+        solution=sectors_touched,
+        specification=sectors_byte_by_byte,
+        check=_check_counts,
         hints=[
-            "Start as first_hit does: ops.sample_rays gives the block's points and offsets.",
-            "An integral along a ray is the sum of its samples, times the distance between them.",
-            'ops.segment_reduce(field(points), offsets, "sum") gives 0 for a ray that misses.',
+            "Element i starts at byte i * itemsize. Which sector holds that byte?",
+            "Threads can share a sector, so collect the sectors in a set.",
+        ],
+        right=[
+            Right(
+                "len({index * itemsize // 32 for index in indices})",
+                "(torch.tensor(indices) // (32 // itemsize)).unique().numel()",
+            )
         ],
         wrong=[
-            Wrong('"sum"', '"mean"', "Wrong values"),
-            Wrong("return step * ops", "return ops", "Wrong values"),
+            Wrong("{index * itemsize // 32 for index in indices}", "indices", "32 sectors where there are 2"),
             Wrong(
-                'ops.segment_reduce(field(points), offsets, "sum")',
-                "torch.stack([field(part).sum() for part in points.split(offsets.diff().tolist())])",
-                "once a block",
+                "len({index * itemsize // 32 for index in indices})",
+                "itemsize",
+                "2 sectors where there are 3",
             ),
         ],
     ),
     Task(
-        name="07-first-above",
-        solution=first_above_kernel,
-        specification=first_above,
-        check=kernel_check(_first_above_launches),
+        name="07-coalesce",
+        formerly="06-coalesce",
+        solution=nearest_rows,
+        specification=rows_at,
+        check=all_of(kernel_check(_row_launches), _check_stores),
         hints=[
-            "One thread takes one ray, and the last block has threads to spare.",
-            "The ray's samples are values[j] for j in range(offsets[ray], offsets[ray + 1]).",
-            "Write -1 first. At the first value above level, write j and break.",
+            "out[n, c] and out[n, c + 1] are neighbours in memory, so threads i and i + 1 should write them.",
+            "divmod(cuda.grid(1), channels) gives a row and a column. The last block has spare threads.",
         ],
         wrong=[
-            Wrong("ray < out.size", "True", "out of range"),
-            Wrong("break", "continue", "Wrong values"),
-            Wrong("out[ray] = -1", "pass", "never"),
+            Wrong(
+                ("n, c = divmod(cuda.grid(1), channels)", "n < count"),
+                ("c, n = divmod(cuda.grid(1), count)", "c < channels"),
+                "256 sectors where 32 would do",
+            ),
+            Wrong("n < count", "True", "out of range"),
+        ],
+    ),
+    Task(
+        name="07-channels-last",
+        solution=channels_last,
+        specification=same_values,
+        check=all_of(function_check(_grids), _check_strides),
+        hints=[
+            "movedim and permute change only the strides. contiguous() copies, in the order of the axes.",
+            "Move the channels to the end, copy, and move them back.",
+        ],
+        right=[
+            Right("movedim(1, -1).contiguous().movedim(-1, 1)", "clone(memory_format=torch.channels_last_3d)")
+        ],
+        wrong=[
+            Wrong(".contiguous()", "", "120 elements apart"),
+            Wrong(".movedim(-1, 1)", "", "shape"),
+            Wrong(".movedim(-1, 1)", ".view(grids.shape)", "Wrong values"),
         ],
     ),
 ]

@@ -1,0 +1,1 @@
+"""Modules that have moved, under the names by which the first release's notebooks import them."""

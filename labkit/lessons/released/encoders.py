@@ -1,0 +1,3 @@
+"""Where learners' notebooks find `labkit.workloads.encoders`."""
+
+from labkit.workloads.encoders import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Where learners' notebooks find `labkit.workloads.loading`."""
+
+from labkit.workloads.loading import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Where learners' notebooks find `labkit.workloads.molecules`."""
+
+from labkit.workloads.molecules import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Where learners' notebooks find `labkit.workloads.volumes`."""
+
+from labkit.workloads.volumes import *  # noqa: F403
