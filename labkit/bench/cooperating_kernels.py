@@ -7,7 +7,7 @@ import numba
 from numba import cuda, float32
 
 TILE, BLOCK = 16, 256
-ZERO, FAR = float32(0), float32(1e30)
+ZERO = float32(0)
 
 
 @cuda.jit
@@ -21,7 +21,8 @@ def plain_matmul(a: Any, b: Any, out: Any) -> None:
 
 @cuda.jit
 def tiled_matmul(a: Any, b: Any, out: Any) -> None:
-    a_tile, b_tile = cuda.shared.array((TILE, TILE), float32), cuda.shared.array((TILE, TILE), float32)
+    a_tile = cuda.shared.array((TILE, TILE), float32)
+    b_tile = cuda.shared.array((TILE, TILE), float32)
     x, y = cuda.grid(2)
     tx, ty, total = cuda.threadIdx.x, cuda.threadIdx.y, ZERO
     for start in range(0, a.shape[1], TILE):

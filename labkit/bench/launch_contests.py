@@ -1,6 +1,6 @@
-"""What `launch` costs on a CPU: against a hand-written parallel loop, the simulator, and per call."""
+"""What `launch` costs: for each call, and against hand-written parallel loops and the simulator."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -8,6 +8,7 @@ import torch
 from numba import cuda
 from torch import Tensor
 
+from labkit.bench import cooperating_kernels as kernels
 from labkit.bench.contest import EAGER, LABKIT, Contest, Setup
 from labkit.runtime import cpu_backend, launch
 
@@ -33,9 +34,9 @@ def _launched(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
     return out
 
 
-def _simulated(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
+def _in_simulator(function: Callable[..., Tensor], *args: Any) -> Tensor:
     with cpu_backend("simulator"):
-        return _launched(x, y, out)
+        return function(*args)
 
 
 def _start(setup: Setup, name: str, count: int) -> tuple[Contest, list[Tensor]]:
@@ -44,16 +45,77 @@ def _start(setup: Setup, name: str, count: int) -> tuple[Contest, list[Tensor]]:
     return contest.add(LABKIT, _launched, x, y, own_out), [x, y, peer_out]
 
 
+def _match_threads() -> None:
+    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+
+
 def elementwise(setup: Setup) -> Iterator[Contest]:
+    def eager(x: Tensor, y: Tensor, out: Tensor) -> Tensor:
+        return torch.addcmul(x, x, y, out=out)
+
     contest, args = _start(setup, "one call's overhead", 32)
-    yield contest.add(EAGER, lambda x, y, out: torch.addcmul(x, x, y, out=out), *args)
+    yield contest.add(EAGER, eager, *args)
+    if setup.device.type != "cpu":
+        contest, args = _start(setup, "from memory", setup.past_cache(2**22))
+        yield contest.add(EAGER, eager, *args)
+        return
+    for name, count in [("in cache", 2**20), ("from memory", 2**25)]:
+        contest, args = _start(setup, name, setup.sized(count))
+        _match_threads()
+        yield contest.add("prange by hand", _multiply_add_by_hand, *(tensor.numpy() for tensor in args))
+    contest, args = _start(setup, "against the simulator", setup.sized(2048))
+    yield contest.add(SIMULATOR, _in_simulator, _launched, *args)
+
+
+def _last_after(kernel: Any, blocks: Any, threads: Any, *args: Tensor) -> Tensor:
+    launch(kernel, blocks, threads, *args)
+    return args[-1]
+
+
+def _matmul(setup: Setup, rows: int, inner: int, note: str = "") -> tuple[Contest, list[Any]]:
+    """A contest with the tiled kernel entered, and the arguments of the same launch for a rival."""
+    a, b = torch.rand(rows, inner, device=setup.device), torch.rand(inner, rows, device=setup.device)
+    shape = [(rows // kernels.TILE,) * 2, (kernels.TILE,) * 2, a, b]
+    contest = Contest(f"launch, tiled matmul{note}, {rows} x {inner} x {rows}", rows * rows, "threads")
+    contest.add(LABKIT, _last_after, kernels.tiled_matmul, *shape, a.new_empty(rows, rows))
+    return contest, [*shape, a.new_empty(rows, rows)]
+
+
+def matmul(setup: Setup) -> Iterator[Contest]:
+    size = kernels.TILE * setup.sized(16 if setup.device.type == "cpu" else 128)
+    contest, rival = _matmul(setup, size, size)
+    yield contest.add("plain kernel", _last_after, kernels.plain_matmul, *rival)
     if setup.device.type == "cpu":
-        for name, count in [("in cache", 2**20), ("from memory", 2**25)]:
-            contest, args = _start(setup, name, setup.sized(count))
-            numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
-            yield contest.add("prange by hand", _multiply_add_by_hand, *(tensor.numpy() for tensor in args))
-        contest, args = _start(setup, "against the simulator", setup.sized(2048))
-        yield contest.add(SIMULATOR, _simulated, *args)
+        # One block of that launch, each thread with the same work: the simulator would need minutes for all.
+        contest, rival = _matmul(setup, kernels.TILE, size, " against the simulator")
+        yield contest.add(SIMULATOR, _in_simulator, _last_after, kernels.tiled_matmul, *rival)
 
 
-GROUPS = {"launch": [elementwise]}
+def reductions(setup: Setup) -> Iterator[Contest]:
+    count = 8 * setup.past_cache(128)
+    rows = torch.rand(count, 4096, device=setup.device)
+    for name, kernel, blocks in ("block", kernels.block_sums, count), ("warp", kernels.warp_sums, count // 8):
+        contest = Contest(f"launch, {name} reduction, {count:,} x 4,096", rows.numel(), "elements")
+        contest.least_bytes, contest.tolerance = rows.nbytes, 1e-4
+        contest.add(LABKIT, _last_after, kernel, blocks, kernels.BLOCK, rows, rows.new_empty(count))
+        if setup.device.type == "cpu":
+            _match_threads()
+            yield contest.add(
+                "prange by hand", kernels.sums_by_hand, rows.numpy(), torch.empty(count).numpy()
+            )
+        else:
+            yield contest.add(EAGER, torch.sum, rows, 1)
+
+
+def wavefront(setup: Setup) -> Iterator[Contest]:
+    if setup.device.type == "cpu":
+        pairs, size = setup.sized(64), 128
+        costs, table = torch.rand(pairs, size, size), torch.full((pairs, size + 1, size + 1), 1e4)
+        table[:, 0, 0] = 0
+        contest = Contest(f"launch, soft-DTW wavefront, {pairs} x {size} x {size}", costs.numel(), "cells")
+        contest.add(LABKIT, _last_after, kernels.soft_dtw, pairs, size, costs, table.clone())
+        _match_threads()
+        yield contest.add("prange by hand", kernels.soft_dtw_by_hand, costs.numpy(), table.numpy())
+
+
+GROUPS = {"launch": [elementwise, matmul, reductions, wavefront]}

@@ -47,6 +47,8 @@ from numba.core.typing.templates import Signature
 from numba.core.utils import OPERATORS_TO_BUILTINS
 from numba.np.arrayobj import populate_array
 
+from labkit.runtime.rebinding import rebind
+
 __all__ = [
     "OPERATORS_TO_BUILTINS",
     "CPUCallConv",
@@ -158,6 +160,9 @@ _UNTYPED_PASSES = """
 
 def untyped_form(context: Any, function: FunctionType, args: Sequence[Any]) -> Any:
     """numba's intermediate form of a function. It comes from bytecode, so no source file is needed."""
+    if getattr(function.__globals__.get("literal_unroll"), "__module__", "").startswith("numba.cuda"):
+        theirs = function.__globals__["literal_unroll"]
+        function = rebind(function, lambda value: numba.literal_unroll if value is theirs else value)
     state = compiler.Compiler(context, cpu_target_context(), None, args, None, kernel_flags(), {}).state
     state.func_id = compiler.bytecode.FunctionIdentity.from_function(function)
     state.bc = compiler.bytecode.ByteCode(state.func_id)
@@ -338,15 +343,15 @@ def simulate(
         FakeCUDAKernel(function, device=False)[tuple(grid), tuple(block), 0, shared_bytes](*views)
     finally:
         # After an error or an interrupt, the simulator leaves threads waiting at barriers, or still looping.
-        while left := [t for t in threading.enumerate() if isinstance(t, BlockThread) and t.is_alive()]:
-            for thread in left:
-                thread.abort = True
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)
-                )
-                thread.syncthreads_event.set()
-            for thread in left:
-                thread.join(0.01)
+        left = [thread for thread in threading.enumerate() if isinstance(thread, BlockThread)]
+        for thread in left:
+            thread.abort = True
+            thread.syncthreads_event.set()
+        while left := [thread for thread in left if thread.is_alive()]:
+            left[0].join(0.2)
+            for thread in left if left[0].is_alive() else ():
+                stop = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(RuntimeError)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(*stop)
 
 
 def simulated_cuda_module() -> Any:

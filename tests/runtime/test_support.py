@@ -12,7 +12,7 @@ from numba import cuda, njit
 from labkit.base import machine
 from labkit.runtime import numba_internals, workers
 from labkit.runtime.cuda_names import cuda_path
-from labkit_kernels.caching import cache_on_disk
+from labkit_kernels.caching import Shelf, cache_on_disk
 
 
 @pytest.fixture(params=["openmp", "python threads"])
@@ -92,17 +92,34 @@ def test_kernels_still_compile_where_no_folder_is_writable():
     assert kernel(1) == 2 and kernel.stats.cache_path is None
 
 
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-1] + b"?"])
+def test_a_damaged_file_on_the_shelf_is_as_good_as_absent(tmp_path, damage):
+    shelf = Shelf(tmp_path, "engine-new")
+    Shelf(tmp_path, "engine-old").save("key", "stale")
+    shelf.save("key", "code")
+    (path,) = tmp_path.iterdir()
+    assert (shelf.load("key"), shelf.load("other")) == ("code", None)
+    path.write_bytes(damage(path.read_bytes()))
+    assert shelf.load("key") is None
+
+
 @pytest.mark.slow
-def test_a_second_process_compiles_nothing(tmp_path):
+def test_a_second_process_compiles_nothing_unless_the_cache_is_damaged(tmp_path):
     script = """
 import torch, labkit
 from numba.core import event
-with event.install_recorder("numba:compile") as recorder:
-    for backend in ("tuned", "source"):
-        with labkit.cpu_backend(backend):
-            assert labkit.ops.segment_reduce(torch.ones(3), torch.tensor([0, 3])).item() == 3
-print(len(recorder.buffer))
+for backend in ("tuned", "source"):
+    with event.install_recorder("numba:run_pass") as recorder, labkit.cpu_backend(backend):
+        assert labkit.ops.segment_reduce(torch.ones(3), torch.tensor([0, 3])).item() == 3
+    print(bool(recorder.buffer))
 """
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    counts = [int(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(2)]
-    assert counts[0] > 0 == counts[1]
+
+    def compiled():
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
+
+    assert (compiled(), compiled()) == (["True", "True"], ["False", "False"])
+    for path in tmp_path.rglob("*.nbc"):
+        data = path.read_bytes()
+        path.write_bytes(data[: len(data) // 2] + bytes(64) + data[len(data) // 2 + 64 :][::-1])
+    assert compiled() == ["True", "True"]

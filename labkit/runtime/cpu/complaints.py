@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core.errors import TypingError
 
@@ -13,7 +14,8 @@ from labkit.runtime.cpu.kinds import DeviceFunction, Named
 from labkit.runtime.cpu.state import Site
 from labkit.runtime.numba_internals import OPERATORS_TO_BUILTINS
 
-NO_ALLOCATION = "A kernel cannot allocate or use whole-array expressions. Use scalars or cuda.local.array."
+NO_ALLOCATION = "A kernel cannot allocate or use whole-array expressions. Use a loop, or cuda.local.array."
+_ALLOCATORS = (np.empty, np.zeros, np.ones, np.full, np.array, np.arange, np.empty_like, np.zeros_like)
 
 
 class Complaint(TypingError):
@@ -93,7 +95,7 @@ def bad_store(array: Any, index: Any, value: Any) -> Complaint:
 def bad_call(function: Any, args: Sequence[Any], error: Exception | None) -> Complaint:
     """For an operator, or a function of numba's own, that does not take these arguments."""
     key = getattr(function, "typing_key", function)
-    if "NRT" in str(error):
+    if "NRT" in str(error) or key in _ALLOCATORS:
         return Complaint(NO_ALLOCATION)
     if key is operator.getitem and (reason := _bad_index(*args)):
         return Complaint(reason)
@@ -102,8 +104,7 @@ def bad_call(function: Any, args: Sequence[Any], error: Exception | None) -> Com
     if not isinstance(function, types.Callable | Named | DeviceFunction | str):
         return Complaint(f"A value of type {_noun(function)} cannot be called.")
     name = OPERATORS_TO_BUILTINS.get(key) or getattr(key, "__name__", None) or described(function)
-    advice = " Put int() around a float." * (key is range)
-    return Complaint(f"`{name}` does not take ({listed(args)}) in a kernel.{advice}")
+    return Complaint(f"`{name}` does not take ({listed(args)}) in a kernel.")
 
 
 def from_numba(error: Exception) -> Complaint:

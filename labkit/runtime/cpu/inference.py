@@ -8,6 +8,7 @@ import builtins
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -109,6 +110,8 @@ class Typing:
             return DeviceFunction(value)
         if type(value) is tuple:
             return types.BaseTuple.from_types([self.resolve_value_type(item) for item in value])
+        if isinstance(value, list | set | dict):
+            raise ValueError("numba would need an allocator for it")
         return self._numba.resolve_value_type(value)
 
     def _has_source(self, function: FunctionType) -> bool:
@@ -144,7 +147,7 @@ class Typing:
 
     def resolve_setitem(self, target: Any, index: Any, value: Any) -> Any:
         try:
-            signature = self._numba.resolve_setitem(target, index, value)
+            signature = self._numba.resolve_setitem(target, _without_none(index), value)
         except TypingError:
             signature = None
         if signature is None:
@@ -158,6 +161,8 @@ class Typing:
             typer = BUILTINS[function.name]
             return typer(*_bound(function.name, typer, args, kws).args)
         key = getattr(function, "typing_key", None)
+        if operator.getitem in (key, function):
+            args = args[0], _without_none(args[1])
         if key in METHODS:
             return METHODS[key](
                 *_bound(key.removeprefix("own."), METHODS[key], [function.this, *args], {}).args
@@ -243,6 +248,15 @@ class Typing:
                 except Complaint as complaint:
                     complaint.site = typed.site(node.loc.line)
                     raise
+
+
+def _without_none(index: Any) -> Any:
+    """An index that might be None is taken as an integer, and raises if it is None after all."""
+    if isinstance(index, types.BaseAnonymousTuple) and any(
+        isinstance(part, types.Optional) for part in index
+    ):
+        return types.BaseTuple.from_types([_without_none(part) for part in index])
+    return index.type if isinstance(index, types.Optional) else index
 
 
 def _line_of(error: Exception) -> int | None:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import types
+from numba import prange, types
 
 from labkit.runtime.cpu.inference import Typed
 from labkit.runtime.cpu.kinds import DIM3, Call, Named
@@ -38,6 +38,7 @@ _MISSING = {
     np.clip: "min and max",
     np.isclose: "abs(a - b) <= tolerance",
     hash: "arithmetic on the bits",
+    prange: "range",
     math.gcd: "a loop",
 }
 _MISSING_METHODS = ("max", "min", "sort", "dot")
@@ -56,11 +57,13 @@ def _of_function(function: Any) -> str | None:
     owner = type(getattr(function, "__self__", None)).__module__
     if "random" in module or "random" in owner:
         return f"CUDA has no random.{name}. Use the xoroshiro128p functions of numba.cuda.random."
+    if name == "mark_try_block":
+        return "On a GPU, a kernel cannot use `try`. Test for the case with `if`."
     if isinstance(function, np.ufunc) and name not in _CUDA_UFUNCS.split():
         instead = _INSTEAD.get(name) or (f"math.{name}" if hasattr(math, name) else "the math module")
         return f"CUDA has no np.{name}. Use {instead}."
     if function in _MISSING or module.startswith("numpy.linalg"):
-        prefix = "" if module == "builtins" else module.replace("numpy", "np") + "."
+        prefix = module.replace("numpy", "np") + "." if module.startswith(("numpy", "math")) else ""
         return f"CUDA has no {prefix}{name}. Use {_MISSING.get(function, 'a loop')}."
     return None
 
@@ -99,11 +102,23 @@ def _returns_new_array(typed: Typed) -> bool:
     )
 
 
+def _of_index(kind: Any) -> str | None:
+    if any(
+        isinstance(part, types.Optional) for part in (kind if isinstance(kind, types.BaseTuple) else [kind])
+    ):
+        return "On a GPU, only an atomic takes an index that might be None. Return -1 for no index."
+    return None
+
+
 def of_statement(typed: Typed, statement: Any) -> str | None:
+    if isinstance(statement, ir.SetItem):
+        return _of_index(typed.typemap[statement.index.name])
     if not (isinstance(statement, ir.Assign) and isinstance(expr := statement.value, ir.Expr)):
         return None
     if expr.op == "call":
         return _of_call(typed, expr)
+    if expr.op == "inplace_binop" and isinstance(typed.typemap[expr.lhs.name], types.Array):
+        return "On a GPU, an operator takes single numbers and not whole arrays. Use a loop."
     if expr.op in ("getitem", "static_getitem", "exhaust_iter") and typed.typemap[expr.value.name] == DIM3:
         return "On a GPU, threadIdx and its like are not tuples. Use .x, .y and .z."
-    return None
+    return _of_index(typed.typemap[expr.index.name]) if expr.op == "getitem" else None

@@ -50,7 +50,7 @@ def fold_array_shapes(form: Any) -> list[tuple[str, int]]:
                 continue
             if not known:
                 folded = block.scope.redefine("$shape", call.loc)
-                block.prepend(ir.Assign(ir.Const(shape, call.loc), folded, call.loc))
+                block.prepend(ir.Assign(ir.Global("shape", shape, call.loc), folded, call.loc))
                 call.args = [folded, *call.args[1:]]
                 call.kws = [(name, value) for name, value in call.kws if name != "shape"]
                 reason = f"The shape of {path} is worked out in the kernel. Put {shape} in a global variable."
