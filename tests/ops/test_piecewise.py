@@ -36,6 +36,34 @@ def test_zero_dimensional_samples_under_vmap_share_the_tables(op_device):
     assert labkit.measure(mapped, *args).peak_bytes < 8 * args[0].nbytes
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("length", [2, 3, 40])
+@pytest.mark.parametrize("spacing", ["even", "geometric", "far apart", "huge", "tiny"])
+def test_many_elements_for_each_knot_find_the_same_pieces_as_few(dtype, length, spacing):
+    """The CPU's kernel then starts each search from a guide."""
+    ramp = torch.linspace(-1, 1, length, dtype=dtype).expand(3, length)
+    knots = {
+        "even": ramp,
+        "geometric": (30 * ramp).exp(),
+        "far apart": ramp + torch.tensor([[0], [100], [-1000]]),
+        "huge": ramp * (torch.finfo(dtype).max / 2.1),
+        "tiny": ramp * (torch.finfo(dtype).tiny * length),
+    }[spacing]
+    wild = torch.tensor([torch.nan, torch.inf, -torch.inf, 0], dtype=dtype).expand(3, 4)
+    x = torch.cat([knots, knots.nextafter(wild[:, 1:2]), knots.nextafter(wild[:, 2:3]), wild], 1).repeat(1, 3)
+    labels, values = torch.arange(3)[:, None].expand_as(x), torch.randn(3, length, dtype=dtype)
+
+    def values_and_slopes(x, labels):
+        y = ops.piecewise(x := x.clone().requires_grad_(), labels, knots, values)
+        return torch.stack([y, *torch.autograd.grad(y.sum(), x)])
+
+    few = torch.cat(
+        [values_and_slopes(*part) for part in zip(x.split(4, 1), labels.split(4, 1), strict=True)], 2
+    )
+    torch.testing.assert_close(values_and_slopes(x, labels), few, equal_nan=True)
+
+
 def test_wild_x(op_device):
     x = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=torch.float64, device=op_device)
     line = torch.tensor([[0.0, 1, 2]], dtype=torch.float64, device=op_device)
