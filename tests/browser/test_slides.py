@@ -18,11 +18,12 @@ STRAYS = """() => [...document.querySelectorAll('.slide')].flatMap(slide => {
         return box.top < 0 || box.left < 0 || box.bottom > floor || box.right > innerWidth;
     }).map(part => slide.querySelector('footer').textContent + part.outerHTML.slice(0, 80));
 })"""
-BROKEN_WORDS = """() => [...document.querySelectorAll('.output pre')].flatMap(pre =>
-    [...pre.textContent.matchAll(/\\w+/g)].filter(word => {
+BROKEN_WORDS = """() => [...document.querySelectorAll('.output pre, .output pre *')]
+    .flatMap(element => [...element.childNodes].filter(node => node instanceof Text))
+    .flatMap(text => [...text.data.matchAll(/\\w+/g)].filter(word => {
         const range = document.createRange();
-        range.setStart(pre.firstChild, word.index);
-        range.setEnd(pre.firstChild, word.index + word[0].length);
+        range.setStart(text, word.index);
+        range.setEnd(text, word.index + word[0].length);
         return new Set([...range.getClientRects()].map(box => box.top)).size > 1;
     }).map(word => word[0]))"""
 
