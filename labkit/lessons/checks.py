@@ -3,19 +3,21 @@
 import enum
 import inspect
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 import torch
+from IPython import get_ipython
 
 import labkit
 from labkit.base.comparing import compare, identical
 from labkit.base.explaining import explain
 from labkit.base.trees import tensors_in
+from labkit.lessons.budgets import Limit, require_within
 from labkit.lessons.task import GAP_MESSAGE, Check, WrongAnswer
 from labkit.runtime import python_function
+from labkit.widgets import figures
 
 Cases = Callable[[], Iterable[tuple]]
 
@@ -28,6 +30,18 @@ class Output(enum.Enum):
 
 
 EMPTY, ZEROS = Output.EMPTY, Output.ZEROS
+
+
+class InPlace(NamedTuple):
+    """A kernel's argument that is both an input and an output."""
+
+    tensor: torch.Tensor
+
+
+def show_picture(draw: Callable[[], Any]) -> None:
+    """Show the figure that `draw` makes. With no notebook to show it in, it is not drawn."""
+    if get_ipython() is not None:
+        figures.show(draw(), "What the answer did")
 
 
 def require(condition: Any, complaint: str) -> None:
@@ -46,7 +60,8 @@ def require_close(
     """Compare tensors, nested or not, and name the first element that differs. `names` labels the parts."""
     found = compare(got, expected, rtol, name=name, names=names, margin=atol, same_dtype=True)
     part = re.sub(" (is all zeros|has NaNs|has other values)$", "", found.problem)
-    require(not found.detail, f"Wrong values in {part}: {found.detail}.")
+    detail = found.detail.removeprefix("1 of 1 elements differ; at [], ")
+    require(not detail, f"Wrong values in {part}: {detail}.")
     require(found.ok, f"Unlike the specification, {found.problem}.")
 
 
@@ -58,58 +73,76 @@ def all_of(*checks: Check) -> Check:
     return check
 
 
-def kernel_check(cases: Cases, *, rtol: float = 1e-4, atol: float = 1e-5) -> Check:
-    """Trace the kernel, then launch it. Each case is `(blocks, threads, *args)`.
+def kernel_check(
+    cases: Cases,
+    *,
+    rtol: float = 1e-4,
+    atol: float = 1e-5,
+    budget: Sequence[Limit] = (),
+    draw: Callable[[Any], Any] | None = None,
+) -> Check:
+    """Trace the kernel on each case, which is `(blocks, threads, *args)`.
 
-    `EMPTY` and `ZEROS` mark the outputs in `args`. The specification takes the other arguments and returns
-    those outputs.
+    `EMPTY`, `ZEROS` and `InPlace(tensor)` mark the outputs in `args`. The specification takes the tensors and
+    numbers, and returns those outputs. The first case is held to `budget`. `draw` makes a figure from its
+    trace, or from that of a case that fails.
     """
 
     def check(kernel: Any, specification: Callable[..., Any]) -> None:
-        function = python_function(kernel)
-        require(function, "The answer must be a kernel: put @cuda.jit above it.")
+        require(python_function(kernel), "The answer must be a kernel: put @cuda.jit above it.")
         names = list(inspect.signature(kernel.py_func).parameters)
-        # Every case is traced before any is launched: the tracer explains more, and it stops an endless loop.
-        prepared = list(cases())
-        for run in (_trace, _launch):
-            for blocks, threads, *args in prepared:
-                require(
-                    len(names) == len(args), f"The kernel must take {len(args)} arguments, not {len(names)}."
-                )
-                given = dict(zip(names, args, strict=True))
-                inputs = {name: arg for name, arg in given.items() if not isinstance(arg, Output)}
-                results = specification(*_copies(inputs.values()))
-                outputs = [name for name in names if name not in inputs]
-                expected = dict(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
-                values = dict(zip(names, _copies(args), strict=True))
-                values |= {name: _blank(expected[name], given[name]) for name in outputs}
-                with _noting(f"blocks={blocks}, threads={threads}, {_describe_all(values)}"):
-                    after = run(
-                        kernel, blocks, threads, values, [name for name in outputs if given[name] is EMPTY]
-                    )
-                    for name in outputs:
-                        require_close(name, after[name], expected[name], rtol, atol)
-                    for name, before in inputs.items():
-                        _require_unchanged(name, after.get(name), before)
+        traces = []
+        for blocks, threads, *args in cases():
+            require(len(names) == len(args), f"The kernel must take {len(args)} arguments, not {len(names)}.")
+            given = dict(zip(names, args, strict=True))
+            values, expected = _before_and_after(given, specification)
+            with noting(f"Input: blocks={blocks}, threads={threads}, {_describe_all(values)}."):
+                to_fill = [name for name in names if given[name] is EMPTY]
+                traces.append(labkit.trace(kernel, blocks, threads, *values.values(), outputs=to_fill))
+                try:
+                    _judge(traces[-1], values, expected, rtol, atol)
+                except WrongAnswer:
+                    _show_trace(traces[-1], draw)
+                    raise
+        _show_trace(traces[0], draw)
+        require_within(budget, traces[0])
 
     return check
 
 
-def _trace(
-    kernel: Any, blocks: Any, threads: Any, values: dict[str, Any], outputs: list[str]
-) -> dict[str, Any]:
-    trace = labkit.trace(kernel, blocks, threads, *values.values(), outputs=outputs)
-    require(trace.ok, "The tracer found:\n" + "\n".join(f"- {problem}" for problem in trace.problems[:3]))
-    return {name: torch.from_numpy(array) for name, array in trace.arrays.items()}
+def _before_and_after(given: dict[str, Any], specification: Callable[..., Any]) -> tuple[dict, dict]:
+    """Every argument as the kernel gets it, and the outputs as it must leave them."""
+    outputs = [name for name, arg in given.items() if isinstance(arg, Output | InPlace)]
+    values = {name: arg.tensor if isinstance(arg, InPlace) else arg for name, arg in given.items()}
+    results = specification(*_copies(arg for arg in values.values() if not isinstance(arg, Output)))
+    expected = dict(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
+    blanks = {name: _blank(expected[name], arg) for name, arg in given.items() if isinstance(arg, Output)}
+    return values | blanks, expected
 
 
-def _launch(
-    kernel: Any, blocks: Any, threads: Any, values: dict[str, Any], outputs: list[str]
-) -> dict[str, Any]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*simulator", RuntimeWarning)
-        labkit.launch(kernel, blocks, threads, *values.values())
-    return values
+def _judge(trace: Any, values: dict[str, Any], expected: dict[str, Any], rtol: float, atol: float) -> None:
+    found = "The tracer found:\n" + "\n".join(f"- {problem}" for problem in trace.problems[:3])
+    # A negative index may be meant, as in x[-1]. It counts only as the reason for a wrong value.
+    require(all(problem.kind == "negative index" for problem in trace.problems), found)
+    with noting(found) if trace.problems else nullcontext():
+        for name, array in trace.arrays.items():
+            if name in expected:
+                require_close(name, torch.from_numpy(array), expected[name], rtol, atol)
+            else:
+                _require_unchanged(name, torch.from_numpy(array), values[name])
+
+
+def _show_trace(trace: Any, draw: Callable[[Any], Any] | None) -> None:
+    """The exercise's own picture if it can be drawn, or else the one that marks races and bad indices."""
+
+    def figure() -> Any:
+        if draw and trace.ok:
+            with suppress(ValueError):  # The answer did not touch the array that the picture is of.
+                return draw(trace)
+        return trace.figure()
+
+    if draw and (trace.accesses or any(problem.array for problem in trace.problems)):
+        show_picture(figure)
 
 
 def _blank(like: torch.Tensor, output: Output) -> torch.Tensor:
@@ -142,7 +175,7 @@ def function_check(
             parameters = _parameter_names(specification, len(args))
             mine, theirs = _copies(args, gradients), _copies(args, gradients)
             expected = functions[1](*theirs)
-            with _noting(_describe_all(dict(zip(parameters, args, strict=True)))):
+            with noting(f"Input: {_describe_all(dict(zip(parameters, args, strict=True)))}."):
                 with labkit.count_launches() as launches:
                     got = functions[0](*mine)
                 require_close("the result", got, expected, rtol, atol, names)
@@ -195,10 +228,11 @@ def _gradients(result: Any, args: list[Any], weights: list[torch.Tensor]) -> lis
 
 def audit_check(cases: Cases, **options: Any) -> Check:
     """Run `labkit.check(answer, *case, reference=specification, **options)` on each case."""
+    quiet = {"progress": False} | options
 
     def check(answer: Any, specification: Callable[..., Any]) -> None:
         for args in cases():
-            for finding in labkit.check(answer, *args, reference=specification, **options).failures[:1]:
+            for finding in labkit.check(answer, *args, reference=specification, **quiet).failures[:1]:
                 raise WrongAnswer(
                     f'labkit.check fails at "{finding.name}" ({finding.cause}). {finding.message}\n'
                     f"Call: {finding.call}"
@@ -230,15 +264,16 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
 
 
 @contextmanager
-def _noting(case: str) -> Iterator[None]:
+def noting(note: str) -> Iterator[None]:
+    """Add a line to whatever complaint or error comes from the block."""
     try:
         yield
     except Exception as error:
-        error.add_note(f"Input: {case}.")
+        error.add_note(note)
         raise
 
 
-def _describe(value: Any) -> str:
+def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         shape = "(ragged)" if value.is_nested else tuple(value.shape)
         return f"{str(value.dtype).removeprefix('torch.')} {shape}"
@@ -248,4 +283,4 @@ def _describe(value: Any) -> str:
 
 
 def _describe_all(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={_describe(value)}" for name, value in values.items())
+    return ", ".join(f"{name}={describe(value)}" for name, value in values.items())

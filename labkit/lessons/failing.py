@@ -8,7 +8,7 @@ from contextlib import contextmanager
 BRIEF_CHARACTERS = 300
 COLUMNS = 72  # Of printed text, in a window 1024 pixels wide.
 _ANSI_CODE = re.compile(r"\x1b\[[0-9;]*m")
-_ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]{9,}")
 _FOLDERS = re.compile(r"""(?<![^\s"'(])(?:[A-Za-z]:)?(?:[/\\][^\s/\\"']+)+[/\\](?=\w)""")
 
 

@@ -110,14 +110,22 @@ class Task:
 
     def unfinished(self, answer: Any) -> str | None:
         """The name of a function that still holds the stub's gap. Compiled kernels ignore `raise`."""
-        functions = list(functions_in(answer))
-        for function, part in itertools.product(functions[:], self.parts[:-1]):
-            functions += functions_in(function.__globals__.get(_plain(part).__name__))
-        return next((function.__qualname__ for function in functions if _has_gap(function.__code__)), None)
+        return next((f.__qualname__ for f in self._functions(answer) if _has_gap(f.__code__)), None)
 
     def is_as_given(self, answer: Any) -> bool:
         """Whether the answer is still the faulty code that the learner was given."""
-        return bool(self.given) and _syntax(answer) == _syntax(self.answer_from(self.stub_source))
+        if not self.given:
+            return False
+        return _syntax(self._functions(answer)) == _syntax(
+            self._functions(self.answer_from(self.stub_source))
+        )
+
+    def _functions(self, answer: Any) -> list[FunctionType]:
+        """The answer's functions, and the learner's copies of the other parts of its cell."""
+        functions = list(functions_in(answer))
+        for function, part in itertools.product(functions[:], self.parts[:-1]):
+            functions += functions_in(function.__globals__.get(_plain(part).__name__))
+        return functions
 
 
 def _plain(definition: Any) -> Any:
@@ -145,9 +153,9 @@ def _has_gap(code: CodeType) -> bool:
     )
 
 
-def _syntax(answer: Any) -> list[str]:
-    """An answer's source, less comments and layout."""
+def _syntax(functions: list[FunctionType]) -> list[str]:
+    """Their source, less comments and layout."""
     try:
-        return [ast.dump(ast.parse(source_of(function))) for function in functions_in(answer)]
+        return [ast.dump(ast.parse(source_of(function))) for function in functions]
     except (OSError, SyntaxError):  # Typed at a prompt, or a lambda in the middle of a statement.
         return []

@@ -19,10 +19,7 @@ def assert_solution_passes(task, capsys, right=None):
 
 def assert_stub_is_not_attempted(task, capsys):
     Exercise(task).check(task.answer_from(task.stub_source))
-    text = capsys.readouterr().out
-    assert (
-        f"{task.name}: not attempted." in text and (task.given.complaint if task.given else "raise") in text
-    )
+    assert capsys.readouterr().out.startswith(f"{task.name}: not attempted.")
 
 
 def assert_rejected(task, wrong):
@@ -43,6 +40,10 @@ def executed(notebook, folder, **options):
 
 
 def assert_solved_notebook_passes(notebook, folder):
-    text = printed(executed(solved(notebook), folder))
+    notebook = executed(solved(notebook), folder)
+    text = printed(notebook)
     names = [name for name, _ in stub_cells(notebook)]
     assert names and [name for name in names if f"{name}: passed." not in text] == []
+    for cell in notebook.cells:
+        if cell.source.startswith('exercise("p'):
+            assert any("image/png" in output.get("data", ()) for output in cell.outputs), cell.source

@@ -95,7 +95,7 @@ TASKS = [
             Wrong("i < x.size", "i < x.size - 1", "never written"),
             Wrong("value * value", "value * 2", "Wrong values in out"),
             Wrong("out[i] =", "x[i] = out[i] =", "changes its input x"),
-            Wrong("value * value", "valeu * value", "NameError"),
+            Wrong("value * value", "valeu * value", "The name 'valeu' is not defined"),
             Wrong("value * value", "float(str(value)) ** 2", "Running it raised"),
             Wrong("@cuda.jit\n", "", "put @cuda.jit above it"),
             Wrong(("(x, out)", "out[i]"), ("(x)", "x[i]"), "must take 2 arguments"),

@@ -20,15 +20,12 @@ TASKS = [task for lesson in LESSONS for task in tasks_of(lesson)]
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
 
 
-@pytest.mark.slow
-@each_task
-def test_the_solution_passes(task, capsys):
-    expectations.assert_solution_passes(task, capsys)
+def test_the_course_has_at_least_fifty_exercises_with_names_of_their_own():
+    names = [name for task in TASKS for name in (task.name, task.formerly) if name]
+    assert len(TASKS) >= 50 and len(set(names)) == len(names)
 
 
-@pytest.mark.parametrize(
-    "task", [pytest.param(task, id=task.name, marks=[pytest.mark.slow] * bool(task.given)) for task in TASKS]
-)
+@pytest.mark.parametrize("task", [task for task in TASKS if not task.given], ids=lambda task: task.name)
 def test_the_stub_is_not_attempted(task, capsys):
     expectations.assert_stub_is_not_attempted(task, capsys)
 
@@ -65,10 +62,23 @@ def test_the_notebook_holds_its_stubs_and_checks_them(lesson):
     assert len(tasks) >= 2
     cells = sorted((name, cell.source) for name, cell in stub_cells(notebook))
     assert cells == sorted((task.name, task.stub_source) for task in tasks)
-    assert all(f"{task.name}: not attempted." in expectations.printed(notebook) for task in tasks)
+    # nbval holds the saved output to what the cells print today.
+    printed = expectations.printed(notebook)
+    for task in tasks:
+        said = printed.partition(f"{task.name}: not attempted.")[2].partition(": not attempted.")[0]
+        assert (task.given.complaint if task.given else "raise") in said, task.name
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_the_solved_notebook_runs_and_passes_every_exercise(lesson, tmp_path):
     expectations.assert_solved_notebook_passes(nbformat.read(NOTEBOOKS[lesson], as_version=4), tmp_path)
+
+
+@pytest.mark.parametrize("lesson", [lesson for lesson in LESSONS if lesson.startswith("p")])
+def test_each_puzzle_is_short_and_states_its_budget_and_the_last_cell_keeps_score(lesson):
+    notebook = nbformat.read(NOTEBOOKS[lesson], as_version=4)
+    for name, stub in stub_cells(notebook):
+        words = notebook.cells[notebook.cells.index(stub) - 1].source.split()
+        assert len(words) < 80 and "**Budget:**" in words, name
+    assert notebook.cells[-1].source == f'progress("{lesson}")'
