@@ -10,7 +10,7 @@ from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarn
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
 from labkit.runtime.jobs import run_jobs, runs_tuned, use_huge_pages
 from labkit.runtime.launching import launch, record
-from labkit.runtime.numba_internals import jit_option, python_function
+from labkit.runtime.numba_internals import declared_signatures, jit_option, python_function
 from labkit.runtime.rebinding import rebind
 from labkit.runtime.workers import worker_count
 
@@ -32,6 +32,7 @@ __all__ = [
     "count_launches",
     "cpu_backend",
     "cuda_path",
+    "declared_signatures",
     "host_arguments",
     "jit_option",
     "launch",

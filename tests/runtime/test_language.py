@@ -197,3 +197,22 @@ def test_a_kernel_takes_any_number_of_arguments():
 
     launch(add, 1, 1, out := np.zeros(1), np.ones(1), 2)
     assert out == 3
+
+
+def test_an_inlined_function_may_return_its_local_array():
+    @cuda.jit(device=True, inline="always")
+    def multiples(value):
+        made = cuda.local.array(3, float32)
+        for k in range(3):
+            made[k] = k * value
+        return made
+
+    @cuda.jit
+    def two_arrays(out):
+        t = cuda.threadIdx.x
+        first, second = multiples(t + 1), multiples(10)
+        cuda.syncthreads()
+        out[t] = first[t] + second[2 - t]
+
+    launch(two_arrays, 1, 3, out := np.zeros(3))
+    assert out.tolist() == [20, 12, 6]

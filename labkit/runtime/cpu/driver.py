@@ -195,6 +195,13 @@ class Driver:
         pointer = builder.bitcast(thread["arguments"], self.arguments_type.as_pointer())
         return cgutils.unpack_tuple(builder, builder.load(pointer), len(self.kernel.args))
 
+    def _run_kernel(self, thread: Thread, values: list[Any]) -> None:
+        if size := self.program.returned_local_bytes:
+            space = cgutils.alloca_once(thread.builder, ir.ArrayType(I8, size))
+            space.align = _CACHE_LINE
+            thread["returned_locals"] = thread.builder.bitcast(space, BYTES)
+        call_lowered(self.context, thread, self.body, self.kernel, values)
+
     def _emit_thread(self) -> None:
         builder = _define(self.program, "labkit.thread", I32, WORDS, BYTES, I64, I64, I64, I64)
         builder.function.attributes.add("alwaysinline")
@@ -205,7 +212,7 @@ class Driver:
         thread["slot"], thread["rank"] = slot, builder.and_(rank, I64(0x3FF))
         for axis, index in zip("xyz", position, strict=True):
             thread[f"threadIdx.{axis}"] = builder.and_(builder.trunc(index, I32), I32(0x3FF))
-        call_lowered(self.context, thread, self.body, self.kernel, self._arguments(thread))
+        self._run_kernel(thread, self._arguments(thread))
         builder.ret(I32(FINISHED))
 
     def _emit_log(self) -> None:
@@ -319,7 +326,7 @@ class Driver:
                     builder.assume(builder.icmp_signed(">=", position := thread.position("x"), I64(0)))
                     builder.assume(builder.icmp_signed("<", position, length))
                     builder.assume(builder.icmp_unsigned("<", position, length))
-                call_lowered(self.context, thread, self.body, self.kernel, values)
+                self._run_kernel(thread, values)
 
         with (
             cgutils.for_range(builder, thread["blockDim.z"]) as z,

@@ -59,6 +59,11 @@ class Typed:
         return is_users_file(self.function.__code__.co_filename)
 
     @property
+    def returns_array(self) -> bool:
+        parts = self.result if isinstance(self.result, types.BaseTuple) else [self.result]
+        return any(isinstance(part, types.Array | types.Record | types.BaseTuple) for part in parts)
+
+    @property
     def inlined(self) -> bool:
         return jit_option(self.source, "inline") in ("always", True)
 
@@ -137,6 +142,8 @@ class Typing:
         except Complaint:
             raise
         except (ValueError, NumbaError):
+            if type(value).__name__ == "ExternFunction":
+                raise Complaint(f"`{name}` is CUDA C++, from declare_device, so it needs a GPU.") from None
             if callable(value) and not hasattr(value, "shape"):
                 raise Complaint(f"A kernel cannot call `{name}`. Write it as a device function.") from None
             way_out = " Use numbers, tuples and NumPy arrays."

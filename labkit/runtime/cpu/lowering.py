@@ -33,7 +33,9 @@ def lower(program: Program, typed: Typed, caller: "Code | None" = None) -> Any:
     """The LLVM function for `typed`. Where the place of a call matters, each call gets its own."""
     if typed in program.being_lowered:
         return program.being_lowered[typed]
-    by_call = caller and (program.recording or typed.cooperates or caller.typed.is_users > typed.is_users)
+    by_call = caller and (
+        program.recording or typed.cooperates or typed.returns_array or caller.typed.is_users > typed.is_users
+    )
     key = (typed, caller.path) if caller and by_call else typed
     if key not in program.functions:
         program.functions[key] = Code(program, typed, caller if by_call else None).emit()

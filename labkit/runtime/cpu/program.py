@@ -36,6 +36,7 @@ class Program:
         self.module = self.context.create_module("kernel")
         # Only a kernel that cooperates anyway pays for letting its threads wait on each other's atomics.
         self.may_suspend = False
+        self.returned_local_bytes = 0
         self.libraries: list[Any] = []
         self.constants: list[Any] = []
         self.functions: dict[Any, Any] = {}

@@ -108,6 +108,7 @@ _FIELDS = {
     "launch": WORDS,
     "fuel": WORDS,
     "arguments": BYTES,
+    "returned_locals": BYTES,
     "shared": BYTES,
     "dynamic_shared": BYTES,
     "slot": WORDS,

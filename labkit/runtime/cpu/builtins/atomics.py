@@ -69,7 +69,7 @@ _ATOMICS: dict[str, tuple[Any, Any, Any]] = {
 
 def _index_type(path: str, array: Any, index: Any) -> Any:
     if isinstance(index, types.BaseTuple):
-        if len(index) == array.ndim and all(isinstance(part, types.Integer) for part in index):
+        if len(index) == array.ndim and all(map(_is_number, index)):
             return types.UniTuple(types.int64, array.ndim)
     elif array.ndim == 1 and _is_number(index):
         return types.int64

@@ -108,10 +108,13 @@ def _local_array(shape: Any, dtype: Any, alignment: Any = None) -> Native:
                 f"cuda.local.array holds 1 to {MAX_LOCAL_BYTES:,} bytes on the CPU, and all of a kernel's "
                 f"{_MAX_LOCAL_BYTES_IN_ALL:,}, but this one needs {size:,}."
             )
-        data = cgutils.alloca_once(
-            code.builder, ir.ArrayType(code.context.get_data_type(element), math.prod(sizes))
-        )
-        data.align = min(boundary, 64)
+        if code.typed.returns_array:  # It may outlive this function, so it lies in the thread's own space.
+            data = code.builder.gep(code.thread["returned_locals"], [I64(code.program.returned_local_bytes)])
+            code.program.returned_local_bytes += size + -size % 64
+        else:
+            layout = ir.ArrayType(code.context.get_data_type(element), math.prod(sizes))
+            data = cgutils.alloca_once(code.builder, layout)
+            data.align = min(boundary, 64)
         # LLVM may do anything with a value that it knows to be unset, even drop its bounds check.
         if code.recording or size <= _MAX_MARKED_BYTES:
             cgutils.memset(code.builder, data, I64(size), I8(0 if code.recording else UNSET))
