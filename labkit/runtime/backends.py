@@ -15,6 +15,11 @@ def cpu_backend(name: str) -> Iterator[None]:
 
     "tuned" (the default) lets ops use their CPU kernels, "source" compiles their CUDA kernels for the CPU,
     and "simulator" sends every launch to numba's simulator.
+
+    >>> import labkit, torch
+    >>> with labkit.cpu_backend("source"):
+    ...     labkit.ops.segment_reduce(torch.ones(3), torch.tensor([0, 1, 3]))
+    tensor([1., 2.])
     """
     if name not in CPU_BACKENDS:
         raise ValueError(f"name must be one of {CPU_BACKENDS}, but is {name!r}.")

@@ -20,7 +20,13 @@ _lock = threading.Lock()
 def count_launches() -> Iterator[LaunchCount]:
     """Count the kernels that `launch` and the ops start inside the block, on any back end and thread.
 
-    torch's own kernels are not counted.
+    torch's own kernels are not counted. The block gets an object whose `count` rises.
+
+    >>> import labkit, torch
+    >>> with labkit.count_launches() as launches:
+    ...     sums = labkit.ops.segment_reduce(torch.ones(3), torch.tensor([0, 1, 3]))
+    >>> launches.count
+    1
     """
     launches = LaunchCount()
     with _lock:
