@@ -20,7 +20,7 @@ from labkit_kernels.encode import HALF, ONE, ZERO
 from labkit_kernels.storage import narrow, widen
 from labkit_kernels.vectors import load, store
 
-POINTS, AFFINES = 0, 1
+POINTS, AFFINES, GRIDS = 0, 1, 2
 TILE = 256
 COPY_TILE = 64
 

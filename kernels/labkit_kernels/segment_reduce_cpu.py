@@ -45,10 +45,11 @@ def reduce(
 ) -> None:
     """Sums are kept in float64, which costs a CPU little and keeps long segments accurate."""
     flat, features = values.reshape(-1), out.shape[2]
+    edges = offsets.reshape(-1)  # A view of one row for each job would cost as much as a short segment.
     totals = np.empty(features, np.float64)
     b, s = divmod(first, out.shape[1])
     for _ in range(first, last):
-        start, stop = span(offsets[rows[1, b]], s, values.shape[1])
+        start, stop = span(edges, rows[1, b] * offsets.shape[1] + s, values.shape[1])
         length, start = stop - start, (rows[0, b] * values.shape[1] + start) * features
         if features < FEW_FEATURES:
             for f in range(features):
@@ -67,9 +68,10 @@ def reduce(
 
 @cpu_kernel
 def spread(first: int, last: int, reduced: Floats, offsets: Integers, rows: Integers, out: Floats) -> None:
+    edges = offsets.reshape(-1)
     for job in range(first, last):
         b, s = divmod(job, reduced.shape[1])
-        start, stop = span(offsets[rows[1, b]], s, out.shape[1])
+        start, stop = span(edges, rows[1, b] * offsets.shape[1] + s, out.shape[1])
         row = rows[0, b]
         for t in range(start, stop):
             for f in range(out.shape[2]):

@@ -3,6 +3,10 @@
 import torch
 from torch import Tensor
 
+from labkit.base.torch_internals import is_wrapped
+
+# Up to this length, a list is checked sooner than an array.
+_SHORT = 128
 _PER_ROW_IDS = "For per-row ids, use offsets_from(batch_index)."
 
 
@@ -29,6 +33,10 @@ def require_offsets_form(offsets: Tensor) -> None:
 
 def require_offsets(offsets: Tensor, total: int, values_name: str = "values") -> None:
     """Raise unless `offsets` starts at 0, never falls and ends at `total`. Syncs a GPU once."""
+    if offsets.shape[0] <= _SHORT and not is_wrapped(offsets):
+        edges = offsets.tolist()
+        if edges[0] == 0 and edges[-1] == total and edges == sorted(edges):
+            return
     try:
         host = offsets.cpu().numpy()
     except RuntimeError:

@@ -96,6 +96,7 @@ _OP_TYPES = _private("torch._ops.OpOverload"), _private("torch._ops.OpOverloadPa
 
 # What labkit.op needs to know about a call.
 current_level = _private("torch._C._functorch.maybe_current_level")
+is_view = _private("torch.Tensor._is_view")
 share_storage = _private("torch._C._is_alias_of")
 autocast_is_on = _private("torch._C._is_any_autocast_enabled")
 below_autograd = _private("torch._C._AutoDispatchBelowAutograd")
@@ -103,6 +104,7 @@ forward_mode_enabled = _private("torch.autograd.forward_ad._set_fwd_grad_enabled
 transforms_are_on = _private("torch._C._are_functorch_transforms_active")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 _jit_is_tracing = _private("torch._C._is_tracing")
+_dynamo_callback = _private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
 _dispatch_keys = _private("torch._C._dispatch_keys")
 
 # The older vmap, behind jacobian(vectorize=True).
@@ -129,6 +131,17 @@ def dispatcher_can_be_skipped(values: Sequence[Any]) -> bool:
         if isinstance(value, Tensor) and _dispatch_keys(value).raw_repr() & special:
             return False
     return True
+
+
+def call_is_plain(values: Sequence[Any]) -> bool:
+    """Whether a call needs nothing from torch: no gradient, transform, autocast, compiler or dispatcher."""
+    if transforms_are_on() or autocast_is_on() or forward_mode_is_on() or _dynamo_callback():
+        return False
+    if torch.is_grad_enabled():
+        for value in values:
+            if isinstance(value, Tensor) and value.requires_grad:
+                return False
+    return dispatcher_can_be_skipped(values)
 
 
 class Transform(NamedTuple):

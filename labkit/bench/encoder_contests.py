@@ -1,5 +1,7 @@
 """`encode` against native PyTorch and JAX, in 16 bits, at other shapes, and under vmap."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,6 +14,9 @@ from labkit.ops import encode
 from labkit.workloads.encoders import encoder_parameters, native_encode
 
 Size = int | tuple[int, int, int]
+
+HEADLINE_SIZES = [(64, 2, 8, 2**17), (32, 2, 64, 2**18)]
+_SET_HUGE_PAGES_OFF = 41  # Linux's PR_SET_THP_DISABLE
 
 
 def encoder_inputs(setup: Setup, grids: int, channels: int, size: Size, points: int) -> list[Tensor]:
@@ -53,9 +58,28 @@ def _against_native(setup: Setup, args: list[Tensor], backward: bool = False) ->
 
 
 def headline(setup: Setup) -> Iterator[Contest]:
-    for sizes in [(64, 2, 8, 2**17), (32, 2, 64, 2**18)]:
+    # The features alone take 67 MB, so these sizes pass a GPU's cache as they are.
+    for sizes in HEADLINE_SIZES:
         for backward in (False, True):
             yield _against_native(setup, encoder_inputs(setup, *sizes), backward)
+
+
+def _in_small_pages(call: Callable[[], Any]) -> Any:
+    prctl = ctypes.CDLL(None).prctl
+    prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+    prctl(_SET_HUGE_PAGES_OFF, 1, 0, 0, 0)
+    try:
+        return call()
+    finally:
+        prctl(_SET_HUGE_PAGES_OFF, 0, 0, 0, 0)
+
+
+def huge_pages(setup: Setup) -> Iterator[Contest]:
+    """How much of the lead comes from asking Linux for 2 MiB pages behind fresh outputs."""
+    if sys.platform == "linux" and setup.device.type == "cpu":
+        for contest in headline(replace(setup, compile=False, jax=False)):
+            contest.name = f"huge pages: {contest.name}"
+            yield contest.add("labkit, 4 KiB pages", _in_small_pages, contest.entries[LABKIT].call)
 
 
 def other_shapes(setup: Setup) -> Iterator[Contest]:
@@ -104,10 +128,11 @@ def ensemble(setup: Setup) -> Iterator[Contest]:
 
 GROUPS = {
     "encode": [headline],
+    "pages": [huge_pages],
     "half": [half_precision],
     "shapes": [other_shapes],
     "loops": [ensemble],
     "forum": [forum],
 }
-NEEDED_BYTES = {"encode": 3e9, "forum": 16e9}
+NEEDED_BYTES = {"encode": 3e9, "pages": 3e9, "forum": 16e9}
 GPU_ONLY = {"forum"}

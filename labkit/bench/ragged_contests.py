@@ -12,7 +12,7 @@ from labkit.workloads.molecules import clusters, g2_molecules
 
 
 def molecule_inputs(setup: Setup, count: int) -> list[Tensor]:
-    return [tensor.to(setup.device) for tensor in clusters(setup.sized(count), skew=0.5)]
+    return [tensor.to(setup.device) for tensor in clusters(count, skew=0.5)]
 
 
 def _from_pair_list(positions: Tensor, first: Tensor, second: Tensor, owners: Tensor, count: int) -> Tensor:
@@ -23,7 +23,7 @@ def _from_pair_list(positions: Tensor, first: Tensor, second: Tensor, owners: Te
 
 
 def against_pair_list(setup: Setup) -> Iterator[Contest]:
-    positions, offsets = molecule_inputs(setup, 2048)
+    positions, offsets = molecule_inputs(setup, setup.past_cache(2048))
     spans = zip(offsets.tolist(), offsets.diff().tolist(), strict=False)
     first, second = torch.cat([start + torch.triu_indices(n, n, 1) for start, n in spans], 1).to(setup.device)
     count = len(offsets) - 1
@@ -45,13 +45,13 @@ def _index_add(values: Tensor, owners: Tensor, count: int) -> Tensor:
 
 
 def segment_inputs(setup: Setup, segments: int, *features: int) -> list[Tensor]:
-    offsets = offsets_from_lengths(torch.randint(41, (setup.sized(segments),)))
+    offsets = offsets_from_lengths(torch.randint(41, (segments,)))
     return [torch.randn(int(offsets[-1]), *features).to(setup.device), offsets.to(setup.device)]
 
 
 def against_reductions(setup: Setup) -> Iterator[Contest]:
     for segments, *features in [(2**16,), (2**16, 3), (2**14, 32)]:
-        values, offsets = segment_inputs(setup, segments, *features)
+        values, offsets = segment_inputs(setup, setup.past_cache(segments), *features)
         prebuilt = values, batch_index_from(offsets), len(offsets) - 1
         name = f"segment_reduce, sum of {tuple(values.shape)} over {prebuilt[2]:,} segments"
         contest = Contest(
@@ -86,7 +86,7 @@ def _repeat_rays(
 
 def against_repeats(setup: Setup) -> Iterator[Contest]:
     # float64, so that both agree on whether a last sample falls just inside the box.
-    origins = torch.randn(setup.sized(2**14), 3, dtype=torch.float64, device=setup.device) * 2
+    origins = torch.randn(setup.past_cache(2**14), 3, dtype=torch.float64, device=setup.device) * 2
     args = origins, torch.rand_like(origins) - 0.5 - origins, -origins.new_ones(3), origins.new_ones(3), 0.03
     points, _ = sample_rays(*args)
     name = f"sample_rays, {len(origins):,} rays, {len(points):,} samples, float64"
@@ -108,7 +108,7 @@ def _loop(positions: Tensor, offsets: Tensor) -> Tensor:
 def against_loops(setup: Setup) -> Iterator[Contest]:
     real = [tensor.to(setup.device) for tensor in g2_molecules(setup.sized(2000))]
     for name, function, args in [
-        ("pair_energy, {:,} molecules", pair_energy, molecule_inputs(setup, 2048)),
+        ("pair_energy, {:,} molecules", pair_energy, molecule_inputs(setup, setup.sized(2048))),
         ("ragged_vmap, G2 repeated to {:,} molecules", ragged_vmap(_molecule_energy), real),
     ]:
         count = len(args[1]) - 1

@@ -29,9 +29,9 @@ def _tenfold(
 
 def tenfold(setup: Setup) -> Iterator[Contest]:
     yield _tenfold(ops.encode, "points", encoder_inputs(setup, 32, 2, 64, 2**17), 1)
-    yield _tenfold(ops.piecewise, "samples", table_inputs(setup, 2**20), 2)
-    yield _tenfold(ops.segment_reduce, "rows", segment_inputs(setup, 2**16), 1, ragged=True)
-    yield _tenfold(ops.pair_energy, "atoms", molecule_inputs(setup, 2048), 1, ragged=True)
+    yield _tenfold(ops.piecewise, "samples", table_inputs(setup, setup.sized(2**20)), 2)
+    yield _tenfold(ops.segment_reduce, "rows", segment_inputs(setup, setup.sized(2**16)), 1, ragged=True)
+    yield _tenfold(ops.pair_energy, "atoms", molecule_inputs(setup, setup.sized(2048)), 1, ragged=True)
 
 
 GROUPS = {"scaling": [tenfold]}

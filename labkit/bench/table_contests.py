@@ -16,7 +16,7 @@ BRANCHES = [torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.exp, torch.sq
 
 
 def table_inputs(setup: Setup, samples: int) -> list[Tensor]:
-    count, knots = setup.sized(samples), (0.5 + torch.rand(LABELS, KNOTS)).cumsum(1)
+    count, knots = samples, (0.5 + torch.rand(LABELS, KNOTS)).cumsum(1)
     knots = knots / knots[:, -1:]
     values = torch.sin(6 * knots + torch.randn(LABELS, 1))
     return [t.to(setup.device) for t in (torch.rand(count), torch.randint(LABELS, (count,)), knots, values)]
@@ -30,7 +30,7 @@ def _flat_search(x: Tensor, labels: Tensor, knots: Tensor, values: Tensor, keys:
 
 
 def against_search(setup: Setup) -> Iterator[Contest]:
-    x, labels, knots, values = args = table_inputs(setup, 2**20)
+    x, labels, knots, values = args = table_inputs(setup, setup.past_cache(2**20))
     keys = (knots + ROW_SPACING * torch.arange(LABELS, device=setup.device)[:, None]).flatten()
     name = f"piecewise, {len(x):,} samples, {LABELS} labels, {KNOTS} knots"
     contest = Contest(name, len(x), "samples", least_bytes=total_bytes(x, *args)).add(
@@ -54,7 +54,7 @@ def _one_sample(x: Tensor, knots: Tensor, values: Tensor) -> Tensor:
 
 
 def against_loops(setup: Setup) -> Iterator[Contest]:
-    x, labels, knots, values = args = table_inputs(setup, 10_000)
+    x, labels, knots, values = args = table_inputs(setup, setup.sized(10_000))
     rows = list(zip(knots, values, strict=True))
     contest = Contest(f"piecewise under vmap, {len(x):,} samples", len(x), "samples")
     contest.add(LABKIT, torch.vmap(piecewise, (0, 0, None, None)), *args)

@@ -2,16 +2,20 @@
 
 # mypy: allow-untyped-defs
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from numba import cuda
 from torch import Tensor
 
-from labkit.bench.contest import LABKIT, Contest, Setup, total_bytes
+from labkit import ops
+from labkit.bench.contest import LABKIT, Contest, Entry, Setup, total_bytes
 from labkit.runtime import launch
 from labkit.wiring import covering, op
+from labkit.workloads.encoders import encoder_parameters
+from labkit_kernels import encode, pair_energy, piecewise, segment_reduce
 
 
 @op(outputs=lambda table, x: torch.empty_like(x))
@@ -62,15 +66,38 @@ def generated_rule(setup: Setup) -> Iterator[Contest]:
         yield contest.add("folded by hand", torch.vmap(_FoldedByHand.apply, (0, None)), tables, x)
 
 
-def _launched(table: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    launch(_lookup.kernel, 1, 32, table, x, out)
-    return out
+def _against_launch(
+    name: str, call: tuple, kernel: Any, args: tuple, result: Callable[[], Tensor]
+) -> Contest:
+    """The baseline launches the op's own CUDA kernel into an output that is already there."""
+    contest = Contest(f"{name}, one call on 4 elements", 4, "elements").add(LABKIT, *call)
+    contest.entries["bare launch"] = Entry(lambda: launch(kernel, 1, 32, *args), lambda _: result())
+    return contest
 
 
-def small_call(setup: Setup) -> Iterator[Contest]:
-    table, x, out = torch.rand(3, 4, device=setup.device)
-    contest = Contest("op, one call on 4 elements", 4, "elements").add(LABKIT, _lookup, table, x)
-    yield contest.add("bare launch", _launched, table, x, out)
+def small_calls(setup: Setup) -> Iterator[Contest]:
+    with setup.device:
+        (table, x, out), points, knots = torch.rand(3, 4), 2 * torch.eye(4, 3), torch.arange(4.0)[None]
+        labels, offsets, pair = torch.zeros(4, dtype=torch.int64), torch.tensor([0, 1, 4]), torch.zeros(2)
+        encoder = points / 4, *encoder_parameters(1, 1, 4)
+    yield _against_launch("a user's op", (_lookup, table, x), _lookup.kernel, (table, x, out), lambda: out)
+    args = *encoder, True, out[None]
+    yield _against_launch("encode", (ops.encode, *encoder), encode.encode, args, lambda: out[:, None])
+    args = x, labels, knots, table[None]
+    yield _against_launch("piecewise", (ops.piecewise, *args), piecewise.piecewise, (*args, out), lambda: out)
+    # This kernel adds to its output, so the result is that of one more launch on zeros.
+    args = points, offsets, np.float32(1), np.float32(1), pair
+
+    def energies() -> Tensor:
+        launch(pair_energy.pair_energy, 1, 32, *args[:-1], pair.zero_())
+        return pair
+
+    yield _against_launch(
+        "pair_energy", (ops.pair_energy, points, offsets), pair_energy.pair_energy, args, energies
+    )
+    call, sums = (ops.segment_reduce, x[:, None], offsets), pair[:, None]
+    kernel = segment_reduce.segment_reduce
+    yield _against_launch("segment_reduce", call, kernel, (*call[1:], segment_reduce.SUM, sums), lambda: sums)
 
 
-GROUPS = {"op": [generated_rule, small_call]}
+GROUPS = {"op": [generated_rule, small_calls]}

@@ -12,9 +12,12 @@ from labkit.base.stored import bits
 from labkit.runtime import run_jobs, use_huge_pages, worker_count
 from labkit.wiring import Batch
 from labkit_kernels import encode_cpu as kernels
+from labkit_kernels import encode_sparse_cpu
 
 # With more cells than this for each point, the CUDA kernels, which copy no grid, were measured to be faster.
 _WORTH_REPACKING = 512
+# The same for the forward pass, which has a kernel of its own for grids that are read in place.
+_READ_IN_PLACE, _FEW_POINTS = 128, 64
 # The kernels index their padded table with 32 bits.
 _MAX_TABLE_VALUES = 2**31
 _JOBS_PER_WORKER = 4
@@ -38,8 +41,18 @@ def _suits(batch: Batch, points: Tensor, grids: Tensor) -> bool:
     )
 
 
+def _placed(
+    batch: Batch, poses: Batch, points: Tensor, pose: Sequence[Tensor], grids: Tensor, normalize: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The points, the affines and the table of rows. `poses` is the part of the batch where poses vary."""
+    affines = points.new_empty(*poses.shape, grids.shape[-5], 4, 3)
+    filled = batch.array(affines)
+    kernels.make_affines(0, poses.size, *map(batch.array, pose), normalize, poses.rows(*pose), filled)
+    return batch.array(points).reshape(-1, 3 * points.shape[-2]), filled, batch.rows(points, affines, grids)
+
+
 class _Jobs:
-    """What all three kernels take. `poses` is the part of the batch in which the poses differ."""
+    """What the three kernels that repack grids take."""
 
     def __init__(
         self,
@@ -51,16 +64,9 @@ class _Jobs:
         normalize: bool,
     ) -> None:
         self.grid_count, self.channels, *shape = batch.sample_shape(grids)
-        affines = points.new_empty(*poses.shape, self.grid_count, 4, 3)
-        self.points, self.affines = (
-            batch.array(points).reshape(-1, 3 * points.shape[-2]),
-            batch.array(affines),
-        )
-        arrays = *map(batch.array, pose), normalize, poses.rows(*pose), self.affines
-        run_jobs(kernels.make_affines, poses.size, *arrays, nanoseconds=affines.numel())
-        self.rows = batch.rows(points, affines, grids)
+        self.points, self.affines, self.rows = _placed(batch, poses, points, pose, grids, normalize)
         grid_rows = math.prod(grids.shape[: batch.levels])
-        self.members = self.rows[2].argsort(kind="stable").reshape(grid_rows, -1)
+        self.members = self.rows[kernels.GRIDS].argsort(kind="stable").reshape(grid_rows, -1)
         self.workers = worker_count()
         tables_per_grid = grid_rows * math.ceil(self.channels / 2)
         tables = tables_per_grid * self.grid_count
@@ -96,9 +102,18 @@ class _Jobs:
 
 def forward(batch: Batch, points: Tensor, *args: Any) -> Any:
     *pose, grids, normalize, out = args
+    if not out.numel():
+        return None
+    poses, few = Batch(batch.levels, pose), batch.size * points.shape[-2] < _FEW_POINTS
+    if (few or cells_per_point(batch, points, grids) > _READ_IN_PLACE) and grids.is_contiguous():
+        coordinates, affines, rows = _placed(batch, poses, points, pose, grids, normalize)
+        arrays = coordinates, affines, batch.array(bits(grids)), rows, batch.array(bits(out))
+        return run_jobs(
+            encode_sparse_cpu.forward, batch.size * grids.shape[-5], *arrays, nanoseconds=20 * out.numel()
+        )
     if not _suits(batch, points, grids):
         return NotImplemented
-    work = _Jobs(batch, Batch(batch.levels, pose), points, pose, grids, normalize)
+    work = _Jobs(batch, poses, points, pose, grids, normalize)
     jobs, stored = work.per_grid * work.grid_count, batch.array(bits(grids))
     arrays = work.points, work.affines, stored, work.rows, work.members, work.splits, batch.array(bits(out))
     return run_jobs(kernels.forward, jobs, *arrays, nanoseconds=jobs * work.nanoseconds)

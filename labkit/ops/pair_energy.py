@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from labkit.base.offsets import require_offsets_form
-from labkit.ops.segment_reduce import segment_reduce, spread
+from labkit.ops.segment_reduce import FEW_ROWS, FULL_GPU, segment_reduce, spread
 from labkit.ops.validating import (
     finite_number,
     full_precision,
@@ -17,7 +17,7 @@ from labkit.ops.validating import (
     require_shape,
     require_tensors,
 )
-from labkit.runtime import run_jobs
+from labkit.runtime import chosen_backend, run_jobs
 from labkit.wiring import Batch, covering, op
 from labkit_kernels import pair_energy as kernels
 from labkit_kernels import pair_energy_cpu
@@ -95,6 +95,19 @@ def _on_cpu(kernel: Any, batch: Batch, positions: Tensor, offsets: Tensor, *rest
 
 _energy.register_cpu(functools.partial(_on_cpu, pair_energy_cpu.energy))
 _gradient.register_cpu(functools.partial(_on_cpu, pair_energy_cpu.gradient))
+
+
+def _by_warp(kernel: Any, batch: Batch, positions: Tensor, offsets: Tensor, *rest: Any) -> Any:
+    """A warp for each atom, if the segments are long, or the atoms too few to fill a GPU."""
+    atoms, segments = positions.shape[-2], offsets.shape[-1] - 1
+    pays = atoms >= FEW_ROWS and (atoms >= 64 * segments or batch.size * atoms < FULL_GPU)
+    if not pays or (positions.is_cpu and chosen_backend.get() != "source"):  # The simulator has no warps.
+        return NotImplemented
+    return batch.launch(kernel, *covering(32 * atoms), positions.contiguous(), offsets.contiguous(), *rest)
+
+
+_energy.register_launch(functools.partial(_by_warp, kernels.pair_energy_by_warp))
+_gradient.register_launch(functools.partial(_by_warp, kernels.pair_energy_gradient_by_warp))
 
 
 @_energy.register_backward

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from labkit.ops.validating import full_precision, require_shape, require_tensors
-from labkit.runtime import run_jobs, worker_count
+from labkit.runtime import run_jobs, runs_tuned, worker_count
 from labkit.wiring import Batch, covering, op
 from labkit_kernels import piecewise as kernels
-from labkit_kernels import piecewise_cpu
+from labkit_kernels import piecewise_checks_cpu, piecewise_cpu
 
 _NANOSECONDS_PER_ELEMENT = 5
 
@@ -55,6 +55,10 @@ _piecewise = op(outputs=lambda x, *others: x.new_empty(x.shape))(kernels.piecewi
 
 @_piecewise.register_validation
 def _(x: Tensor, labels: Tensor, knots: Tensor, values: Tensor) -> None:
+    if runs_tuned(x) and piecewise_checks_cpu.all_valid(
+        labels.numpy().ravel(), knots.numpy(force=True).ravel(), *knots.shape[-2:]
+    ):
+        return
     if labels.numel():
         for label in torch.stack(labels.aminmax()).tolist():
             if not 0 <= label < knots.shape[-2]:

@@ -1,6 +1,7 @@
 """`segment_reduce`, and its adjoint `spread`, which copies a segment's value to each of its rows."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from labkit_kernels import segment_reduce_cpu
 from labkit_kernels.segment_reduce import MAX, MEAN, SUM
 
 _MODES = {"sum": SUM, "mean": MEAN, "max": MAX}
+# Estimates, not measured: the rows below which threads do not share them, and the threads that fill a GPU.
+FEW_ROWS, FULL_GPU = 256, 2**17
 
 
 @torch.compiler.allow_in_graph
@@ -63,6 +66,25 @@ def _(batch: Batch, values: Tensor, offsets: Tensor, mode: int, out: Tensor) -> 
     arrays = batch.array(values), batch.array(offsets), batch.rows(values, offsets), mode, batch.array(out)
     cost = batch.size * values.shape[-2] * values.shape[-1] / 4 + 10 * jobs
     run_jobs(segment_reduce_cpu.reduce, jobs, *arrays, nanoseconds=cost)
+
+
+@_reduce.register_launch
+def _(batch: Batch, values: Tensor, offsets: Tensor, mode: int, out: Tensor) -> Any:
+    rows, (segments, features) = values.shape[-2], out.shape[-2:]
+    if rows < FEW_ROWS or not features:
+        return NotImplemented
+    # Lengths are not read, so a segment gets at least a warp, and more if the mean is long or the GPU idle.
+    width = min(_power_of_two(features), 32)
+    wanted = max(32 / width, rows / segments / 4, FULL_GPU / out.numel())
+    threads = width, min(_power_of_two(wanted), kernels.BLOCK // width)
+    arrays = values.contiguous(), offsets.contiguous(), mode, out
+    return batch.launch(
+        kernels.segment_reduce_by_block, segments * math.ceil(features / width), threads, *arrays
+    )
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << (math.ceil(at_least) - 1).bit_length()
 
 
 @spread.register_cpu

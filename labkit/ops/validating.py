@@ -14,15 +14,16 @@ SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 def require_tensors(**named: Any) -> None:
     """All are plain dense tensors, on the CPU or on one CUDA device."""
-    first_name, first = next(iter(named.items()))
+    first_name = next(iter(named))
+    first = named[first_name]
     for name, value in named.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, but is a {type(value).__name__}. Use torch.as_tensor.")
         if value.is_nested:
             raise TypeError(f"{name} must be a dense tensor, but is nested. Use labkit.from_jagged({name}).")
-        if value.layout != torch.strided:
+        if value.layout is not torch.strided:
             raise TypeError(f"{name} must be a dense tensor, but has layout {value.layout}. Use .to_dense().")
-        if value.device != first.device:
+        if not (value.is_cpu and first.is_cpu) and value.device != first.device:
             raise ValueError(
                 f"{name} is on {value.device}, but {first_name} is on {first.device}. Use one device."
             )
@@ -32,10 +33,11 @@ def require_tensors(**named: Any) -> None:
 
 def require_shape(name: str, tensor: Tensor, *axes: int | str, **known: int) -> None:
     """Each axis is a size, or a letter that is free unless `known` gives its size."""
-    sizes = [known.get(axis) if isinstance(axis, str) else axis for axis in axes]
-    if tensor.dim() != len(axes) or any(
-        s is not None and s != t for s, t in zip(sizes, tensor.shape, strict=True)
-    ):
+    shape = tensor.shape
+    fits = len(shape) == len(axes)
+    for axis, size in zip(axes, shape, strict=False):
+        fits = fits and size == (known.get(axis, size) if isinstance(axis, str) else axis)
+    if not fits:
         wanted = ", ".join(map(str, axes)) + ("," if len(axes) == 1 else "")
         where = "".join(f" with {letter} = {size}" for letter, size in known.items())
         advice = " For a batch, use torch.vmap." if tensor.dim() == len(axes) + 1 else ""
@@ -65,7 +67,7 @@ def full_precision(**named: Tensor) -> list[Tensor]:
 
 def finite_number(name: str, value: Any, *, positive: bool = False) -> float:
     if (
-        isinstance(value, str | bytes | bool)
+        isinstance(value, (str, bytes, bool))
         or not hasattr(value, "__float__")
         or getattr(value, "ndim", 0) > 0
     ):
@@ -85,7 +87,9 @@ def kept_offsets(offsets: Tensor, values: Tensor, name: str) -> Tensor:
     """The offsets as int64. Backward gets a copy, since a data loader may reuse their memory unnoticed."""
     if offsets.shape[0] == 1 and values.shape[0] > 0:
         raise ValueError(f"offsets must end at len({name}) = {values.shape[0]}, but has no segment.")
-    return offsets.to(torch.int64, copy=torch.is_grad_enabled())
+    if values.requires_grad or offsets.dtype != torch.int64:
+        return offsets.to(torch.int64, copy=True)
+    return offsets
 
 
 def require_each_offsets(offsets: Tensor, total: int, name: str) -> None:

@@ -80,7 +80,8 @@ def _writable(start: Tensor, others: Sequence[Any]) -> Tensor:
             if isinstance(other, Tensor) and internals.share_storage(start, other):
                 break
         else:
-            return start.detach()
+            # Autograd would refuse in-place changes to a view.
+            return start.detach() if start.requires_grad or internals.is_view(start) else start
     own = start.new_empty(start.shape)
     use_huge_pages([own])
     return own.copy_(start.detach())

@@ -28,6 +28,7 @@ from labkit.wiring.rules import Derivative, Rules, definition_of
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, bool, int, float, np.float32, np.float64}
 
 
 def op(
@@ -156,6 +157,8 @@ class Op:
             return _in_graph(self.key, validate, *inputs)
         if has_torch_function(inputs):
             return handle_torch_function(self, inputs, *inputs, **{} if validate else {"validate": False})
+        if _PLAIN_TYPES.issuperset(map(type, inputs)) and internals.call_is_plain(inputs):
+            return self._packed(execute(Call(self, validate), inputs))  # What `_call` would come to, sooner.
         return self._call(inputs, validate)
 
     @torch.compiler.disable  # After a graph break, Dynamo would otherwise trace into NumPy and numba.
@@ -174,6 +177,9 @@ class Op:
         outputs = attempt.call(call, inputs) if attempt else self.apply(call, inputs)
         if (calls := second_order.calls.get()) is not None and all(isinstance(t, Tensor) for t in outputs):
             calls.append((self, inputs, outputs))
+        return self._packed(outputs)
+
+    def _packed(self, outputs: tuple[Any, ...]) -> Any:
         if issubclass(self._structure, Tensor):
             return outputs[0]
         return getattr(self._structure, "_make", self._structure)(outputs)
@@ -189,15 +195,7 @@ class Op:
 
     def apply(self, call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         """The outputs, by the shortest way that every transform and tracer still sees."""
-        if internals.transforms_are_on() or internals.forward_mode_is_on():
-            return self._function.run(call, inputs)
-        if torch.is_grad_enabled():
-            for value in inputs:
-                if isinstance(value, Tensor) and value.requires_grad:
-                    return self._function.run(call, inputs)
-        if internals.dispatcher_can_be_skipped(inputs):
-            return execute(call, inputs)
-        return self._function.run(call, inputs)
+        return execute(call, inputs) if internals.call_is_plain(inputs) else self._function.run(call, inputs)
 
     def names(self, count: int) -> tuple[str, ...]:
         """What to call the kernel's first `count` arguments."""
@@ -210,8 +208,8 @@ class Op:
         except TypeError:
             self._require_takes(self.outputs, "outputs", inputs)
             raise
-        starts = tuple(made) if isinstance(made, tuple | list) else (made,)
-        if not starts or not all(isinstance(start, Tensor) for start in starts):
+        starts = tuple(made) if isinstance(made, (tuple, list)) else (made,)
+        if not isinstance(made, Tensor) and not (starts and all(isinstance(t, Tensor) for t in starts)):
             raise TypeError(
                 f"`outputs` of op {self.name} must return a tensor, or a tuple or list of them, but returned "
                 f"{made!r}. For example, torch.empty_like(x).{definition_of(self.outputs)}"

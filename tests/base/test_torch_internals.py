@@ -140,6 +140,8 @@ def test_the_older_vmap():
 
 def test_what_an_op_asks_about_a_call():
     x = torch.ones(3)
+    assert internals.is_view(x[1:]) and not internals.is_view(x)
+    assert internals.call_is_plain([x]) and not internals.call_is_plain([x.clone().requires_grad_()])
     assert internals.share_storage(x, x[1:].detach()) and not internals.share_storage(x, x.clone())
     assert not internals.autocast_is_on() and not internals.transforms_are_on()
     with torch.autocast("cpu"):

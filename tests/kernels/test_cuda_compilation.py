@@ -45,12 +45,15 @@ def launches(storage):
                 gradients(case.op, case.inputs(dtype=dtype))
             positions, offsets = (t.to(dtype) if t.is_floating_point() else t for t in molecule_inputs())
             gradients(torch.func.grad(lambda p: ops.pair_energy(p, offsets).sum()), [positions])
+            positions, offsets = molecule_inputs(list(range(0, 261, 20)))
+            for op in (ops.segment_reduce, ops.pair_energy):  # Enough rows for threads to share a segment.
+                gradients(op, [positions.to(dtype), offsets])
             ops.sample_rays(*rays(6, dtype), 0.3)
     return {call.args[0]: call.args[1:] for call in spy.call_args_list}
 
 
 def test_the_ops_launch_every_kernel():
-    assert set(launches("float32")) >= set(KERNELS.values()) and len(KERNELS) == 14
+    assert set(launches("float32")) >= set(KERNELS.values()) and len(KERNELS) == 17
 
 
 @pytest.mark.parametrize("name", KERNELS)

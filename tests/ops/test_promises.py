@@ -12,10 +12,14 @@ import labkit
 from tests.ops.cases import CASES, OPTION_CASES, TOLERANCES, assert_all_close, gradients
 from tests.wiring.user_ops import USER_CASES
 
+# The others compile kernels that are generated, or are not kept on disk.
+QUICK = [case for case in CASES if case.name != "sample_rays_padded"]
 pytestmark = pytest.mark.parametrize(
     "case",
-    [*CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in OPTION_CASES + USER_CASES)],
-    ids=lambda case: case.name,
+    [
+        pytest.param(case, id=case.name, marks=() if case in QUICK else pytest.mark.slow)
+        for case in CASES + OPTION_CASES + USER_CASES
+    ],
 )
 
 

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import labkit
 from labkit import op
-from tests.wiring.user_ops import histogram, lookup, lookup_backward, lookup_reference
+from tests.wiring.user_ops import USER_CASES, histogram, lookup, lookup_backward, lookup_reference
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +80,27 @@ def test_an_ensemble_of_modules_with_three_outputs():
     expected = parameters["origins"][:, :, None] + steps[:, None] * directions[:, None]
     assert_close(result, [expected, steps.double().expand(3, 5, 4), (directions[:, 2] > 0).expand(3, 5)])
     assert_close(*(torch.autograd.grad(y.sin().sum(), parameters["origins"]) for y in (result[0], expected)))
+
+
+def test_the_ensemble_needs_no_backward_and_takes_one_launch_each_way():
+    generated, origins, directions = op(outputs=march.outputs)(march.kernel), doubles(3, 5, 3), doubles(5, 3)
+
+    def gradient(sampler):
+        return grad(lambda o, d: vmap(sampler, (0, None, None))(o, d, 4)[0].sin().sum(), (0, 1))(
+            origins, directions
+        )
+
+    with labkit.count_launches() as launches:
+        actual = gradient(generated)
+    assert launches.count == 2
+    assert_close(actual, gradient(march))
+
+
+@pytest.mark.parametrize("case", USER_CASES, ids=lambda case: case.name)
+def test_check_passes_users_ops(case):
+    backend = True if case.inductor else "aot_eager"
+    report = labkit.check(case.op, *case.inputs(), reference=case.reference, compile=backend, progress=False)
+    assert report.ok, report
 
 
 def test_outputs_start_from_what_they_hold_and_never_alias_an_input():
