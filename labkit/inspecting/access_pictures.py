@@ -14,7 +14,7 @@ from labkit.inspecting.picture import COLOURS, FAULT, INK, LABELS, MUTED, WIDTH,
 from labkit.inspecting.problems import Problem
 from labkit.inspecting.records import Recording
 
-RACE, UNWRITTEN = "#f6c9cd", "#d9d9d9"
+BANDS = {"race": "#f6c9cd", "never written": "#d9d9d9", "uninitialised": "#ddd0f0"}
 
 
 def draw_accesses(kernel: str, recording: Recording, problems: list[Problem], arrays: list[str]) -> Figure:
@@ -52,14 +52,12 @@ def _draw_array(
         if b.memory.name == name
     ]
     low, high = min([0, *(x for x, _ in bad)]), max([size - 1, 0, *(x for x, _ in bad)])
-    side = min(9.0, max(1.6, 110 / max(high - low + 1, threads)))  # In points.
+    side = min(9.0, max(2.4, 110 / max(high - low + 1, threads)))  # In points.
     legend: dict[str, Any] = {}
 
     for problem in problems:
-        if problem.kind == "never written" or problem.kind.endswith("race"):
-            label, colour = (
-                ("never written", UNWRITTEN) if problem.kind == "never written" else ("race", RACE)
-            )
+        label = "race" if problem.kind.endswith("race") else problem.kind
+        if colour := BANDS.get(label):
             panel.broken_barh(_runs(problem.elements), (-0.5, threads), color=colour, linewidth=0.5)
             legend[label] = Patch(color=colour)
     for layer, (kind, points) in enumerate(by_kind.items()):

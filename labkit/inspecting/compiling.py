@@ -84,6 +84,8 @@ def compile_report(kernel: Any, args: Sequence[Any], cc: tuple[int, int] = (8, 0
     """Compile `kernel` for compute capability `cc`, with the types that a launch on `args` would give it."""
     function = kernel_function(kernel)
     signature = tuple(_numba_type(value) for _, value in named_arguments(function, args))
+    if getattr(kernel, "specialized", False):  # It was declared with a signature.
+        signature = kernel.signatures[0]
     validate_capability(cc)
     if fault := compiler_fault():
         raise RuntimeError(f"{HOW_TO_GET_THE_COMPILER} The cause: {fault}")

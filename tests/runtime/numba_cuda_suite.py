@@ -38,8 +38,19 @@ MODULES = [
 
 # Why a test may fail, and a pattern for its name followed by its traceback.
 REASONS = {
-    "reads the GPU's machine code": r"no attribute '(inspect_\w+|regs_per_thread|_codelibrary)'",
+    "reads what NVIDIA's compiler made": (
+        r"(attribute '|has no )(inspect_\w+|regs_per_thread|_codelibrary|_type_annotation)|test_issue_4628"
+    ),
+    "links CUDA C++, or uses cuda.core directly": (
+        r"ExternFunction|declare_device|test_kernel_with_(buffer|strided_memory_view)|cuda_core_stream"
+    ),
+    "expects numba's own class of error": r"TypingError not raised|test_device_func_as_kernel_disallowed",
+    "uses numba's extension hooks or raw pointers": (
+        r"_in_from_config|test_struct_model_type_arr|test_[cf]array"
+    ),
+    "allocates inside a kernel": r"test_array_copy",
     "checks that numba waits for a stream": r"Expected 'synchronize' to have been called",
+    "calls a libdevice function that the engine lacks": r"libdevice\.\w+ has no CPU version",
 }
 
 

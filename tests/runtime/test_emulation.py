@@ -10,8 +10,8 @@ from numba import cuda, float32, vectorize
 from numba.cuda import random, to_device
 
 import labkit
+from labkit import emulate_gpu
 from labkit.inspecting import compiler_available
-from labkit.runtime.emulation import emulate_gpu
 from tests.runtime import numba_cuda_suite
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, nothing is emulated")
@@ -37,6 +37,9 @@ def test_it_acts_when_called_nests_and_is_undone_on_leaving():
             assert "not a GPU" in cuda.get_current_device().name.decode()
         kept = to_device(np.arange(3))
         assert cuda.is_available() and len(cuda.gpus) == 1 and cuda.detect()
+        with cuda.profiling(), cuda.gpus[0], cuda.defer_cleanup():
+            assert cuda.current_context().get_memory_info().total > 0
+        cuda.close()
     assert not cuda.is_available() and kept.copy_to_host().tolist() == [0, 1, 2]
     with pytest.raises(Exception, match="(?i)driver"):
         to_device(np.arange(3))
@@ -92,7 +95,8 @@ def test_signatures_cast_numbers_and_refuse_other_arrays(emulated):
     with pytest.raises(TypeError, match="float64"):
         store[1, 1](np.zeros(2, np.float32), 1)
     if compiler_available():
-        assert labkit.inspect_kernel(store, 1, 1, out, 2.1).compiled.stores == {8: 2}
+        compiled = labkit.inspect_kernel(store, 1, 1, out, 2.1).compiled
+        assert compiled.stores == {8: 2} and ".param .f32" in compiled.ptx
 
 
 @pytest.mark.slow
@@ -119,7 +123,7 @@ import sys
 sys.meta_path[:] = [finder for finder in sys.meta_path if "NumbaCuda" not in type(finder).__name__]
 import numpy as np, torch
 from numba import cuda
-from labkit.runtime.emulation import emulate_gpu
+from labkit import emulate_gpu
 assert "numba_cuda" not in cuda.__file__
 emulate_gpu()
 @cuda.jit("void(float32[:], float32[:])")

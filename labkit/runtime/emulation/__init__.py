@@ -66,6 +66,7 @@ def _replacements() -> list[tuple[Any, dict[str, Any]]]:
         (api, public),
         (nvvm, {"is_available": lambda: True}),
         (driver.Driver, {"is_available": True, "get_device": lambda self, devnum=0: context.device}),
+        (driver.Driver, dict.fromkeys(("cuProfilerStart", "cuProfilerStop"), lambda self: None)),
         (devices._DeviceList, {"lst": [context.device], "current": context.device}),
         (
             devices._Runtime,

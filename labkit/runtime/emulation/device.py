@@ -14,11 +14,17 @@ from labkit.runtime.emulation.memory import Memory
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_SHARED_BYTES, MAX_THREADS, MAX_THREADS_PER_BLOCK
 
 
+class _Name(str):
+    def decode(self, encoding: str = "utf-8") -> str:
+        """Older numbas give bytes, so older tutorials decode the name."""
+        return str(self)
+
+
 class Device(nullcontext):
     """The limits are those of `launch`. The name keeps a timing from passing for a GPU's."""
 
     id = 0
-    name = b"CPU (emulated by labkit, not a GPU)"
+    name = _Name("CPU (emulated by labkit, not a GPU)")
     uuid = "none"
     compute_capability = COMPUTE_CAPABILITY = (8, 0)
     supports_float16, supports_bfloat16, supports_fp8 = True, False, False
@@ -43,7 +49,7 @@ class Device(nullcontext):
         raise AttributeError(f"The emulated device has no {name}: that needs a GPU.")
 
     def __repr__(self) -> str:
-        return f"<CUDA device 0 {self.name.decode()!r}>"
+        return f"<CUDA device 0 {self.name!r}>"
 
 
 class Stream(driver.Stream):

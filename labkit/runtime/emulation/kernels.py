@@ -28,6 +28,11 @@ class _Declared:
     entry_point = None
     objectmode = False
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"An emulated kernel has no {name}: that needs a GPU. Try labkit.inspect_kernel."
+        )
+
     def max_cooperative_grid_blocks(self, blockdim: Extent, dynsmemsize: int = 0) -> int:
         device, threads = cuda.get_current_device(), math.prod(launch_shape(1, blockdim)[1])
         return device.MULTIPROCESSOR_COUNT * min(32, device.MAX_THREADS_PER_MULTIPROCESSOR // threads)

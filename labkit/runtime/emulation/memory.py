@@ -16,7 +16,7 @@ from numba.cuda.cudadrv import devicearray, driver
 class Memory:
     """Stands for numba's `MemoryPointer`. `owner` keeps the bytes alive."""
 
-    address: int
+    device_pointer: int
     size: int
     owner: Any
 
@@ -28,14 +28,14 @@ class Memory:
 
     @property
     def device_ctypes_pointer(self) -> ctypes.c_void_p:
-        return ctypes.c_void_p(self.address)
+        return ctypes.c_void_p(self.device_pointer)
 
     @property
     def _cuda_memsize_(self) -> int:
         return self.size
 
     def view(self, start: int, stop: int | None = None) -> "Memory":
-        return Memory(self.address + start, (self.size if stop is None else stop) - start, self.owner)
+        return Memory(self.device_pointer + start, (self.size if stop is None else stop) - start, self.owner)
 
     def free(self) -> None:
         pass

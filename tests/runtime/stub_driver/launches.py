@@ -7,7 +7,7 @@ import pytest
 import torch
 from numba import cuda
 
-from labkit.runtime.emulation import emulate_gpu
+from labkit import emulate_gpu
 from labkit.runtime.gpu import launch_on_gpu
 
 GPU = torch.device("cuda", 0)
