@@ -17,9 +17,10 @@ SIZES = ("size", "shape", "strides", "itemsize", "nbytes")
 
 
 def _common(dtypes: Iterable[np.dtype]) -> np.dtype:
-    return functools.reduce(
-        np.promote_types, (each if each.kind in "biufc" else UNKNOWN for each in dtypes), _BOOL
-    )
+    given = [each if each.kind in "biufc" else UNKNOWN for each in dtypes]
+    common = functools.reduce(np.promote_types, given, _BOOL)
+    # int64 with uint64 gives float64, which holds neither exactly.
+    return UNKNOWN if common.kind == "f" and all(each.kind != "f" for each in given) else common
 
 
 def _dtype_of_constant(value: object) -> np.dtype:

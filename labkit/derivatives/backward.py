@@ -90,17 +90,12 @@ class Backward(Adjoints):
         if doubtful:
             program.body = with_threads_reversed(program.body)
         self._reverse(rewrite(program.body, self._with_twin_views))
-        results = {self.twins[each]: program.parameters[each] for each in self.wrt}
-        self._finish(
-            self.liveness.pruned(self.block, {*results, *(self.flags[each] for each in self.claimed)})
-        )
         kinds = program.parameters
-        program.parameters = {
-            self.twins[p] if p in self.float_outputs else p: kinds[p] for p in kinds
-        } | results
-        program.parameters |= {
-            self.flags[each]: Kind(np.dtype(np.int32), kinds[each].ndim) for each in self.claimed
-        }
+        results = {self.twins[each]: kinds[each] for each in self.wrt}
+        results |= {self.flags[each]: Kind(np.dtype(np.int32), kinds[each].ndim) for each in self.claimed}
+        self._finish(self.liveness.pruned(self.block, set(results)))
+        given = {self.twins[each] if each in self.float_outputs else each: kinds[each] for each in kinds}
+        program.parameters = given | results
 
     def _at(self, statement: ast.stmt, action: Any, *args: Any) -> None:
         """Run `action`, with the statement's line on whatever it emits or raises."""
@@ -112,10 +107,8 @@ class Backward(Adjoints):
         self.origin = around
 
     def _check(self, statement: ast.stmt) -> None:
-        if (
-            isinstance(statement, ast.Delete)
-            and self.program.allocations[text(statement.targets[0])].space != "local"
-        ):
+        allocated = text(statement.targets[0]) if isinstance(statement, ast.Delete) else None
+        if allocated and self.program.allocations[allocated].space == "shared":
             raise Unsupported("its threads cooperate through shared memory")
         for node in (node for part in own_parts(statement) for node in ast.walk(part)):
             path = callee(node)
@@ -123,9 +116,8 @@ class Backward(Adjoints):
                 raise Unsupported(f"its threads cooperate through `{path}`")
             if path == "nonzero" and self.analysis.is_active(node.args[0]):  # type: ignore[attr-defined]
                 raise Unsupported("it is itself generated, and skips derivatives that are zero")
-        if (store := store_in(statement)) and (
-            written := self.analysis.roots_of(store.array) & set(self.inputs)
-        ):
+        store = store_in(statement)
+        if store and (written := self.analysis.roots_of(store.array).intersection(self.inputs)):
             raise Unsupported(f"it may write to its input `{min(written)}`")
         self.analysis.check(statement, self.inputs)
 
@@ -147,41 +139,36 @@ class Backward(Adjoints):
                     return changed(node, value=same_place(rewrite(view, self._with_twin_views), self.twins))
             case ast.Assign([ast.Name(view)], value) if view in self.program.arrays:
                 node = changed(node, value=rewrite(value, self._with_twin_views))
-                shadows = [(twins[view], twins) for twins in (self.twins, self.flags) if view in twins]
-                return [
-                    changed(node, targets=[name(to)], value=same_place(node.value, t)) for to, t in shadows
-                ] + [node]
+                having = [twins for twins in (self.twins, self.flags) if view in twins]
+                return [*(assignment(twins[view], same_place(node.value, twins)) for twins in having), node]
         return None
 
     def _reverse(self, block: Block) -> None:
         """Emit code that leaves every variable as it was before the block."""
-        restores = []
+        restores: list[Block] = []
         for statement in block:
-            copies = {each: self._copy_of(each) for each in sorted(self.liveness.written([statement]))}
-            for pair in copies.items():
-                self.block.append(changed(self._copying(*pair), saves=pair))
+            restores.append([])
+            for variable in sorted(self.liveness.written([statement])):
+                copy = self._copy_of(variable)
+                restores[-1].append(self._copying(copy, variable))
+                self.block.append(changed(self._copying(variable, copy), undone_by=restores[-1][-1]))
             self.block.append(statement)
-            restores.append([changed(self._copying(*pair[::-1]), restores=pair) for pair in copies.items()])
         for statement, restore in zip(block[::-1], restores[::-1], strict=True):
             self._at(statement, self._hand_on, statement, restore)
 
     def _copy_of(self, variable: str, wish: str = "", slots: tuple[int, ...] = ()) -> str:
         copy, local = self.temporary(wish or f"{variable}_before"), self.program.allocations.get(variable)
         if local or slots:
-            dtype = (
-                UNKNOWN if variable in self.program.arrays and not local else self.analysis.dtypes[variable]
-            )
+            is_view = variable in self.program.arrays and not local
+            dtype = UNKNOWN if is_view else self.analysis.dtypes[variable]
             self.program.allocate(copy, Allocation("local", slots + (local.shape if local else ()), dtype))
             self.analysis.roots[copy] = {copy}
         return copy
 
     def _copying(self, source: Any, target: Any) -> ast.stmt:
-        is_array = any(
-            self.program.allocations.get(each) for each in (source, target) if isinstance(each, str)
-        )
-        return code("copy(source, target)" if is_array else "target = source", source=source, target=target)[
-            0
-        ]
+        if source in self.program.allocations or target in self.program.allocations:
+            return ast.Expr(expression("copy(source, target)", source=source, target=target))
+        return assignment(target, source)
 
     def _hand_on(self, statement: Any, restore: Block) -> None:
         variable = text(statement.targets[0]) if isinstance(statement, ast.Assign | ast.Delete) else ""
@@ -202,17 +189,18 @@ class Backward(Adjoints):
             self._reverse_store(store)
         elif variable in self.started:
             self.emit(comment(text(statement)))
-            gradient = name(self.twins[variable])
-            if is_accumulation(statement, self.analysis):
-                term = statement.value.right
-                gradient = negated(gradient) if isinstance(statement.value.op, ast.Sub) else gradient  # type: ignore[assignment]
-                self.pull(term, gradient, self.started[variable])
-            else:
-                if variable in self.analysis.sources(statement.value):
-                    gradient = self.held(gradient, f"{self.twins[variable]}_after")  # type: ignore[assignment]
-                result = name(variable) if keeps_result else None
-                self.pull(statement.value, gradient, self.started.pop(variable), result)
+            self._reverse_assignment(statement, variable, name(variable) if keeps_result else None)
         self.block += restore
+
+    def _reverse_assignment(self, statement: Any, variable: str, result: ast.expr | None) -> None:
+        value, gradient = statement.value, expression(self.twins[variable])
+        if is_accumulation(statement, self.analysis):  # The sum's own gradient stays as it is.
+            signed = negated(gradient) if isinstance(value.op, ast.Sub) else gradient
+            self.pull(value.right, signed, self.started[variable])
+            return
+        if variable in self.analysis.sources(value):
+            gradient = self.held(gradient, f"{self.twins[variable]}_after")
+        self.pull(value, gradient, self.started.pop(variable), result)
 
     def _reverse_store(self, store: Store) -> None:
         element = ast.Subscript(store.array, store.index, ast.Load())
@@ -236,10 +224,8 @@ class Backward(Adjoints):
         elif roots.isdisjoint(self.claimed):
             hand_on()
         elif store.how == "set":  # Going backwards, the first store to reach an element was its last.
-            seen = self.held(
-                self.atomic("exch", same_place(element, self.flags), ast.Constant(1)), "overwritten"
-            )
-            self.branch(expression("not seen", seen=seen), hand_on)
+            claim = self.atomic("exch", same_place(element, self.flags), ast.Constant(1))
+            self.branch(expression("not seen", seen=self.held(claim, "overwritten")), hand_on)
         else:
             flag = changed(element, slice=store.index if indices(store.index) else ast.Constant(0))
             self.branch(expression("not seen", seen=same_place(flag, self.flags)), hand_on)
@@ -289,11 +275,8 @@ class Backward(Adjoints):
 
         def turn(step: str) -> Block:
             value = expression("step * stride", step=step, stride=stride) if stride else name(step)
-            return (
-                [assignment(counter, ast.BinOp(start, ast.Add(), value) if start else value)]
-                if counter
-                else []
-            )
+            value = ast.BinOp(start, ast.Add(), value) if start else value
+            return [assignment(counter, value)] if counter else []
 
         if stop and not stride and body is loop.body:
             count = [assignment(names["steps"], ast.BinOp(stop, ast.Sub(), start) if start else stop)]
@@ -320,18 +303,15 @@ class Backward(Adjoints):
 
     def _finish(self, body: Block) -> None:
         used = set().union(*map(names_in, body))
-        self.program.allocations = {
-            name: each for name, each in self.program.allocations.items() if name in used
-        }
+        arrays = {array: each for array, each in self.program.allocations.items() if array in used}
         for statement in statements_in(body):
             self._at(statement, self._check_survivor, statement)
-        if (total := sum(each.nbytes for each in self.program.allocations.values())) > MAX_BYTES_A_THREAD:
-            largest = max(self.program.allocations, key=lambda each: self.program.allocations[each].nbytes)
+        if (total := sum(each.nbytes for each in arrays.values())) > MAX_BYTES_A_THREAD:
+            largest = max(arrays, key=lambda array: arrays[array].nbytes)
+            origins = (getattr(each, "origin", None) for each in body if largest in names_in(each))
             raise Unsupported(
                 f"a thread would need {total:,} bytes of local arrays, and may have {MAX_BYTES_A_THREAD:,}",
-                next(
-                    getattr(each, "origin", None) for each in statements_in(body) if largest in names_in(each)
-                ),
+                next(filter(None, origins), None),
             )
         # Saving a variable that only some paths have set would read it on the others too.
         unset = self.liveness.needed_by(body) & {name for name, _ in self.analysis.assignments}
@@ -339,9 +319,7 @@ class Backward(Adjoints):
             if (dtype := self.analysis.dtypes[variable]) != UNKNOWN:
                 body = code(f"variable = np.{dtype}(0)", variable=variable) + body
         real = {each: self.program.fresh(wish) for each, wish in self.temporaries.items() if each in used}
-        self.program.allocations = {
-            real.get(name, name): each for name, each in self.program.allocations.items()
-        }
+        self.program.allocations = {real.get(array, array): each for array, each in arrays.items()}
         self.program.body = renamed(body, real)
 
     def _check_survivor(self, statement: Any) -> None:
@@ -353,22 +331,17 @@ class Backward(Adjoints):
                 read = set() if self.program.array_kind(node) else self.analysis.roots_of(node)
             if outputs := read.intersection(self.outputs):
                 raise Unsupported(READ_BACK.format(min(outputs)))
-            if any(
-                self.program.allocations[each].dtype == UNKNOWN
-                for each in read & self.program.allocations.keys()
-            ):
-                variable = re.sub("^tape_(grad_|seen_)?", "", self.temporaries[min(read)])
-                raise Unsupported(
-                    f"this loop changes `{variable}`, and a tape holds only numbers of a known type"
-                )
+            for tape in read & self.temporaries.keys():
+                if self.program.allocations[tape].dtype == UNKNOWN:
+                    variable = re.sub("^tape_(grad_|seen_)?", "", self.temporaries[tape])
+                    raise Unsupported(f"this loop changes `{variable}`, which is not one kind of number")
 
 
 def _only_breaks(block: Block, program: Program) -> Block:
     def simplified(node: Any) -> Any:
         if isinstance(node, LOOPS):
-            return changed(
-                node, body=without_jumps(_only_breaks(node.body, program), ast.Continue, program.fresh)
-            )
+            body = _only_breaks(node.body, program)
+            return changed(node, body=without_jumps(body, ast.Continue, program.fresh))
         return None
 
     return rewrite(block, simplified)

@@ -14,7 +14,7 @@ from labkit.derivatives.program import VIEW_METHODS, Allocation, Origin, Program
 from labkit.derivatives.reading import Definition, definition_of
 from labkit.derivatives.scopes import Closure, Scope, Static, Value, outer
 from labkit.derivatives.syntax import Block, callee, expression, name, statements_in
-from labkit.runtime import python_function
+from labkit.runtime import declared_signatures, python_function
 from labkit_kernels.storage import narrow, widen
 
 _PURE_IN_CUDA = ("grid", "gridsize", "selp", "fma", "cbrt", "popc", "brev", "clz", "ffs", "libdevice")
@@ -60,10 +60,8 @@ class Calls(Expressions):
             [self.plain(arg) for arg in args],
             [ast.keyword(key, self.plain(value)) for key, value in keywords.items()],
         )
-        # NumPy's functions may write to an array that they are given.
-        if not _is_pure(function) or (
-            callee(call).startswith("np.") and any(map(self.program.array_kind, call.args))
-        ):
+        may_write = callee(call).startswith("np.") and any(map(self.program.array_kind, call.args))
+        if may_write or not _is_pure(function):
             self.effects += 1
             return self.copied(call, re.sub(r".*\.|_sync|\W", "", callee(call)) + "_result")
         axes = self.program.constant(call.args[0]) if callee(call) in ("cuda.grid", "cuda.gridsize") else 1
@@ -124,11 +122,11 @@ class Calls(Expressions):
                 return value
             return ast.Call(self.plain(outer(self.program, "", declared)), [value], [])
 
-        if getattr(jitted, "_can_compile", True):
+        if not (signatures := declared_signatures(jitted)):
             return args, lambda result: result
-        if len(jitted.nopython_signatures) != 1:
+        if len(signatures) > 1:
             raise Unsupported(f"it calls {jitted.__name__}, which was given several signatures")
-        (signature,) = jitted.nopython_signatures
+        (signature,) = signatures
         return list(map(cast, args, signature.args)), lambda result: cast(result, signature.return_type)
 
     def _allocate(self, site: ast.Call, label: str, space: str, shape: Value, dtype: Value) -> Value:

@@ -78,7 +78,7 @@ class Liveness:
     def pruned(self, block: Block, results: set[str]) -> Block:
         size = None
         while size != (size := len(list(statements_in(block)))):
-            block = self._without_idle_restores(self._prune(block, results, set())[0])
+            block = self._without_repeats(self._prune(block, results, set())[0])
         return block
 
     def _prune(
@@ -117,22 +117,26 @@ class Liveness:
             at_start, previous = at_start | live - counter, at_start
         return changed(loop, body=body), at_start
 
-    def _without_idle_restores(self, block: Block) -> Block:
-        """Drop `v = v_before` where `v` has not changed since it was saved."""
-        kept, copies = [], dict[str, set[str]]()
+    def _without_repeats(self, block: Block) -> Block:
+        """Drop an assignment that would change nothing, such as `v = v_before` if `v` is as it was."""
+        kept, holding = [], dict[str, set[str]]()  # Assignments that still hold, and the names in each.
         for statement in block:
-            if hasattr(statement, "body"):
-                bodies = {
-                    part: self._without_idle_restores(getattr(statement, part)) for part in ("body", "orelse")
-                }
-                statement = changed(statement, **bodies)
-            variable, copy = getattr(statement, "restores", ("", ""))
-            if copy and copy in copies.get(variable, ()):
+            if isinstance(statement, (ast.If, *LOOPS)):
+                body, orelse = map(self._without_repeats, (statement.body, statement.orelse))
+                statement = changed(statement, body=body, orelse=orelse)
+            replaced, changed_in_part, parts = self.effect(statement)
+            computes = (
+                isinstance(statement, ast.Assign) or callee(getattr(statement, "value", None)) == "copy"
+            )
+            line = text(statement) if computes and replaced and not changed_in_part else None
+            if line in holding:
                 continue
-            for name in self.written([statement]):
-                copies.pop(name, None)
-            variable, copy = getattr(statement, "saves", (variable, copy))
-            copies.setdefault(variable, set()).add(copy)
+            written, read = self.written([statement]), self.reads(*parts)
+            holding = {other: names for other, names in holding.items() if names.isdisjoint(written)}
+            if line and read.isdisjoint(replaced):
+                holding[line] = read | replaced
+                if restore := getattr(statement, "undone_by", None):
+                    holding[text(restore)] = read | replaced
             kept.append(statement)
         return kept
 

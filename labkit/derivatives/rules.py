@@ -74,7 +74,8 @@ _SLOPES: dict[str, tuple[str | None, ...]] = {
 _STEEP = {"sqrt", "cbrt", "pow", "asin", "acos", "acosh"}
 _CHOICES = {"abs", "copysign", "min", "max", "selp"}
 
-WHOLE_NUMBERS = {"int", "len", "frexp[1]", *(np.dtype(code).name for code in np.typecodes["AllInteger"])}
+WHOLE_NUMBERS = {"int", "len", "frexp[1]", "popc", "clz", "ffs", "brev"}
+WHOLE_NUMBERS |= {np.dtype(code).name for code in np.typecodes["AllInteger"]}
 TRUTHS = {"Not", "bool", "isnan", "isinf", "isfinite", "nonzero"}
 # These are constant between their jumps.
 STEPS = {"floor", "ceil", "trunc", "round", "rint", "modf[1]", "FloorDiv", "type"} | WHOLE_NUMBERS | TRUTHS

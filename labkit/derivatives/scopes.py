@@ -14,7 +14,7 @@ from labkit.derivatives.helpers import HELPERS
 from labkit.derivatives.program import BUILTINS, Kind, Program, Unsupported
 from labkit.derivatives.reading import Definition
 from labkit.derivatives.syntax import expression, name, text
-from labkit.runtime import cuda_path
+from labkit.runtime import cuda_path, python_function
 
 # A Value is an expression of the program, a Static, a Closure, or a tuple of Values.
 Value = Any
@@ -30,7 +30,7 @@ _NAMES = {
     ]
     for name, value in members.items()
     if callable(value) and getattr(value, "__name__", None) == name
-} | {id(HELPERS["nonzero"]): "nonzero"}
+}
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,14 @@ def outer(program: Program, wish: str, value: Any) -> Value:
         value = np.dtype(str(value)).type
     if isinstance(value, int | float | complex | np.generic | np.ndarray):
         return name(global_name(program, wish, value))
-    return Static(value, cuda_path(value) or _NAMES.get(id(value)))
+    return Static(value, "nonzero" if _is_nonzero(value) else cuda_path(value) or _NAMES.get(id(value)))
+
+
+def _is_nonzero(value: Any) -> bool:
+    """Whether it is the helper of that name, or a copy that a user pasted with a generated kernel."""
+    function, helper = python_function(value), HELPERS["nonzero"].py_func.__code__
+    parts = ("co_name", "co_varnames", "co_names")
+    return function is not None and all(getattr(function.__code__, p) == getattr(helper, p) for p in parts)
 
 
 def global_name(program: Program, wish: str, value: Any) -> str:

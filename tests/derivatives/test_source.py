@@ -46,6 +46,9 @@ def test_the_source_runs_when_pasted():
     x, pasted = torch.rand(3, 4), defined(made.kernel.source, "compositing_backward")
     found = [Call(each, 3, [x, x[:, 0]], [0 * x]).outputs()[0] for each in (pasted, made.kernel)]
     assert found[0].any() and torch.equal(*found)
+    # Its test for a zero gradient must not hide that gradient's tangent.
+    again = forward_mode(pasted, [MATRIX, VECTOR], [MATRIX], [0, 1]).kernel.source
+    assert "if nonzero(grad_through_after) or nonzero(d_grad_through_after):" in again
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,6 @@ def test_a_file_that_was_edited_after_its_import_is_refused(tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_a_declared_signature_converts_its_values():
-    """This also pins numba's private `_can_compile`."""
     kernel = kernel_of("out[i] = whole(x[i]) * w[i]")
     kernel.py_func.__globals__["whole"] = njit("int32(float32)")(lambda value: value)
     call = Call(kernel, 1, [torch.tensor([2.5])] * 2, [torch.zeros(1)])
