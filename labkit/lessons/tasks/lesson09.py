@@ -1,0 +1,205 @@
+# mypy: allow-untyped-defs
+"""Lesson 9's exercises."""
+
+import math
+
+import torch
+from numba import cuda
+
+import labkit
+from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
+from labkit.lessons.task import Task, Wrong
+from labkit.wiring import Op
+
+
+@cuda.jit
+def surface_kernel(density, weights, stop):
+    r = cuda.grid(1)
+    if r < len(density):
+        light = 1.0
+        for k in range(density.shape[1]):
+            passes = math.exp(-density[r, k])
+            weights[r, k] = light * (1 - passes)
+            light *= passes
+            if light < 0.1:
+                stop[r] = k
+                return
+
+
+def surface_op():
+    # begin solution
+    def outputs(density):
+        stop = density.new_full([len(density)], -1, dtype=torch.int64)
+        return torch.zeros_like(density), stop
+
+    def grid(density):
+        return math.ceil(len(density) / 128), 128
+
+    return labkit.op(outputs=outputs, grid=grid)(surface_kernel)
+    # end solution
+
+
+def surface(density):
+    after = torch.exp(-density.cumsum(1))
+    before = after * torch.exp(density)
+    dark = after < 0.1
+    stop = torch.where(dark.any(1), (~dark).sum(1), -1)
+    return (before - after) * (before >= 0.1), stop
+
+
+def _rays():
+    for shape in [(3, 9), (301, 5)]:
+        yield (torch.rand(shape),)
+
+
+def _starts_are_set(op, density):
+    """Fresh memory often happens to hold zeros. In this mode torch fills it with NaN or a huge int."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        starts = op.starting_outputs([density])
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+    for name, start in zip(("weights", "stop"), starts, strict=True):
+        require(
+            (start.abs() < 2**31 - 1).all(),
+            f"`{name}` starts empty, but the kernel leaves some of it unwritten. Give it a starting value.",
+        )
+    return starts
+
+
+def _check_surface(make, specification):
+    op, density = make(), torch.rand(2000, 9)
+    require(isinstance(op, Op), "surface_op must return labkit.op(...)(surface_kernel).")
+    blocks, threads, _ = op.launch_shape([density], _starts_are_set(op, density)[0])
+    count = int(torch.tensor(blocks).prod() * torch.tensor(threads).prod())
+    require(
+        len(density) <= count < len(density) + 1024,
+        f"For {len(density):,} rays it starts {count:,} threads. Give it a `grid` with one for each ray.",
+    )
+    function_check(_rays, gradients=True, names=["weights", "stop"])(op, specification)
+
+
+@cuda.jit
+def shares_kernel(density, out):
+    r = cuda.grid(1)
+    if r < len(density):
+        total = 0.0
+        for k in range(density.shape[1]):
+            total += 1 - math.exp(-density[r, k])
+        for k in range(density.shape[1]):
+            out[r, k] = (1 - math.exp(-density[r, k])) / total
+
+
+def shares(density):
+    stopped = 1 - torch.exp(-density)
+    return stopped / stopped.sum(1, keepdim=True)
+
+
+def _check_shares(kernel, specification):
+    function_check(_rays, gradients=True)(labkit.op(outputs=torch.empty_like)(kernel), specification)
+
+
+@cuda.jit
+def shadow_backward_kernel(passes, grad, grad_passes):
+    r = cuda.grid(1)
+    if r < len(passes):
+        steps = passes.shape[1]
+        # begin solution
+        in_front = behind = 1.0
+        for k in range(steps):
+            grad_passes[r, k] = grad[r] * in_front
+            in_front *= passes[r, k]
+        for k in range(steps - 1, -1, -1):
+            grad_passes[r, k] *= behind
+            behind *= passes[r, k]
+        # end solution
+
+
+def shadow_backward(passes, grad):
+    _, backward = torch.func.vjp(lambda each: each.prod(1), passes)
+    return backward(grad)[0]
+
+
+def _shadows():
+    for rays, steps in [(5, 7), (11, 3)]:
+        passes = 0.3 + torch.rand(rays, steps)
+        passes[1, 1] = passes[3, 0] = passes[3, 2] = 0
+        yield math.ceil(rays / 4), 4, passes, torch.randn(rays), EMPTY
+
+
+def _check_shadow_budget(kernel, specification):
+    passes = torch.rand(2, 40)
+    traced = labkit.trace(kernel, 1, 2, passes, torch.rand(2), torch.zeros_like(passes))
+    reads = traced.counts(kernel.py_func.__code__.co_varnames[0], "load").most
+    require(reads <= 80, f"The values are right, but a thread reads {reads:,} samples for 40 steps. Use 80.")
+
+
+_READ_BACK = Wrong(
+    ("total += 1 - math.exp(-density[r, k])", "out[r, k] = (1 - math.exp(-density[r, k])) / total"),
+    ("out[r, k] = 1 - math.exp(-density[r, k])\n            total += out[r, k]", "out[r, k] /= total"),
+    "reads its output `out` back",
+)
+
+TASKS = [
+    Task(
+        name="09-surface",
+        solution=(surface_kernel, surface_op),
+        specification=surface,
+        check=_check_surface,
+        hints=[
+            "Return labkit.op(outputs=..., grid=...)(surface_kernel). Both are functions of density.",
+            "What `outputs` makes is the kernel's starting value: zeros for weights, and -1 for stop.",
+            "density.new_full([len(density)], -1, dtype=torch.int64) makes stop, on the right device.",
+            "`grid` returns (blocks, threads). With 128 threads, take len(density) / 128 blocks, rounded up.",
+        ],
+        wrong=[
+            Wrong("zeros_like", "empty_like", "`weights` starts empty"),
+            Wrong(", grid=grid", "", "Give it a `grid`"),
+            Wrong("math.ceil(len(density) / 128)", "len(density) // 128", "starts 1,920 threads"),
+            Wrong("-1, dtype", "0, dtype", "Wrong values in stop"),
+        ],
+    ),
+    Task(
+        name="09-shares",
+        solution=shares_kernel,
+        specification=shares,
+        check=_check_shares,
+        given=_READ_BACK,
+        hints=[
+            "The generated backward has the inputs, but not what the kernel stored in out.",
+            "Both `total += out[r, k]` and `out[r, k] /= total` read it.",
+            "Let the first loop only add up. Compute each term again in the second, and store it once.",
+        ],
+        wrong=[
+            Wrong(
+                "out[r, k] = (1 - math.exp(-density[r, k])) / total",
+                "out[r, k] = 1 - math.exp(-density[r, k])\n            out[r, k] /= total",
+                "reads its output `out` back",
+            )
+        ],
+    ),
+    Task(
+        name="09-shadow",
+        solution=shadow_backward_kernel,
+        specification=shadow_backward,
+        check=all_of(kernel_check(_shadows), _check_shadow_budget),
+        hints=[
+            "The slope by passes[r, k] is the product of all the others: those in front times those behind.",
+            "Dividing the whole product by passes[r, k] gives NaN where that is 0.",
+            "Going forwards, store grad[r] times the product so far. Going back, multiply in the rest.",
+        ],
+        wrong=[
+            Wrong(
+                ("grad[r] * in_front", "*= behind"),
+                ("grad[r]", "*= in_front / passes[r, k]"),
+                "got nan",
+            ),
+            Wrong(
+                "grad_passes[r, k] *= behind\n            behind *= passes[r, k]",
+                "for j in range(k + 1, steps):\n                grad_passes[r, k] *= passes[r, j]",
+                "reads 820 samples",
+            ),
+        ],
+    ),
+]
