@@ -7,6 +7,7 @@ its neighbours' size. That would let a large value hide a wrong small one, so sm
 import statistics
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
@@ -29,26 +30,25 @@ _FINEST_TOLERANCE = 1e-6  # A float64 function may have a float32 stage.
 _SMALL_VALUE_TOLERANCE = 1e-3
 
 
+@dataclass
 class Trial:
     """What `function` gave on some inputs, beside what `oracle` gives.
 
     `floor` is the size of the terms behind results that may cancel to zero.
     """
 
-    def __init__(
-        self,
-        function: TensorFunction,
-        oracle: TensorFunction,
-        inputs: Tensors,
-        got: Tensors,
-        floor: float = 0,
-    ) -> None:
-        self.function, self.oracle, self.inputs, self.floor = function, oracle, inputs, floor
-        self.got, self.expected = list(got), list(oracle(*copies(inputs)))
-        self.dtype = coarsest([*inputs, *self.got, *self.expected])
+    function: TensorFunction
+    oracle: TensorFunction
+    inputs: Tensors
+    got: Tensors
+    floor: float = 0.0
 
-    def difference(self, names: Sequence[str], same_dtype: bool = True) -> Comparison | None:
-        return self.plain_difference(names, same_dtype) or hidden_difference([self], names)
+    def __post_init__(self) -> None:
+        self.got, self.expected = list(self.got), list(self.oracle(*copies(self.inputs)))
+        self.dtype = coarsest([*self.inputs, *self.got, *self.expected])
+
+    def difference(self, names: Sequence[str]) -> Comparison | None:
+        return self.plain_difference(names, same_dtype=True) or hidden_difference([self], names)
 
     def plain_difference(self, names: Sequence[str], same_dtype: bool, slack: float = 1) -> Comparison | None:
         """A difference that is large beside the typical element."""
@@ -56,31 +56,22 @@ class Trial:
             counts = f"{len(self.got)} output tensors instead of {len(self.expected)}"
             return Comparison(torch.inf, f"there are {counts}")
         tolerance = max(default_tolerance(self.dtype), _FINEST_TOLERANCE)
-        rounding = min(16 * torch.finfo(self.dtype).eps, tolerance) * max(
-            self.floor, typical_size(self.expected)
+        terms = max(self.floor, typical_size(self.expected))
+        rounding = terms * min(16 * torch.finfo(self.dtype).eps, tolerance)
+        margins = [slack * tolerance * typical_size([result]) + rounding for result in self.expected]
+        compared = partial(
+            compare, self.got, self.expected, slack * tolerance, names=names, same_dtype=same_dtype
         )
-        tolerance *= slack
-        margins = [tolerance * typical_size([result]) + rounding for result in self.expected]
-
-        def compared(margin: Sequence[Tensor | float]) -> Comparison:
-            return compare(
-                self.got, self.expected, tolerance, names=names, margin=margin, same_dtype=same_dtype
-            )
-
-        if (comparison := compared(margins)).detail:
+        if (comparison := compared(margin=margins)).detail:
+            noise = _noise(self, finest=torch.float64)
             comparison = compared(
-                [m + 4 * (n + n.median()) for m, n in zip(margins, self.noise, strict=True)]
+                margin=[m + 4 * (n + n.median()) for m, n in zip(margins, noise, strict=True)]
             )
         return None if comparison.ok else comparison
 
     @cached_property
-    def noise(self) -> list[Tensor]:
-        """How far each element moves when the inputs move in their last bit: its conditioning, measured."""
-        return _noise(self, torch.float64)
-
-    @cached_property
     def float32_noise(self) -> list[Tensor]:
-        return _noise(self, torch.float32) if self.dtype == torch.float64 else self.noise
+        return _noise(self, finest=torch.float32)
 
     @cached_property
     def in_float64(self) -> "Trial | None":
@@ -131,8 +122,9 @@ def _wrong_and_small(trial: Trial, index: int, wider: Trial | None) -> Tensor:
     if wider:
         rounding = 1000 * torch.finfo(torch.float64).eps * max(terms, typical_size(trial.expected))
         outlasts = wider.gap(index) > noise + rounding
-        # At an exact zero, an epsilon that guards a root or a quotient is all that shows.
-        return (trial.gap(index) > noise) & outlasts & ((expected != 0) | ~expected.any())
+        # At an exact zero, an epsilon that guards a root or a quotient is all that shows: allow for one.
+        guard = torch.where((expected == 0) & expected.any(), _SMALL_VALUE_TOLERANCE, 0.0)
+        return (trial.gap(index) > noise + guard) & outlasts
     eps = max(torch.finfo(trial.dtype).eps, torch.finfo(torch.float32).eps)
     return (trial.gap(index) > noise + 4 * eps * terms) & (expected != 0)
 
@@ -152,21 +144,19 @@ def _in_wrong_slice(marks: Tensor) -> Tensor:
 
 
 def _noise(trial: Trial, finest: torch.dtype) -> list[Tensor]:
+    """How far each element moves when the inputs move in their last bit: its conditioning, measured."""
     noise = [torch.zeros_like(wide(tensor)) for tensor in trial.expected]
     generator = torch.Generator().manual_seed(0)
     for _ in range(8):
         moved = copies(trial.inputs)
         for tensor in filter(torch.is_floating_point, moved):
             signs = torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2.0 - 1
-            tensor += tensor * (max(torch.finfo(tensor.dtype).eps, torch.finfo(finest).eps) * signs).to(
-                tensor
-            )
+            eps = max(torch.finfo(tensor.dtype).eps, torch.finfo(finest).eps)
+            tensor += tensor * (eps * signs).to(tensor)
         with suppress(Exception):  # Moved inputs that are not valid say nothing about rounding.
             if same_shapes(results := trial.oracle(*moved), trial.expected):
-                shifts = [
-                    finite_part(wide(a) - wide(b)).abs() for a, b in zip(results, trial.expected, strict=True)
-                ]
-                noise = list(map(torch.maximum, noise, shifts))
+                for most, result, expected in zip(noise, results, trial.expected, strict=True):
+                    most.clamp_(min=finite_part(wide(result) - wide(expected)).abs())
     return noise
 
 

@@ -6,14 +6,8 @@ from typing import Any
 
 import torch
 
-from labkit.checking import (
-    gradient_checks,
-    loop_checks,
-    transform_checks,
-    value_checks,
-    vmap_checks,
-    vmap_gradient_checks,
-)
+from labkit.checking import gradient_checks, loop_checks, transform_checks, value_checks, vmap_checks
+from labkit.checking import vmap_gradient_checks as combined
 from labkit.checking.isolation import isolated
 from labkit.checking.progress import progress_line
 from labkit.checking.report import Finding, Report
@@ -48,16 +42,11 @@ CHECKS = (
     Check("vmap", "batch of one", vmap_checks.batch_of_one, ("in_dims",)),
     Check("vmap", "empty batch", vmap_checks.empty_batch, ("in_dims",)),
     Check("vmap", "hidden loops", loop_checks.forward_loops, ("in_dims",)),
-    Check(
-        "vmap gradients",
-        "vmap backward",
-        vmap_gradient_checks.backward_through_vmap,
-        ("backward", "batch axes"),
-    ),
-    Check("vmap gradients", "func.grad", vmap_gradient_checks.func_grad, ("backward", "in_dims")),
-    Check("vmap gradients", "grad(vmap)", vmap_gradient_checks.grad_of_vmap, ("func.grad", "vmap backward")),
-    Check("vmap gradients", "vmap(grad)", vmap_gradient_checks.vmap_of_grad, ("func.grad", "vmap backward")),
-    Check("vmap gradients", "jacrev", vmap_gradient_checks.jacrev, ("vmap(grad)",)),
+    Check("vmap gradients", "vmap backward", combined.backward_through_vmap, ("backward", "batch axes")),
+    Check("vmap gradients", "func.grad", combined.func_grad, ("backward", "in_dims")),
+    Check("vmap gradients", "grad(vmap)", combined.grad_of_vmap, ("func.grad", "vmap backward")),
+    Check("vmap gradients", "vmap(grad)", combined.vmap_of_grad, ("func.grad", "vmap backward")),
+    Check("vmap gradients", "jacrev", combined.jacrev, ("vmap(grad)",)),
     Check("vmap gradients", "backward loops", loop_checks.backward_loops, ("vmap(grad)", "hidden loops")),
     Check("transforms", "forward mode", transform_checks.forward_mode, _SLOPES),
     Check("transforms", "forward mode twice", transform_checks.forward_mode_twice, ("forward mode",)),
@@ -66,17 +55,10 @@ CHECKS = (
     Check("compile", "torch.compile", transform_checks.compiled, _PLAIN),
     Check("compile", "compile(vmap)", transform_checks.compiled_vmap, ("in_dims",)),
 )
-_NAMES = [step.name for step in CHECKS]
+_GROUPS = list(dict.fromkeys(step.group for step in CHECKS))
 # Only a rule can have these faults, and a few of torch's own do.
-_RULE_FAULTS = (
-    "ignores-in-dims",
-    "nested-vmap",
-    "empty-batch",
-    "python-loop",
-    "backward-rule",
-    "nested-jvp",
-    "rule-dtype",
-)
+_RULE_FAULTS = {"ignores-in-dims", "nested-vmap", "empty-batch", "python-loop", "rule-dtype"}
+_RULE_FAULTS |= {"backward-rule", "nested-jvp"}
 
 
 def check(
@@ -98,7 +80,7 @@ def check(
         reference: A function of the same arguments whose values `fn` must match.
         fixed: Names or positions of arguments that are never varied, batched or differentiated.
         only, skip: Names of checks, or of the groups "values", "gradients", "vmap", "vmap gradients",
-            "transforms" and "compile". `only` brings the checks that its checks build on.
+            "transforms" and "compile". `only` also brings the checks that these build on.
         differentiable: True fails a function that has no gradients, and False skips the gradient checks.
             By default, having none fails only if `reference` has them.
         compile: True adds the torch.compile checks, with the "aot_eager" back end. A string names another.
@@ -170,9 +152,7 @@ def _blocks_others(finding: Finding, subject: Subject) -> bool:
 
 
 def _select(only: str | Iterable[str] | None, skip: str | Iterable[str], compile: bool) -> list[Check]:
-    wanted = (
-        {step.name for step in CHECKS if step.group != "compile"} if only is None else _names("only", only)
-    )
+    wanted = _names("only", [group for group in _GROUPS if group != "compile"] if only is None else only)
     if compile:
         wanted |= _names("compile", "compile")
     unwanted = _names("skip", skip)
@@ -197,9 +177,7 @@ def _names(option: str, given: str | Iterable[str]) -> set[str]:
     for name in [given] if isinstance(given, str) else given:
         matches = {step.name for step in CHECKS if name in (step.name, step.group)}
         if not matches:
-            groups = list(dict.fromkeys(step.group for step in CHECKS))
-            raise ValueError(
-                f"{option} holds {name!r}, but must name groups from {groups} or checks from {_NAMES}."
-            )
+            known = f"groups from {_GROUPS} or checks from {[step.name for step in CHECKS]}"
+            raise ValueError(f"{option} holds {name!r}, but must name {known}.")
         names |= matches
     return names

@@ -104,13 +104,8 @@ class Slopes:
     def __init__(
         self, function: TensorFunction, point: Tensors, weights: Tensors, index: int, floor: float = 0.0
     ) -> None:
-        self.function, self.point, self.weights, self.index, self.floor = (
-            function,
-            point,
-            weights,
-            index,
-            floor,
-        )
+        self.function, self.point, self.weights = function, point, weights
+        self.index, self.floor = index, floor
         self.results = function(*copies(point))
         self.centre = _flat(self.results)
         self.dtype = coarsest([*point, *self.results])
@@ -135,24 +130,27 @@ class Slopes:
             return Judgement()
         error, slope = best
         size = max(size, abs(slope))
-        if abs(slope - claim) <= 5 * error + (0.25 if faint and not unseen else 3 * tolerance) * size:
+        # A faint float32 slope counts only if it is far off, and shows at every step size.
+        unsure = faint and not unseen
+        if abs(slope - claim) <= 5 * error + (0.25 if unsure else 3 * tolerance) * size:
             return Judgement(right=error <= 0.05 * size)
-        if faint and not unseen and not all(estimate.slope for estimate in estimates):
+        if unsure and not all(estimate.slope for estimate in estimates):
             return Judgement()
         return Judgement(wrong=True, detail=f"along one direction, got {claim:.6g} and expected {slope:.6g}")
 
-    def judge_gradient(self, gradient: Tensor, thorough: bool = True) -> Judgement:
+    def judge_tangents(self, direction: Tensor, tangents: Tensors) -> Judgement:
+        terms = finite_part(_flat(tangents) * _flat(self.weights))
+        return self.judge(direction, float(terms.sum()), float(terms.norm()))
+
+    def judge_gradient(self, gradient: Tensor) -> Judgement:
         """Test a gradient along two random directions, then in single elements and in its faint parts."""
         tensor, gradient = self.point[self.index], wide(gradient)
         sizes = finite_part(gradient).abs()
         cases = [(random_direction(tensor, seed), False) for seed in (1, 2)]
-        if thorough:
+        if self.whole is None:
             cases += [(direction, False) for direction in _single_elements(tensor)]
-            if self.faintest_slope:
-                masks = (mask.view(sizes.shape) for mask in _fainter_and_fainter(sizes.flatten(), 1e-2))
-                cases += [
-                    (cases[0][0] * (mask & mask.mT if is_symmetric(tensor) else mask), True) for mask in masks
-                ]
+            for mask in _fainter_and_fainter(sizes, 1e-2) if self.faintest_slope else ():
+                cases.append((cases[0][0] * (mask & mask.mT if is_symmetric(tensor) else mask), True))
         right = False
         for direction, faint in cases:
             if not gradient[direction != 0].isfinite().all():
@@ -172,9 +170,8 @@ class Slopes:
             change = self._change(random_direction(self.point[self.index], seed) * 1e-2)
             moves = moves if change is None else moves.maximum(finite_part(change).abs())
         counts = [result.numel() for result in self.results]
-        if (
-            not self.faintest_slope
-        ):  # Rounding spoils single elements, but whole columns and results stand out.
+        # In float32, rounding spoils single elements, but whole columns and results still stand out.
+        if not self.faintest_slope:
             moves = _flat(list(map(_largest_in_column, moves.split(counts), self.results)))
         for mask in _fainter_and_fainter(moves, 1e-2 if self.faintest_slope else 1e-1):
             part = copy.copy(self)
@@ -194,11 +191,9 @@ class Slopes:
 
     def _change(self, step: Tensor) -> Tensor | None:
         """How each result changes with a step, unless that leaves the function's domain."""
-        tensor = self.point[self.index]
+        moved = (wide(self.point[self.index]) + step).to(self.point[self.index])
         try:
-            results = self.function(
-                *copies(replaced(self.point, {self.index: (wide(tensor) + step).to(tensor)}))
-            )
+            results = self.function(*copies(replaced(self.point, {self.index: moved})))
         except Exception:
             return None
         if not same_shapes(results, self.results):
@@ -250,13 +245,8 @@ def _best_of(estimates: list[_Estimate]) -> tuple[float, float] | None:
         default=0.0,
     )
     moving = [estimate for estimate in estimates if estimate.slope] or estimates
-    return min(
-        (
-            (max(a.error, b.error) + abs(a.slope - b.slope) + rounding / a.step, a.slope)
-            for a, b in pairwise(moving)
-        ),
-        default=None,
-    )
+    gaps = [(max(a.error, b.error) + abs(a.slope - b.slope), a) for a, b in pairwise(moving)]
+    return min(((gap + rounding / finer.step, finer.slope) for gap, finer in gaps), default=None)
 
 
 def _flat(tensors: Tensors) -> Tensor:

@@ -86,11 +86,8 @@ def _reject_nan_gradients(subject: Subject) -> None:
                 continue
             # At the edge of a domain, as for sqrt at 0, there is no slope to expect.
             direction = random_direction(inputs[index], 0) * bad
-            if (
-                Slopes(subject.smooth, inputs, weights_for(outputs), index)
-                .judge(direction, torch.nan, 0.0)
-                .wrong
-            ):
+            slopes = Slopes(subject.smooth, inputs, weights_for(outputs), index)
+            if slopes.judge(direction, torch.nan, 0.0).wrong:
                 evidence = f"The output is finite, but {name} has NaNs."
                 raise Verdict("fail", "nan-gradient", evidence, _text(subject))
 
@@ -117,15 +114,14 @@ def _reject_fragile_state(subject: Subject) -> None:
     kept = copies(first)
     oracle(*subject.samples[1])
     if not all(map(identical, first, kept)):
-        raise Verdict(
-            "fail", "reused-buffer", "A later backward changed an earlier gradient.", _text(subject)
-        )
+        evidence = "A later backward changed an earlier gradient."
+        raise Verdict("fail", "reused-buffer", evidence, _text(subject))
     for function, cause, when in (
         (after_other_calls, "shared-state", "after other calls of forward"),
         (second_time, "spoils-saved-state", "for the second time, with retain_graph=True"),
     ):
+        text = f"{_text(subject)} {when}"
         try:
-            text = f"{_text(subject)} {when}"
             require_same(function, oracle, inputs, subject.gradient_names(), cause, text, typical_size(kept))
         except Verdict as verdict:
             # torch.compile, and a backward that calls autograd itself, may free their buffers and say so.
@@ -135,7 +131,7 @@ def _reject_fragile_state(subject: Subject) -> None:
 
 
 def _other_calls(subject: Subject) -> Iterator[tuple[Any, ...]]:
-    """Arguments with other values, then with other Python floats too, then with another size."""
+    """Arguments with other values, then with another size and other Python floats too."""
     inputs = tracked(copies(subject.samples[1]), subject.floats)
     yield subject.arguments(inputs)
     # A kernel may trust its sizes, so only tensors that all have one shape grow, and integers stay.
@@ -143,7 +139,7 @@ def _other_calls(subject: Subject) -> Iterator[tuple[Any, ...]]:
         inputs = [torch.cat([tensor, tensor]) for tensor in inputs]
     pairs = zip(subject.argument_names, subject.arguments(inputs), strict=True)
     yield tuple(
-        0.75 * value if type(value) is float and name not in subject.fixed else value for name, value in pairs
+        0.75 * arg if type(arg) is float and name not in subject.fixed else arg for name, arg in pairs
     )
 
 
@@ -163,12 +159,11 @@ def finite_differences(subject: Subject) -> None:
             judgement = slopes.judge_gradient(gradient)
             for faint in slopes.faint_parts() if judgement.right else ():
                 part = gradient_of(subject.smooth, subject.floats, faint.weights)(*copies(point))[position]
-                judgement = judgement if judgement.wrong else faint.judge_gradient(part, thorough=False)
+                judgement = judgement if judgement.wrong else faint.judge_gradient(part)
             if judgement.wrong:
                 cause, fault = ("wrong-gradient", "wrong") if gradient.any() else ("missing-gradient", "zero")
-                evidence = (
-                    f"Compared with finite differences, {subject.gradient_names([index])[0]} is {fault}."
-                )
+                name = subject.gradient_names()[position]
+                evidence = f"Compared with finite differences, {name} is {fault}."
                 raise Verdict("fail", cause, evidence, _text(subject, point), judgement.detail)
             confirmed = confirmed or judgement.right
     if not confirmed:
@@ -196,10 +191,9 @@ def gradient_strides(subject: Subject) -> None:
 
     def gradients(*tensors: Tensor) -> Tensors:
         """The incoming gradients follow the inputs, and keep their strides."""
-        leaves = tracked(tensors[:count], subject.floats)
-        return pull_back(
-            subject.smooth(*leaves), [leaves[index] for index in subject.floats], tensors[count:]
-        )
+        given = tracked(tensors[:count], subject.floats)
+        leaves = [given[index] for index in subject.floats]
+        return pull_back(subject.smooth(*given), leaves, tensors[count:])
 
     same = partial(require_same, gradients, gradients, floor=typical_size(gradients(*inputs, *weights)))
     for position, weight in enumerate(weights):
@@ -215,9 +209,8 @@ def gradient_strides(subject: Subject) -> None:
 
 def _forward_is_right(subject: Subject, strided: Tensors) -> bool:
     """Faults in forward belong to the check "input strides"."""
-    try:
-        return not Trial(subject.call, subject.call, strided, subject.call(*strided)).difference(
-            subject.output_names
+    with suppress(Exception):
+        return not Trial(subject.call, subject.call, strided, subject.call(*strided)).plain_difference(
+            [], True
         )
-    except Exception:
-        return False
+    return False

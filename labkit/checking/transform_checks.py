@@ -10,7 +10,7 @@ from labkit.checking.agreement import Trial, far_apart
 from labkit.checking.autodiff import func_gradient_of, gradient_of, pull_back, tracked, weights_for
 from labkit.checking.batches import batch, batch_size, vmapped
 from labkit.checking.differences import Slopes, generic_points, random_direction
-from labkit.checking.flat import TensorFunction, Tensors, cast, copies, finite_part, replaced, typical_size
+from labkit.checking.flat import TensorFunction, Tensors, cast, copies, replaced, typical_size
 from labkit.checking.subject import Subject
 from labkit.checking.variation import spread
 from labkit.checking.verdicts import Verdict, errors_fail, require_same, skipped
@@ -21,10 +21,10 @@ _AUTOCAST_GRADIENT_LIMIT = 0.3  # Rounding moves some inputs across kinks, where
 
 def _tangents(function: TensorFunction, index: int, direction: Tensor) -> TensorFunction:
     def tangents(*tensors: Tensor) -> Tensors:
-        along = direction.to(tensors[index].device, tensors[index].dtype)
-        return torch.func.jvp(
-            lambda x: function(*replaced(tensors, {index: x})), (tensors[index],), (along,)
-        )[1]
+        def of_one(tensor: Tensor) -> Tensors:
+            return function(*replaced(tensors, {index: tensor}))
+
+        return torch.func.jvp(of_one, (tensors[index],), (direction.to(tensors[index]),))[1]
 
     return tangents
 
@@ -41,17 +41,11 @@ def _judge_tangents(subject: Subject, order: int) -> None:
             tangents = _tangents(function, index, direction)(*copies(point))
             slopes = Slopes(function, point, weights, index)
             for part in (slopes, *(slopes.faint_parts() if order == 1 else ())):
-                terms = torch.cat(
-                    [finite_part(t * w).flatten() for t, w in zip(tangents, part.weights, strict=True)]
-                )
-                if (judgement := part.judge(direction, float(terms.sum()), float(terms.norm()))).wrong:
-                    cause, fault = (
-                        ("wrong-jvp", "wrong") if any(map(torch.any, tangents)) else ("jvp-zeros", "zero")
-                    )
+                if (judgement := part.judge_tangents(direction, tangents)).wrong:
+                    fault = "wrong" if any(map(torch.any, tangents)) else "zero"
+                    cause = "nested-jvp" if order == 2 else "wrong-jvp" if fault == "wrong" else "jvp-zeros"
                     evidence = f"Compared with finite differences, the tangent is {fault}."
-                    raise Verdict(
-                        "fail", "nested-jvp" if order == 2 else cause, evidence, text, judgement.detail
-                    )
+                    raise Verdict("fail", cause, evidence, text, judgement.detail)
 
 
 forward_mode = partial(_judge_tangents, order=1)
@@ -94,10 +88,8 @@ def second_order(subject: Subject) -> None:
             if judged and not Trial(route, partial(list, judged), [], results).plain_difference([], False):
                 continue
             for index, result in zip(indices, results, strict=True):
-                judgement = Slopes(first, point, second_weights, index, floor).judge_gradient(
-                    result.to_dense()
-                )
-                if judgement.wrong:
+                slopes = Slopes(first, point, second_weights, index, floor)
+                if (judgement := slopes.judge_gradient(result.to_dense())).wrong:
                     evidence = (
                         f"Compared with finite differences, the second derivative in {subject.names[index]} "
                         f"is {'wrong' if result.any() else 'zero'}."
@@ -114,35 +106,26 @@ def autocast(subject: Subject) -> None:
         raise skipped("It takes no float32 arguments.")
     for dtype in (torch.bfloat16, torch.float16):
         text = f"{subject.text(tensors=cases[0])} under autocast(dtype={dtype})"
-        mixed = partial(_under_autocast, subject, subject.call, dtype)
         with subject.past_refusals(), errors_fail(None, text):
-            if name := far_apart(mixed, subject.call, cases, subject.output_names, _AUTOCAST_VALUE_LIMIT):
-                rounded = partial(_with_rounded_inputs, subject, dtype)
-                other = far_apart(mixed, rounded, cases, subject.output_names, _AUTOCAST_VALUE_LIMIT / 2)
-                evidence = f"Compared with float32, {name} is off by more than {_AUTOCAST_VALUE_LIMIT:.0%}."
-                raise Verdict(
-                    "fail", "autocast-values" if other else "autocast-rounds-inputs", evidence, text
-                )
-            if subject.backward_works:
-                smooth = partial(_under_autocast, subject, subject.smooth, dtype)
-                low, high = gradient_of(smooth, subject.floats), gradient_of(subject.smooth, subject.floats)
-                if name := far_apart(low, high, cases, subject.gradient_names(), _AUTOCAST_GRADIENT_LIMIT):
-                    evidence = (
-                        f"Compared with float32, {name} is off by more than {_AUTOCAST_GRADIENT_LIMIT:.0%}."
-                    )
-                    raise Verdict("fail", "autocast-values", evidence, text)
+            _against_float32(subject, cases, dtype, text)
 
 
-def _under_autocast(
-    subject: Subject, function: TensorFunction, dtype: torch.dtype, *tensors: Tensor
-) -> Tensors:
+def _against_float32(subject: Subject, cases: list[list[Tensor]], dtype: torch.dtype, text: str) -> None:
     # The cache would hand bfloat16 copies of a module's weights to the float16 run.
-    with torch.autocast(subject.device.type, dtype, cache_enabled=False):
-        return function(*tensors)
+    mixed = torch.autocast(subject.device.type, dtype, cache_enabled=False)
 
+    def rounded(*tensors: Tensor) -> Tensors:
+        return subject.call(*cast(cast(tensors, dtype), torch.float32))
 
-def _with_rounded_inputs(subject: Subject, dtype: torch.dtype, *tensors: Tensor) -> Tensors:
-    return subject.call(*cast(cast(tensors, dtype), torch.float32))
+    cause, limit = "autocast-values", _AUTOCAST_VALUE_LIMIT
+    if name := far_apart(mixed(subject.call), subject.call, cases, subject.output_names, limit):
+        if not far_apart(mixed(subject.call), rounded, cases, subject.output_names, limit / 2):
+            cause = "autocast-rounds-inputs"
+    elif subject.backward_works:
+        low, high = (gradient_of(f, subject.floats) for f in (mixed(subject.smooth), subject.smooth))
+        name = far_apart(low, high, cases, subject.gradient_names(), limit := _AUTOCAST_GRADIENT_LIMIT)
+    if name:
+        raise Verdict("fail", cause, f"Compared with float32, {name} is off by more than {limit:.0%}.", text)
 
 
 def compiled(subject: Subject) -> None:

@@ -26,9 +26,8 @@ _KNOWN_ERRORS = {
 _NO_MEMORY = "Cannot access data pointer|have storage|Cannot access storage"
 # What it means, in the check that has each usual cause, if a kernel is handed a tensor with no memory.
 _WRAPPED_TENSOR_CAUSES = {
-    **dict.fromkeys(
-        ["wrong-vmap-rule", "not-batchable", "shared-argument", "batched-argument"], "no-vmap-rule"
-    ),
+    **dict.fromkeys(["wrong-vmap-rule", "not-batchable"], "no-vmap-rule"),
+    **dict.fromkeys(["shared-argument", "batched-argument"], "no-vmap-rule"),
     **dict.fromkeys(["func-gradient", "backward-rule"], "kernel-in-backward"),
     "vmap-gradient": "rule-drops-gradient",
 }

@@ -34,9 +34,8 @@ def _against_loop(subject: Subject, dims: InDims, cause: str, size: int, batch_m
 
 def _require_loop(subject: Subject, dims: InDims, cause: str, inputs: Tensors) -> None:
     text = subject.text(subject.vmap_text(dims), inputs)
-    require_same(
-        vmapped(subject.call, dims), looped(subject.call, dims), inputs, subject.output_names, cause, text
-    )
+    function, oracle = vmapped(subject.call, dims), looped(subject.call, dims)
+    require_same(function, oracle, inputs, subject.output_names, cause, text)
 
 
 def in_dims(subject: Subject) -> None:
@@ -96,11 +95,10 @@ def batch_axes(subject: Subject) -> None:
     cases.append(on_last_axes(subject, fullest))
     size = batch_size(subject)
     for dims in sorted(dict.fromkeys(cases), key=lambda dims: len(batched_indices(dims))):
-        if verdict_of(partial(_against_loop, subject, dims, "ignores-in-dims"), size):
+        attempt = partial(_against_loop, subject, dims, "ignores-in-dims")
+        if verdict_of(attempt, size):
             # The same call, laid out so that moving the batch axis to the front gives contiguous memory.
-            still = verdict_of(
-                partial(_against_loop, subject, dims, "ignores-in-dims", batch_major=True), size
-            )
+            still = verdict_of(partial(attempt, batch_major=True), size)
             cause = "ignores-in-dims" if still else "rule-strides"
             with subject.past_refusals():
                 with_smallest_batch(subject, partial(_against_loop, subject, dims, cause))

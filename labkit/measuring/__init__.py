@@ -1,5 +1,6 @@
 """Time, peak memory and launches of a call. `measure` is public; the rest serves the kit and its lessons."""
 
+from labkit.base.comparing import Comparison, compare, default_tolerance
 from labkit.measuring.devices import device_label, device_of, free_memory, memory_bandwidth
 from labkit.measuring.forecast import Forecast
 from labkit.measuring.measurement import Measurement, measure
@@ -9,11 +10,14 @@ from labkit.measuring.timing import Stopwatch, Timing, host_seconds, kernel_seco
 from labkit.measuring.units import format_bytes, format_count, format_seconds
 
 __all__ = [
+    "Comparison",
     "Forecast",
     "Measurement",
     "Stopwatch",
     "Timing",
     "bytes_in",
+    "compare",
+    "default_tolerance",
     "detached",
     "device_label",
     "device_of",

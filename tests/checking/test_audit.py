@@ -18,13 +18,13 @@ def seed():
     torch.manual_seed(0)
 
 
-def test_only_and_skip_take_groups_and_rows():
+def test_only_and_skip_take_groups_and_checks():
     assert check(NoRule, *scale_arguments(), only=["values", "gradients"])
     assert check(NoRule, *scale_arguments(), skip="vmap")
     assert check(RawKernelInBackward, *scale_arguments(), only="vmap")
     assert check(RawKernelInBackward, *scale_arguments(), skip="func.grad")
     report = check(Scale, *scale_arguments(), only="hidden loops")
-    assert [row.name for row in report] == ["call", "repeatable", "mutation", "in_dims", "hidden loops"]
+    assert [each.name for each in report] == ["call", "repeatable", "mutation", "in_dims", "hidden loops"]
 
 
 @pytest.mark.parametrize("fixed", ["weight", 1, [-1], ("weight",)])
@@ -126,8 +126,8 @@ def test_a_fault_in_torch_is_shown_but_is_not_the_functions():
 
 
 @pytest.mark.slow
-def test_compile_rows_are_opt_in_and_survive_many_audits():
-    assert "torch.compile" not in [row.name for row in check(torch.sin, torch.randn(3))]
+def test_compile_checks_are_opt_in_and_survive_many_audits():
+    assert "torch.compile" not in [each.name for each in check(torch.sin, torch.randn(3))]
     for size in range(1, 7):
         report = check(torch.sin, torch.randn(size), only="call", compile=True)
         assert report["torch.compile"].status == report["compile(vmap)"].status == "pass", report

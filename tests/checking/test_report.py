@@ -30,7 +30,7 @@ def test_a_failure_names_the_smallest_call_the_cause_and_the_lesson():
         assert "ignores-in-dims" in text and finding.call in text and "See lesson 02" in text
 
 
-def test_a_passing_report_is_true_and_an_unknown_row_lists_the_real_ones():
+def test_a_passing_report_is_true_and_an_unknown_name_lists_the_real_ones():
     report = check(torch.sin, torch.randn(3), only="values")
     assert report and str(report).startswith("OK: 5 passed, 1 skipped")
     assert copy.copy(report).findings == report.findings

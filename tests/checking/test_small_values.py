@@ -12,6 +12,7 @@ from tests.checking.right_ops import batch_first
 LAYOUTS = {
     "column": lambda x, large, small: x * x.new_tensor([large, 1, small]),
     "among large columns": lambda x, large, small: x * x.new_tensor([large, large, small]),
+    "zero column": lambda x, large, small: x * x.new_tensor([large, 1, small - 1]),
     "row": lambda x, large, small: x * x.new_tensor([large, large, small, large, large])[:, None],
     "vector": lambda x, large, small: x.sin().sum(0) * x.new_tensor([large, large, small]),
     "output": lambda x, large, small: (x * large, x.sin() * small),
@@ -65,7 +66,9 @@ def failed_checks(layout, large, place, **options):
 
 
 @pytest.mark.parametrize("large", [1e5, pytest.param(1e9, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("place", ["forward", "backward", "vmap", "nowhere"])
+@pytest.mark.parametrize(
+    "place", ["forward", "backward", "vmap", pytest.param("nowhere", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("layout", list(LAYOUTS)[:-1])
 def test_a_small_fault_is_found_beside_a_large_value(layout, place, large):
     assert failed_checks(layout, large, place) == ([CHECKS[place]] if place in CHECKS else [])

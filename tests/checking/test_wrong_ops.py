@@ -35,9 +35,9 @@ def test_the_op_that_the_wrong_ones_vary_passes():
     report = check(Scale.apply, *scale_arguments(), reference=scale)
     assert report.ok, report
     assert all(
-        row.status == "pass"
-        for row in report
-        if "forward mode" not in row.name and row.name != "second order"
+        each.status == "pass"
+        for each in report
+        if "forward mode" not in each.name and each.name != "second order"
     )
 
 
@@ -52,7 +52,7 @@ def test_the_kernels_that_the_wrong_ones_vary_pass(device):
         reference=lambda x, labels, table: x * table[labels],
         only=wrong_kernels.BEFORE_TORCH_FUNC,
     )
-    assert {row.status for row in report} == {"pass"}, report
+    assert {each.status for each in report} == {"pass"}, report
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ def lookup_arguments():
     return torch.randn(7), torch.tensor([2, 0, 1, 1, 2, 0, 2]), torch.randn(3)
 
 
-# The backward kernel has no Function of its own, which only the torch.func rows mind.
+# The backward kernel has no Function of its own, which only the torch.func checks mind.
 BEFORE_TORCH_FUNC = ["values", "gradients", "vmap", "vmap backward"]
 
 
