@@ -13,7 +13,7 @@ import labkit_kernels
 _LIBRARIES = tuple(
     str(Path(folder) / "_")[:-1]  # With the final separator, so that labkit_course/ is not taken for labkit/.
     for folder in (
-        Path(__file__).parents[1],
+        str(Path(__file__).parents[1]),
         *labkit_kernels.__path__,
         sysconfig.get_path("stdlib"),
         site.getusersitepackages(),

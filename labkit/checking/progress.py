@@ -29,7 +29,7 @@ def progress_line(enabled: bool) -> Iterator[Callable[[str], None]]:
 
 def _writer() -> Callable[[str], object]:
     ipython = sys.modules.get("IPython")
-    if ipython and hasattr(kernel := getattr(ipython.get_ipython(), "kernel", None), "get_parent"):
+    if ipython and (kernel := getattr(ipython.get_ipython(), "kernel", None)):
         # nbconvert and its like allow no input. Nobody watches, and the saved outputs must not vary.
         if not kernel.get_parent().get("content", {}).get("allow_stdin", True):
             return lambda text: None
