@@ -86,7 +86,7 @@ def into_grid(
 
 
 @device_function
-def corner(k: int, cell: Cell, fractions: Triple, shape: Shape) -> tuple[bool, Cell, Real, Real, Real]:
+def corner(k: int, cell: Cell, fractions: Triple, shape: Shape) -> tuple[np.bool_, Cell, Real, Real, Real]:
     """Corner `k` of 8: whether it exists, its index, and its weight along each axis."""
     # Unsigned: -1 becomes huge, so one comparison checks both ends, and indexing needs no wrap-around code.
     z = np.uint32(cell[0] - 1 + (k >> 2))

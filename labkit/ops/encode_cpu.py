@@ -107,7 +107,7 @@ def forward(batch: Batch, points: Tensor, *args: Any) -> Any:
     poses, few = Batch(batch.levels, pose), batch.size * points.shape[-2] < _FEW_POINTS
     if (few or cells_per_point(batch, points, grids) > _READ_IN_PLACE) and grids.is_contiguous():
         coordinates, affines, rows = _placed(batch, poses, points, pose, grids, normalize)
-        arrays = coordinates, affines, batch.array(bits(grids)), rows, batch.array(bits(out))
+        arrays: tuple[Any, ...] = coordinates, affines, batch.array(bits(grids)), rows, batch.array(bits(out))
         return run_jobs(
             encode_sparse_cpu.forward, batch.size * grids.shape[-5], *arrays, nanoseconds=20 * out.numel()
         )

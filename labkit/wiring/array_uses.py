@@ -121,7 +121,7 @@ class _Search:
             for name in self._of(variable):
                 self.uses[name].lines.setdefault(kind, line)
 
-        value = step.value if isinstance(step, ir.Assign) else None
+        value: Any = step.value if isinstance(step, ir.Assign) else None
         operation = getattr(value, "op", None) if isinstance(value, ir.Expr) else None
         others = [] if isinstance(step, ir.Del) else list(step.list_vars())
 

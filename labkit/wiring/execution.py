@@ -88,11 +88,12 @@ def _writable(start: Tensor, others: Sequence[Any]) -> Tensor:
 
 
 def _launch_kernel(op: "Op", batch: Batch, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-    if len(inputs) > op.first_written:
-        name, uses = list(op.uses.items())[op.first_written]
+    if op.first_write and op.first_write[0] < len(inputs):
+        position, line = op.first_write
+        name = op.parameters[position]
         raise ValueError(
             f"op {op.name} writes to its input `{name}`, which autograd and vmap would not notice. Write to "
-            f"an output instead: `outputs` may return {name}.clone().\n{quote_line(*uses.write)}"
+            f"an output instead: `outputs` may return {name}.clone().\n{quote_line(*line)}"
         )
     if batch.levels:
         with Samples(batch) as samples:

@@ -118,7 +118,8 @@ class KernelFunction(torch.autograd.Function):
             tangents = tuple(
                 t if _is_differentiable(v) else None for t, v in zip(tangents, inputs, strict=True)
             )
-            batch, found = Batch(ctx.call.levels, inputs), [None] * len(ctx.outputs)
+            batch = Batch(ctx.call.levels, inputs)
+            found: Sequence[Any] = [None] * len(ctx.outputs)
             with _without_autocast(inputs), Samples(batch) as samples:
                 if batch.size != 0:
                     hidden = samples.hide(inputs), samples.hide(outputs), samples.hide(tangents)
@@ -172,7 +173,7 @@ def _gradients(
             hidden = [samples.hide(values) for values in (inputs, outputs, grads)]
             with second_order.watching() as seen:
                 found = rule.results(rule.function(*hidden, **keywords), names, "gradient")
-            found = second_order.differentiable(op, *hidden[::2], found, seen)
+            found = second_order.differentiable(op, hidden[0], hidden[2], found, seen)
         else:
             found = generated.backward(op, samples.hide(inputs), samples.hide(grads), needs)
     finally:
@@ -186,7 +187,7 @@ def _gradients(
         else:
             if rule:
                 rule.require_shape(gradient, name, batch.sample_shape(value))
-            gradients.append(samples.total(*samples.show([gradient]), value.shape[: batch.levels]))
+            gradients.append(samples.total(samples.show([gradient])[0], value.shape[: batch.levels]))
     return gradients
 
 

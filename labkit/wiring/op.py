@@ -18,7 +18,7 @@ from labkit.base import torch_internals as internals
 from labkit.base.explaining import quote_caller
 from labkit.runtime import jit_option, python_function
 from labkit.wiring import generated, library, second_order, summing
-from labkit.wiring.array_uses import Uses, array_uses
+from labkit.wiring.array_uses import Line, Uses, array_uses
 from labkit.wiring.batch import Extent, covering
 from labkit.wiring.copying import with_todays_globals
 from labkit.wiring.execution import SIXTEEN_BIT, Call, execute
@@ -98,7 +98,7 @@ class Op:
             )
         self.rules = Rules()
         self.backward_may_sum, self.has_run = True, False
-        self._structure: type = Tensor
+        self._structure: Any = None  # The type of tuple or list that `outputs` returns.
         self._function: Any = type(self.name, (KernelFunction,), {})
         self.key = library.register(self)
 
@@ -180,7 +180,7 @@ class Op:
         return self._packed(outputs)
 
     def _packed(self, outputs: tuple[Any, ...]) -> Any:
-        if issubclass(self._structure, Tensor):
+        if self._structure is None:
             return outputs[0]
         return getattr(self._structure, "_make", self._structure)(outputs)
 
@@ -220,7 +220,7 @@ class Op:
                 f"but its op got {len(inputs)} inputs and `outputs` made {len(starts)} more."
                 + definition_of(self.kernel.py_func)
             )
-        self._structure = type(made)
+        self._structure = None if isinstance(made, Tensor) else type(made)
         return starts
 
     def launch_shape(self, inputs: Sequence[Any], first_output: Tensor) -> tuple[Extent, Extent, int]:
@@ -237,7 +237,7 @@ class Op:
                 f"`grid` of op {self.name} must return (blocks, threads) or (blocks, threads, shared_bytes), "
                 f"but returned {shape!r}.{definition_of(self.grid)}"
             )
-        return (*shape, 0)[:3]
+        return shape[0], shape[1], shape[2] if len(shape) == 3 else 0
 
     def _require_takes(self, function: Callable[..., Any], role: str, inputs: Sequence[Any]) -> None:
         if not inspect.isfunction(function):
@@ -258,7 +258,7 @@ class Op:
 
     def thaw(self) -> None:
         """Read the kernel afresh next time: it does not compile, and a later cell may yet mend that."""
-        for name in ("frozen", "uses", "first_written"):
+        for name in ("frozen", "uses", "first_write"):
             vars(self).pop(name, None)
 
     @functools.cached_property
@@ -266,10 +266,10 @@ class Op:
         return array_uses(self.frozen.py_func)
 
     @functools.cached_property
-    def first_written(self) -> int:
-        """The position of the first argument that the kernel writes to."""
-        written = (k for k, name in enumerate(self.parameters) if self.uses[name].write)
-        return next(written, sys.maxsize)
+    def first_write(self) -> tuple[int, Line] | None:
+        """The position of the first argument that the kernel writes to, and the line that does it."""
+        lines = (self.uses[name].write for name in self.parameters)
+        return next(((k, line) for k, line in enumerate(lines) if line), None)
 
     def __repr__(self) -> str:
         return f"<labkit.op {self.name}({', '.join(self.parameters)})>"

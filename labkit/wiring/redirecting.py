@@ -56,7 +56,7 @@ class _Redirection:
         return program.to_code()
 
     def _loaded(self, step: Instr, top: Any) -> Any:
-        parts = step.arg if isinstance(step.arg, tuple) else (step.arg,)
+        parts: Any = step.arg if isinstance(step.arg, tuple) else (step.arg,)
         if step.name == "LOAD_GLOBAL":
             return self.function.__globals__.get(parts[-1])
         if step.name in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -68,7 +68,9 @@ class _Redirection:
                 self.variables[names[0]] = top
             elif step.name.startswith("STORE"):
                 self.variables.pop(names[0], None)
-            return self.variables.get(names[-1]) if "LOAD" in step.name else None
+            known = self.variables.get(names[-1]) if "LOAD" in step.name else None
+            # From Python 3.13, LOAD_FAST also loads a closure's cell, which must stay as it is.
+            return known if step.name == "LOAD_DEREF" or isinstance(known, ModuleType) else None
         return None
 
     def _instead_of(self, step: Any, value: Any) -> list[Any]:
