@@ -16,7 +16,7 @@ from labkit.bench import tables
 from labkit.bench.contest import Setup
 from labkit.bench.groups import GROUPS
 from labkit.bench.results import new_run, save_run
-from labkit.bench.running import ResultsDiffer, run_contest, seconds_to_first_result
+from labkit.bench.running import ResultsDiffer, flops_per_second, run_contest, seconds_to_first_result
 from labkit.measuring import device_label, format_bytes, format_seconds, free_memory, memory_bandwidth
 
 _QUICK_SHRINK = 32
@@ -78,6 +78,7 @@ def run(argv: Sequence[str] | None) -> int:
     has_jax = device.type == "cpu" and importlib.util.find_spec("jax") is not None
     setup = Setup(device, _QUICK_SHRINK, False, False) if options.quick else Setup(device, jax=has_jax)
     hardware = {"device": device_label(device), "bytes_per_second": memory_bandwidth(device)}
+    hardware["flops_per_second"] = flops_per_second(device)
     record = new_run(options.label or device_label(device), hardware)
     try:
         path.touch(exist_ok=False)

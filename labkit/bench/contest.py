@@ -44,6 +44,8 @@ class Contest:
     entries: dict[str, Entry] = field(default_factory=dict)
     # Inputs read once and outputs written once: the least traffic that any method needs.
     least_bytes: int | None = None
+    # The floating-point operations in the plain formula, with a multiply and an add as two.
+    least_flops: int | None = None
     tolerance: float | None = None
 
     def add(self, name: str, function: Callable[..., Any], *args: Any) -> "Contest":

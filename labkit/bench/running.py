@@ -1,5 +1,6 @@
 """Running one contest: compare results, then time in turns, then measure memory."""
 
+import functools
 import subprocess
 import sys
 import time
@@ -28,6 +29,17 @@ print(time.perf_counter() - start)
 
 class ResultsDiffer(Exception):
     """A baseline computed something else, so no ratio against it would mean anything."""
+
+
+@functools.cache
+def flops_per_second(device: torch.device) -> float:
+    """The fastest of a few large float32 matrix products, which is near the hardware's limit."""
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.ones(size, size, device=device)
+    watch = Stopwatch(lambda: matrix @ matrix, device)
+    for _ in range(8):
+        watch.sample()
+    return 2 * size**3 / min(watch.timing.samples)
 
 
 def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
@@ -61,7 +73,7 @@ def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> 
     variants = []
     for name, watch in watches.items():
         entry, timing = contest.entries[name], watch.timing
-        traffic = contest.least_bytes
+        traffic, flops = contest.least_bytes, contest.least_flops
         variants.append(
             {
                 "name": name,
@@ -71,6 +83,7 @@ def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> 
                 "host_seconds": host_seconds(entry.call, device),
                 "peak_bytes": peak_bytes(entry.call, device=device) if entry.memory_is_visible else None,
                 "bandwidth_share": traffic and traffic / timing.seconds / memory_bandwidth(device),
+                "arithmetic_share": flops and flops / timing.seconds / flops_per_second(device),
             }
         )
     return {

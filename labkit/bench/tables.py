@@ -4,19 +4,23 @@ from typing import Any
 
 from labkit.measuring import format_bytes, format_seconds
 
-_ROW = "  {:<22}{:>10}{:>9}{:>11}{:>13}{:>11}"
+_ROW = "  {:<22}{:>10}{:>9}{:>11}{:>13}{:>11}{:>12}"
 
 LEGEND = (
     "spread: between quartiles. ratio: this time over labkit's. peak: memory above the starting level.\n"
-    "bandwidth: the least traffic that the work needs, as a share of a measured copy (caches can pass 100%)."
+    "bandwidth: the least traffic that the work needs as a share of a measured copy (caches can pass 100%).\n"
+    "arithmetic: the formula's operations, as a share of a measured matrix product's. The larger share binds."
 )
 
 
 def heading(run: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     bandwidth = format_bytes(run["hardware"]["bytes_per_second"])
-    columns = _ROW.format("", "median", "spread", "ratio", "peak", "bandwidth")
-    return f"{run['hardware']['device']}; a copy moves {bandwidth}/s\n{versions}\n{LEGEND}\n\n{columns}"
+    columns = _ROW.format("", "median", "spread", "ratio", "peak", "bandwidth", "arithmetic")
+    limits = (
+        f"a copy moves {bandwidth}/s, a product does {run['hardware']['flops_per_second'] / 1e9:,.0f} GFLOP/s"
+    )
+    return f"{run['hardware']['device']}; {limits}\n{versions}\n{LEGEND}\n\n{columns}"
 
 
 def _time(seconds: float) -> str:
@@ -28,14 +32,15 @@ def contest_table(contest: dict[str, Any]) -> str:
     own = contest["variants"][0]["seconds"]
     for variant in contest["variants"]:
         low, high = variant["quartiles"]
-        ratio, peak, share = variant["seconds"] / own, variant["peak_bytes"], variant["bandwidth_share"]
+        ratio, peak = variant["seconds"] / own, variant["peak_bytes"]
+        shares = variant["bandwidth_share"], variant.get("arithmetic_share")
         cells = [
             variant["name"],
             _time(variant["seconds"]),
             f"{(high - low) / variant['seconds']:.0%}",
             f"{ratio:,.{2 if ratio < 10 else 1 if ratio < 100 else 0}f}x",
             "not seen" if peak is None else format_bytes(peak),
-            "" if share is None else f"{share:.1%}",
+            *("" if share is None else f"{share:.1%}" for share in shares),
         ]
         lines.append(_ROW.format(*cells).rstrip())
         split = {"kernels": variant["kernel_seconds"], "host": variant["host_seconds"]}
