@@ -73,7 +73,7 @@ def _with_cache(dispatcher: Any) -> Path | None:
 def shelf_for(name: str, sources: Path) -> Shelf | None:
     """A place for code that depends on this package and on the files under `sources`."""
     folder = _with_cache(numba.njit(_with_cache))
-    return folder and Shelf(folder, f"{name}-{_digest(Path(__file__).parent, sources)}")
+    return Shelf(folder, f"{name}-{_digest(Path(__file__).parent, sources)}") if folder else None
 
 
 def cache_on_disk(dispatcher: Any) -> Any:

@@ -188,7 +188,8 @@ def type_inferer(context: Any, form: Any, args: Sequence[Any], result: Any) -> I
 
 def propagate(inferer: Any) -> list[tuple[int, Exception]]:
     """Find all the types that can be found. Returns each error that is left, unwrapped, with its line."""
-    before, failures = None, []
+    failures: list[tuple[int, Exception]] = []
+    before = None
     while before != (before := inferer.get_state_token()):
         failures = []
         for constraint in inferer.constraints.constraints:

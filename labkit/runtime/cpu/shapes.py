@@ -13,7 +13,7 @@ class _NotConstant(Exception):
 
 def _evaluate(node: Any, definitions: dict[str, list[Any]]) -> tuple[Any, bool]:
     """A node's value, and whether CUDA's compiler would know it too."""
-    if isinstance(node, ir.Var) and len(found := definitions.get(node.name, ())) == 1:
+    if isinstance(node, ir.Var) and len(found := definitions.get(node.name, [])) == 1:
         return _evaluate(found[0], definitions)
     if isinstance(node, ir.Const | ir.Global | ir.FreeVar):
         return node.value, True
