@@ -65,6 +65,12 @@ def test_powers_and_divisions_by_zero_raise_nothing():
     ]
 
 
+def test_rounding_to_digits_scales_in_float64():
+    x, digits = np.array([0.3425, 2.5, 1250, 1.25e-24, INF], np.float32), np.array([3, 0, -2, 24, 1])
+    expected = np.array([0.343, 2, 1200, 1e-24, INF], np.float32)  # As a float32, 0.3425 is a little more.
+    np.testing.assert_equal(evaluate(["round(x, y)"], x, digits, np.float32)[0], expected)
+
+
 def test_bits():
     x = np.array([0, 1, -1, 40, -(2**63), 0x1234_5678_9ABC], np.int64)
     amounts = np.array([0, 63, 64, 3, 200, 17])

@@ -11,12 +11,13 @@ from numba.types import boolean, float16, float32, float64, int32, int64, uint32
 
 from labkit.runtime.cpu.builtins.table import OPERATORS, builtin, concrete, in_python
 from labkit.runtime.cpu.complaints import Complaint, listed
-from labkit.runtime.cpu.kinds import Native
+from labkit.runtime.cpu.kinds import Named, Native
 from labkit.runtime.cpu.state import I32, call, declare
 from labkit.runtime.cpu.target import real_suffix
 from labkit.runtime.numba_internals import cgutils, cpu_typing_context
 
 REALS = (float32, float64)
+RINT = Named("cuda.libdevice.rint")
 _INTEGERS = [getattr(types, f"{sign}int{width}") for sign in ("", "u") for width in (8, 16, 32, 64)]
 _LLVM_HAS = (
     "ceil copysign cos exp exp2 fabs floor fma log log10 log2 maxnum minnum pow rint round sin sqrt trunc"
@@ -182,7 +183,19 @@ def _shift(function: Any, value: Any, amount: Any) -> Native | None:
     return Native(kind, [kind, uint32], generate)
 
 
+def _round_to(x: Any, digits: int) -> Any:
+    """Scales in float64, and in two steps past 1e22, the last power of ten that is exact."""
+    first, second = math.pow(10.0, abs(digits) - 22 * (digits > 22)), 1e22 if digits > 22 else 1.0
+    scaled = x * first * second if digits >= 0 else x / first
+    if not math.isfinite(scaled):
+        return float64(x)
+    return RINT(scaled) / second / first if digits >= 0 else RINT(scaled) * first
+
+
 def _round(*args: Any) -> Native | None:
+    if len(args) == 2 and args[0] in REALS and isinstance(args[1], types.Integer):
+        kinds = args[0], int64
+        return Native(args[0], kinds, lambda code, *xs: code.call_python(_round_to, kinds, xs, args[0]))
     if len(args) != 1 or not isinstance(args[0], types.Float):
         return None
     return Native(int64, [float64], lambda code, x: code.cast(c_math(code, "rint", x), float64, int64))

@@ -8,12 +8,12 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.types import float32, float64, int32, int64, uint32, uint64
 
-from labkit.runtime.cpu.builtins.arithmetic import c_math, from_c_math
+from labkit.runtime.cpu.builtins.arithmetic import RINT, c_math, from_c_math
 from labkit.runtime.cpu.builtins.table import BUILTINS, concrete, in_python
 from labkit.runtime.cpu.kinds import Named
 
 _FORMS = {"": float64, "f": float32}
-_rint, _round = Named("cuda.libdevice.rint"), Named("cuda.libdevice.round")
+_round = Named("cuda.libdevice.round")
 
 
 def _like(name: str, case: Any, path: str) -> None:
@@ -32,12 +32,12 @@ def _python(name: str, case: Any, function: Callable[..., Any]) -> None:
 
 
 def _sinpi(x: Any) -> Any:
-    whole = _rint(x)
+    whole = RINT(x)
     return math.sin((x - whole) * math.pi) * (1 - 2 * math.fabs(math.fmod(whole, 2.0)))
 
 
 def _cospi(x: Any) -> Any:
-    return _sinpi(0.5 - math.fabs(x - 2 * _rint(x / 2)))
+    return _sinpi(0.5 - math.fabs(x - 2 * RINT(x / 2)))
 
 
 def _erfcinv(y: Any) -> Any:
@@ -113,6 +113,7 @@ for _name in ("cos", "exp", "exp10", "log", "log10", "log2", "pow", "sin", "sinc
     BUILTINS[f"cuda.libdevice.fast_{_name}f"] = BUILTINS[f"cuda.libdevice.{_name}f"]
 BUILTINS["cuda.libdevice.frsqrt_rn"] = BUILTINS["cuda.libdevice.rsqrtf"]
 _python("fast_fdividef", float32(float32, float32), lambda x, y: x / y)
+_python("sad", int32(int32, int32, int32), lambda x, y, z: abs(x - y) + z)
 _python("saturatef", float32(float32), lambda x: min(max(x, float32(0)), float32(1)))
 
 # Arithmetic that rounds to nearest. The other rounding modes have no CPU version.
