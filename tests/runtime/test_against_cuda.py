@@ -61,6 +61,7 @@ CHOSEN = """
     cuda.local.array(0, np.int8)[0]; cuda.shared.array(SIZE + 1, np.int8)[0]
     cuda.shared.array((SIZE, 2), types.float16)[0, 0]; f ** 2; l ** c; m.ravel()[0]; h.view(np.uint16)
     f.view(np.int64)
+    h and h; min(b, s, w); max(l, b); min(f, b); max(b, b)
 """
 BINARY = "+ - * / // % ** << >> & | ^ < == and"
 FUNCTIONS = {

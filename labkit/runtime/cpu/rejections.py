@@ -68,6 +68,16 @@ def _of_function(function: Any) -> str | None:
     return None
 
 
+def _of_builtin(function: Any, given: list[Any]) -> str | None:
+    if function is float and given == [types.boolean]:
+        return "On a GPU, float() takes no bool. Use numba.float32() or numba.float64()."
+    if function is bool and given == [types.float16]:
+        return "On a GPU, a float16 is neither true nor false. Compare it with 0."
+    if function in (min, max) and types.boolean in given and len(set(given)) > 1:
+        return f"On a GPU, {function.__name__} cannot mix a bool with numbers. Put int() around it."
+    return None
+
+
 def _of_call(typed: Typed, call: Any) -> str | None:
     function, signature = typed.typemap[call.func.name], typed.calltypes[call]
     if isinstance(function, Named):
@@ -89,9 +99,8 @@ def _of_call(typed: Typed, call: Any) -> str | None:
         ):
             return f"On a GPU, an array has no {method}(). Use a loop."
     elif isinstance(function, types.Function):
-        if function.typing_key is float and isinstance(signature.args[0], types.Boolean):
-            return "On a GPU, float() takes no bool. Use numba.float32() or numba.float64()."
-        return _of_function(function.typing_key)
+        given = [types.unliteral(typed.typemap[variable.name]) for variable in call.args]
+        return _of_builtin(function.typing_key, given) or _of_function(function.typing_key)
     return None
 
 
