@@ -1,7 +1,6 @@
 # mypy: allow-untyped-defs
 """Exercises of lesson 6: float32 arithmetic, the range of float16, and loss scaling."""
 
-import io
 import re
 
 import numba
@@ -9,10 +8,9 @@ import numpy as np
 import torch
 
 from labkit.lessons.checks import require, require_close
+from labkit.lessons.float_types import float_types
 from labkit.lessons.task import Right, Task, Wrong
 
-# A line of numba's type listing that makes a float64. A constant alone is harmless.
-_MAKES_FLOAT64 = re.compile(r"#.* = (?!const\(|global\(|freevar\().*(::|->) float64$", re.MULTILINE)
 _FLOAT64_INSTRUCTION = re.compile(r"= f(add|sub|mul|div)[ a-z]* double ")
 
 
@@ -28,16 +26,15 @@ def position_in_any_precision(u, size):
 
 
 def _check_position(answer, specification):
-    # numba's CPU target promotes types as its CUDA target does, and needs no NVIDIA compiler.
     compiled = numba.njit("(float32, int64)")(getattr(answer, "py_func", answer))
     for u, size in ((-1.0, 5), (0.3, 64), (1.0, 512)):
         got, expected = (torch.tensor(f(u, size), dtype=torch.float32) for f in (compiled, specification))
         require_close(f"cell_position({u}, {size})", got, expected)
-    compiled.inspect_types(file=(types := io.StringIO()))
-    # The instructions show what the listing cannot: float64 inside a function that the answer calls.
+    listed = any("float64" in types for _, types in float_types(answer, "(float32, int64)"))
+    # The instructions show what the types cannot: float64 inside a function that the answer calls.
     (instructions,) = compiled.inspect_llvm().values()
     require(
-        not (_MAKES_FLOAT64.search(types.getvalue()) or _FLOAT64_INSTRUCTION.search(instructions)),
+        not (listed or _FLOAT64_INSTRUCTION.search(instructions)),
         "The values are right, but numba computes part of them in float64. "
         "Look for a Python float, or an integer that meets a float32.",
     )
