@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numba
 import numpy as np
@@ -212,9 +211,13 @@ def _pretend_device(cc: tuple[int, int]) -> Iterator[None]:
     if cuda.is_available():
         yield
         return
-    device = SimpleNamespace(compute_capability=cc)
-    with _patch_lock, mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
-        yield
+    with _patch_lock:
+        real = cuda.dispatcher.get_current_device
+        cuda.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=cc)
+        try:
+            yield
+        finally:
+            cuda.dispatcher.get_current_device = real
 
 
 def _to_ptx(function: Any, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> str:

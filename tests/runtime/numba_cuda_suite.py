@@ -39,7 +39,8 @@ MODULES = [
 # Why a test may fail, and a pattern for its name followed by its traceback.
 REASONS = {
     "reads what NVIDIA's compiler made": (
-        r"(attribute '|has no )(inspect_\w+|regs_per_thread|_codelibrary|_type_annotation)|test_issue_4628"
+        r"(attribute '|has no )(inspect_\w+|regs_per_thread|_codelibrary|_type_annotation)"
+        r"|\.inspect_asm\(|test_issue_4628"
     ),
     "links CUDA C++, or uses cuda.core directly": (
         r"ExternFunction|declare_device|test_kernel_with_(buffer|strided_memory_view)|cuda_core_stream"
@@ -50,6 +51,7 @@ REASONS = {
     ),
     "allocates inside a kernel": r"test_array_copy",
     "checks that numba waits for a stream": r"Expected 'synchronize' to have been called",
+    "rounds a float32 at a halfway point the other way": r"test_round_to_f4_halfway",
     "calls a libdevice function that the engine lacks": r"libdevice\.\w+ has no CPU version",
 }
 

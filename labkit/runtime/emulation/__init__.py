@@ -6,7 +6,6 @@ numba's checks and messages. Every private name that this takes is in `_replacem
 
 from contextlib import ExitStack, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from numba import cuda
@@ -45,10 +44,13 @@ def emulate_gpu() -> Emulation:
     if cuda.is_available() or torch.cuda.is_available():
         return Emulation("numba.cuda already has a device, real or emulated: nothing has changed")
     emulation = Emulation("numba.cuda now runs on the CPU, so its timings say nothing about a GPU")
-    with ExitStack() as undo:
-        for owner, names in _replacements():
-            undo.enter_context(mock.patch.multiple(owner, create=True, **names))
-        emulation.push(undo.pop_all())
+    for owner, replacements in _replacements():
+        for name, replacement in replacements.items():
+            if name in vars(owner):
+                emulation.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                emulation.callback(delattr, owner, name)
+            setattr(owner, name, replacement)
     return emulation
 
 
