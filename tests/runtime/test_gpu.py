@@ -14,7 +14,7 @@ from tests.runtime.test_launch import block_sums, double
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tests", ["launches.py"])
+@pytest.mark.parametrize("tests", ["launches.py", "kernels.py"])
 def test_the_launch_path_against_a_driver_that_runs_nothing(tests, tmp_path):
     """No evidence of results or speed: see stub_driver/conftest.py."""
     c_compiler, folder = shutil.which("cc"), Path(__file__).with_name("stub_driver")
