@@ -45,6 +45,8 @@ def _against_native(setup: Setup, args: list[Tensor], backward: bool = False) ->
     traffic = total_bytes(*args) + 4 * len(points) * grids.shape[0] * grids.shape[1]
     name = f"encode {'forward and grid gradient' if backward else 'forward'}, {_title(args)}"
     contest = Contest(name, len(points), "points", least_bytes=traffic * (1 + backward))
+    # For a point in a grid: 18 for its pose, 18 for the corners' weights, and 16 for each channel.
+    contest.least_flops = len(points) * grids.shape[0] * (36 + 16 * grids.shape[1]) * (1 + backward)
     functions = {LABKIT: encode, EAGER: native_encode} | (
         {COMPILED: compiled(native_encode)} if setup.compile else {}
     )
@@ -109,7 +111,7 @@ def half_precision(setup: Setup) -> Iterator[Contest]:
 
 
 def forum(setup: Setup) -> Iterator[Contest]:
-    """The size of the question behind lesson 6. It needs about 16 GB."""
+    """The size of the question behind lessons 6 and 7. It needs about 16 GB."""
     args = encoder_inputs(setup, 32, 2, 64, 2**23)
     for backward in (False, True):
         yield _against_native(replace(setup, jax=False), args, backward)

@@ -30,6 +30,7 @@ def against_pair_list(setup: Setup) -> Iterator[Contest]:
     prebuilt = positions, first, second, batch_index_from(offsets)[first], count
     name = f"pair_energy, {count:,} molecules, {len(first):,} pairs, against a prebuilt pair list"
     contest = Contest(name, count, "molecules", least_bytes=total_bytes(positions, offsets) + 4 * count)
+    contest.least_flops = 15 * len(first)
     contest.add(LABKIT, pair_energy, positions, offsets).add(EAGER, _from_pair_list, *prebuilt)
     if setup.compile:
         contest.add(COMPILED, compiled(_from_pair_list), *prebuilt)

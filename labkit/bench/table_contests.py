@@ -36,6 +36,7 @@ def against_search(setup: Setup) -> Iterator[Contest]:
     contest = Contest(name, len(x), "samples", least_bytes=total_bytes(x, *args)).add(
         LABKIT, piecewise, *args
     )
+    contest.least_flops = (8 + 6) * len(x)  # Comparisons, then the line.
     flat = x, labels, knots.flatten(), values.flatten(), keys
     contest.add(EAGER, _flat_search, *flat)
     if setup.compile:
