@@ -32,7 +32,7 @@ def bucket_of(x: Real, lowest: Real, scale: Real, buckets: int) -> int:
     """It never falls as `x` rises, whatever the rounding, and is 0 for NaN."""
     place, last = (x - lowest) * scale, np.float32(buckets - 1)
     place = place if place > np.float32(0) else np.float32(0)
-    return np.int32(place if place < last else last)
+    return np.int32(place if place < last else last)  # type: ignore[return-value]
 
 
 @cpu_helper
@@ -47,9 +47,9 @@ def make_guide(knots: Floats, length: int, elements: int) -> Guide:
     scale, starts, widest = np.float32(buckets) / (highest - lowest), np.zeros(tables * buckets, np.int32), 1
     for table in range(tables):  # First `starts` counts the inner knots in each bucket.
         for k in range(table * length + 1, (table + 1) * length - 1):
-            slot = np.uint64(table * buckets + bucket_of(knots[np.uint64(k)], lowest, scale, buckets))
-            starts[slot] += 1
-            widest = max(widest, starts[slot] + 1)
+            inner = np.uint64(table * buckets + bucket_of(knots[np.uint64(k)], lowest, scale, buckets))
+            starts[inner] += 1
+            widest = max(widest, starts[inner] + 1)
     for table in range(tables):
         passed = 0
         for slot in range(np.uint64(table * buckets), np.uint64((table + 1) * buckets)):

@@ -51,7 +51,7 @@ def compare(
     *,
     name: str = "the result",
     names: Sequence[str] | None = None,
-    margin: float | Sequence[Tensor | float] | None = None,
+    margin: Tensor | float | Sequence[Tensor | float] | None = None,
     same_dtype: bool = False,
 ) -> Comparison:
     """Compare tensors, arrays or numbers, nested in tuples, lists and dicts. Dicts pair by key.

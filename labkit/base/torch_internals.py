@@ -242,7 +242,7 @@ CUSTOM_OP_MODULES = ("torch._library",)
 FALLBACK_ERROR = r"(\S+) hit the vmap fallback"
 
 
-class OpCounter(TorchDispatchMode):
+class OpCounter(TorchDispatchMode):  # type: ignore[valid-type, misc]
     """Counts the ops that reach the dispatcher below vmap, but not what each does inside."""
 
     count = 0

@@ -111,8 +111,9 @@ def _contents(tensor: Tensor) -> Hashable:
 
 def _checksum(array: np.ndarray) -> int:
     total = 0
+    access: Any = [["readonly", "contig"]]
     # In pieces, so that a strided array is never copied whole.
-    for piece in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], [["readonly", "contig"]]):
+    for piece in np.nditer(array, ["external_loop", "buffered", "zerosize_ok"], access):
         total = zlib.crc32(piece, total)  # type: ignore[arg-type]
     return total
 

@@ -180,7 +180,7 @@ class _ModulesAsTheyWere(nn.ModuleList):
         self._states = [state_of(module) for module in self]
 
     def run(self, work: Callable[[], None]) -> None:
-        lent = {}
+        lent: dict[str, Tensor] = {}
         for number, (module, state) in enumerate(zip(self, self._states, strict=True)):
             now = state_of(module)
             lent |= {

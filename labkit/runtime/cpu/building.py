@@ -80,7 +80,7 @@ def _build(kernel: Any, given: tuple[Any, ...], recording: bool) -> Build:
     shelf = shelf_for("engine", Path(__file__).parents[1]) if is_librarys else None
     key = shelf and (list(_fingerprint(kernel, set())), given, recording, internals.machine_identity())
     if shelf and (stored := shelf.load(key)) and not stored[1].missing():
-        return Build(function, *stored, [])
+        return Build(function, stored[0], stored[1], [])
     try:
         program, sources = generate(kernel, given, recording)
         file = compile_object(sources, program.libraries, [ENTRY, FRAME_BYTES], 1 if recording else 3)

@@ -58,12 +58,12 @@ class Host:
             stride = 0 if workspace is None else workspace.shape[1]
             if workspace is None:
                 workspace = workspace_for(build, self.block, words[Launch.shared_bytes])
-            words[Launch.workspace : Launch.log] = (
+            words[Launch.workspace : Launch.log] = [
                 workspace.ctypes.data,
                 stride,
                 build.slot_bytes // 8,
                 resuming,
-            )
+            ]
         if build.named_arguments is not None:
             args = (*args[: build.named_arguments], args[build.named_arguments :])
         build.entry(self, args, words)

@@ -56,7 +56,7 @@ class Loops:
     def start_range(self, block: Any, kind: Any, iterator: Any) -> None:
         """Where `block` has made an iterator for the loop that follows it."""
         code, builder = self.code, self.code.builder
-        header = block.terminator.target if isinstance(block.terminator, ir.Jump) else None
+        header = block.terminator.target if isinstance(block.terminator, ir.Jump) else -1
         if code.recording or header not in self.bodies or not isinstance(kind, types.RangeIteratorType):
             return
         callees = [callee for label in self.bodies[header] for callee in code.callees(code.blocks[label])]

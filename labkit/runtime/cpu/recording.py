@@ -266,7 +266,9 @@ class Recorder(Host):
             index + shape[axis] * (-shape[axis] <= index < 0)
             for axis, index in zip(axes, indices, strict=True)
         ]
-        element = sum(index * math.prod(shape[axis + 1 :]) for axis, index in zip(axes, wrapped, strict=True))
+        element: Any = sum(
+            index * math.prod(shape[axis + 1 :]) for axis, index in zip(axes, wrapped, strict=True)
+        )
         if layout := self.layouts.get(number or self._number_at(address, thread)):
             memory = layout.memory
             if shape != memory.shape:

@@ -100,9 +100,12 @@ def _this_grid() -> Native:
     return Native(Named("grid_group"), [], lambda code: None)
 
 
-concrete(
-    "grid_group.sync", [types.int32()], lambda code, _: _wait(code, Wait.GRID) or I32(0), cooperates=True
-)
+def _sync_grid(code: Any, _: Any) -> Any:
+    _wait(code, Wait.GRID)
+    return I32(0)
+
+
+concrete("grid_group.sync", [types.int32()], _sync_grid, cooperates=True)
 
 
 def _syncwarp(code: Any, _: Any, mask: Any = None) -> None:

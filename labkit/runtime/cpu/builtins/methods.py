@@ -42,7 +42,7 @@ def _ravel(this: Any) -> Native:
 
 _OWNERS = {"bit_count": types.Integer, "view": types.Integer | types.Float, "ravel": types.Array}
 # By the key that numba gives a bound method's type.
-METHODS = {"own.bit_count": _bit_count, "own.view": _view, "own.ravel": _ravel}
+METHODS: dict[str, Any] = {"own.bit_count": _bit_count, "own.view": _view, "own.ravel": _ravel}
 _TEMPLATES = {key: type("Method", (), {"key": key}) for key in METHODS}
 
 
