@@ -113,7 +113,7 @@ def _unset_shared_reads(recording: Recording) -> dict[str, list[Access]]:
 
 
 def _unset_local_reads(recording: Recording) -> dict[Any, list[Any]]:
-    known = set()
+    known: set[tuple] = set()
     groups = defaultdict(list)
     for access in recording.local_accesses:
         if access.kind == "store":

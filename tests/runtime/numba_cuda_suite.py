@@ -51,8 +51,6 @@ REASONS = {
     ),
     "allocates inside a kernel": r"test_array_copy",
     "checks that numba waits for a stream": r"Expected 'synchronize' to have been called",
-    "rounds a float32 at a halfway point the other way": r"test_round_to_f4_halfway",
-    "calls a libdevice function that the engine lacks": r"libdevice\.\w+ has no CPU version",
 }
 
 
