@@ -4,6 +4,7 @@ import ast
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,7 @@ class Analysis:
 
     def _find_dtypes(self) -> None:
         counters = [
-            (each.target.id, ast.Constant(0)) for each in self.statements if isinstance(each, ast.For)
+            (text(each.target), ast.Constant(0)) for each in self.statements if isinstance(each, ast.For)
         ]
         before = None
         while before != self.dtypes:
@@ -119,12 +120,12 @@ class Analysis:
         """The parameters, allocations and global arrays that a view or an element may lie in."""
         return {root for name in arrays_under(view) for root in self.roots.get(name, ())}
 
-    def sources(self, node: ast.AST) -> Iterator[str]:
+    def sources(self, node: Any) -> Iterator[str]:
         """The variables whose small changes change the value: not those in a test, an index or an `int`."""
         name, arguments = operation(node)
         is_whole = (
             name in ("cast", "LShift", "RShift", *_BIT_OPERATIONS) and self.dtype_of(node).kind in "biu"
-        )  # type: ignore[arg-type]
+        )
         if name in STEPS or is_whole or isinstance(node, ast.Compare):
             return
         match node:

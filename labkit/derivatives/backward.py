@@ -265,7 +265,7 @@ class Backward(Adjoints):
     def _emit_backwards(self, loop: Any, body: Block, adjoint: Block, state: list[str]) -> None:
         """If the adjoint needs none of the state, pruning leaves a plain reversed loop with no tape."""
         names = {each: self.temporary(each) for each in ("top", "step", "steps", "done")}
-        counter, bounds = (text(loop.target), loop.iter.args) if isinstance(loop, ast.For) else ("", [None])
+        counter, bounds = (text(loop.target), loop.iter.args) if hasattr(loop, "iter") else ("", [None])
         start, stop, stride = (None, *bounds, None) if len(bounds) == 1 else (*bounds, None)[:3]
         changing = self.liveness.written([loop])
         start, stop, stride = (

@@ -246,7 +246,8 @@ class Expressions:
             bounds = (index.lower, index.upper, index.step)
             if any(bound and self.program.constant(bound) is None for bound in bounds):
                 raise Unsupported("it slices a tuple at a place that is not constant")
-            return owner[slice(*(bound and self.program.constant(bound) for bound in bounds))]
+            start, stop, step = (self.program.constant(bound) if bound else None for bound in bounds)
+            return owner[start:stop:step]
         if (known := self.program.constant(index)) is not None and -len(owner) <= known < len(owner):
             return owner[known]
         if isinstance(owner[0], tuple):

@@ -136,7 +136,7 @@ class _Proof:
         counts = {
             text(loop.target): text(self._expanded(loop.iter.args[0]))
             for loop in site.loops
-            if isinstance(loop, ast.For) and len(loop.iter.args) == 1
+            if hasattr(loop, "iter") and len(loop.iter.args) == 1
         }
         for part in parts:  # Grows as it goes.
             match part:

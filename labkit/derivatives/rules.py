@@ -136,7 +136,7 @@ def as_choice(node: ast.expr, dtype_of: DtypeOf) -> ast.IfExp | None:
             for k, item in reversed(list(enumerate(others))):
                 template = "item if index == k or index == back else last"
                 last = expression(template, item=item, index=index, k=k, back=k - len(others) - 1, last=last)
-            return last if others else ast.IfExp(ast.Constant(True), last, last)
+            return last if isinstance(last, ast.IfExp) else ast.IfExp(ast.Constant(True), last, last)
     if name == "selp":
         return ast.IfExp(*arguments)
     if name == "abs":

@@ -24,7 +24,7 @@ def rewrite(node: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def changed(node: Any, **fields: Any) -> Any:
-    copy = type(node).__new__(type(node))
+    copy = ast.AST.__new__(type(node))
     vars(copy).update(vars(node), **fields)
     return copy
 

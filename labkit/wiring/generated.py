@@ -163,7 +163,7 @@ def changes_of_backward(
         return {k: gradient for k, gradient in enumerate(found) if needs[k] and gradient is not None}
 
     starts, steps = (tuple(values[k].contiguous() for k in moving) for values in (inputs, tangents))
-    found, changes = torch.func.jvp(gradients, starts, steps)
+    found, changes = torch.func.jvp(gradients, starts, steps)[:2]
     return [*map(found.get, range(len(inputs)))], [*map(changes.get, range(len(inputs)))]
 
 
