@@ -46,6 +46,13 @@ def molecules():
     )
 
 
+def energies_over_all_pairs(atoms, offsets, ids):
+    i, j = torch.tril_indices(len(atoms), len(atoms), -1)
+    distances = (atoms[i] - atoms[j]).norm(dim=1)
+    terms = 4 * (distances**-12 - distances**-6) * (j >= offsets[ids[i]])
+    return atoms.new_zeros(len(offsets) - 1).index_add(0, ids[i], terms)
+
+
 def with_positions(table, x):
     return [lookup_reference(table, x), x.clamp(0, 1)]
 
@@ -54,10 +61,7 @@ RECIPES = {
     "00_tour": (table_and_positions, {"reference": lookup_reference}),
     "01_kernel_to_function": (table_and_positions, {"reference": lookup_reference}),
     "02_vmap_rules": (table_and_positions, {"reference": with_positions, "compile": True}),
-    "04_ragged": (
-        molecules,
-        {"reference": lambda atoms, offsets, ids: labkit.ops.pair_energy(atoms, offsets)},
-    ),
+    "04_ragged": (molecules, {"reference": energies_over_all_pairs}),
     "06_autocast": (table_and_positions, {"reference": lookup_reference}),
 }
 
