@@ -32,7 +32,9 @@ def test_coarse_grids_gain_from_learning_their_poses(monkeypatch):
     assert moving.score() > fixed.score() + 6
 
 
-@pytest.mark.parametrize("options", [{"encode": native_encode}, {"precision": torch.float16}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"encode": native_encode}, {"precision": torch.float16}], ids=["native", "float16"]
+)
 def test_the_other_variants_learn_what_the_float32_kernel_learns(options, monkeypatch):
     monkeypatch.setattr(Training, "batch_size", 2**12)
     points = unseen_points(marschner_lobb, 4096)

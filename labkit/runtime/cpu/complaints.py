@@ -119,6 +119,10 @@ def from_numba(error: Exception) -> Complaint:
         return Complaint(f"{name} is {clash[1]} on one path and {clash[2]} on another. Give it one type.")
     if unset := re.search(r"The compiler failed to analyze the bytecode. Variable '(.*?)'", text):
         return Complaint(f"`{unset[1]}` is used before it is set.")
+    if re.search(r"Type of variable '\$\d+call[.\d]*' cannot be determined", text):
+        return Complaint(
+            "numba lost track of a call's result, as it can after `:=`. Assign it on its own line."
+        )
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     reason = next((line for line in lines if not line.startswith("Failed in")), type(error).__name__)
     return Complaint(reason.rstrip(".") + ".")
