@@ -13,7 +13,7 @@ import torch
 
 from labkit.base.explaining import explain
 from labkit.lessons import tasks
-from labkit.lessons.failing import COLUMNS
+from labkit.lessons.failing import COLUMNS, wrapped
 from labkit.lessons.task import GAP_MESSAGE, Task, WrongAnswer, source_of
 from labkit.runtime import InvalidKernelWarning
 
@@ -91,7 +91,7 @@ class Exercise:
                 unfinished = traceback.extract_tb(error.__traceback__)[-1].name
                 return "not attempted", f"Replace the `raise` in {unfinished}."
             if self.task.is_as_given(answer):
-                return "not attempted", f"As given, it fails like this.\n{_complaint(error)}"
+                return "not attempted", f"As given, it fails like this.\n{wrapped(_complaint(error))}"
             return "not yet", _complaint(error)
         return "passed", ""
 

@@ -12,6 +12,12 @@ _ADDRESS = re.compile(r"0x[0-9a-fA-F]{9,}")
 _FOLDERS = re.compile(r"""(?<![^\s"'(])(?:[A-Za-z]:)?(?:[/\\][^\s/\\"']+)+[/\\](?=\w)""")
 
 
+def wrapped(text: str) -> str:
+    """Long lines broken between words, since JupyterLab breaks them anywhere. Quoted code is left alone."""
+    wrapper = textwrap.TextWrapper(COLUMNS, break_on_hyphens=False, break_long_words=False)
+    return "\n".join(line if line.startswith(" ") else wrapper.fill(line) for line in text.splitlines())
+
+
 def _one_line(text: str) -> str:
     return " ".join(_ANSI_CODE.sub("", text).split())
 
@@ -44,6 +50,6 @@ def fails(expected: type[Exception], fragment: str = "") -> Iterator[None]:
             raise AssertionError(
                 f"Expected an error that says {fragment!r}, but got {brief(error)}"
             ) from error
-        print(textwrap.fill(brief(error, fragment), COLUMNS, break_on_hyphens=False, break_long_words=False))
+        print(wrapped(brief(error, fragment)))
     else:
         raise AssertionError(f"Expected {expected.__name__}, but the block ran without an error.")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+from labkit.lessons.failing import wrapped
 from labkit.runtime import python_function
 
 # Called as check(answer, specification); raises WrongAnswer.
@@ -27,7 +28,7 @@ _cell_numbers = itertools.count()
 class WrongAnswer(AssertionError):
     def _render_traceback_(self) -> list[str]:
         """IPython shows these lines in place of a traceback, which would only point into the checker."""
-        return [str(self)]
+        return [wrapped(str(self))]
 
 
 @dataclass(frozen=True)

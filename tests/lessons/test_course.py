@@ -63,6 +63,10 @@ RECIPES = {
     "02_vmap_rules": (table_and_positions, {"reference": with_positions, "compile": True}),
     "04_ragged": (molecules, {"reference": energies_over_all_pairs}),
     "06_autocast": (table_and_positions, {"reference": lookup_reference}),
+    "08_cooperating_threads": (
+        lambda: (torch.randn(9), torch.tensor([0, 3, 3, 9])),
+        {"reference": labkit.ragged_vmap(lambda segment: segment.softmax(0), ragged_output=True)},
+    ),
 }
 
 

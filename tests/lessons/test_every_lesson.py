@@ -63,7 +63,7 @@ def test_the_notebook_holds_its_stubs_and_checks_them(lesson):
     cells = sorted((name, cell.source) for name, cell in stub_cells(notebook))
     assert cells == sorted((task.name, task.stub_source) for task in tasks)
     # nbval holds the saved output to what the cells print today.
-    printed = expectations.printed(notebook)
+    printed = " ".join(expectations.printed(notebook).split())
     for task in tasks:
         said = printed.partition(f"{task.name}: not attempted.")[2].partition(": not attempted.")[0]
         assert (task.given.complaint if task.given else "raise") in said, task.name

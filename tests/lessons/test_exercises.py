@@ -9,7 +9,7 @@ import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook
 
-from labkit.lessons import exercise, progress, solved, tasks
+from labkit.lessons import checks, exercise, progress, solved, tasks
 from labkit.lessons.checks import function_check
 from labkit.lessons.exercises import Exercise
 from labkit.lessons.task import GAP, Wrong, WrongAnswer
@@ -154,6 +154,25 @@ def test_progress_shows_the_last_verdict_of_each(lesson_99, capsys):
     ]
     with pytest.raises(ValueError, match="prefix must be one of"):
         progress("p99")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new", "title"),
+    [
+        ("p1-distances", "abs(", "(", "Who wrote each element"),
+        ("p1-distances", "column, row =", "row, column =", "which thread touched"),  # It marks the gaps.
+        ("p3-sideways", "1 - image[row, column]", "1", "which thread touched"),  # There is no read to draw.
+        ("p4-lengths", " + 1", "", "What torch ran"),
+    ],
+)
+def test_a_wrong_answer_is_drawn_too(name, old, new, title, monkeypatch):
+    shown = []
+    monkeypatch.setattr(checks, "get_ipython", object)
+    monkeypatch.setattr(checks.figures, "show", lambda figure, description: shown.append(figure))
+    expectations.assert_rejected(exercise(name).task, Wrong(old, new, "not yet"))
+    (figure,) = shown
+    assert title in figure.get_suptitle() + figure.axes[0].get_title()
 
 
 def test_an_authors_mistakes_are_caught():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from labkit.lessons import fails
-from labkit.lessons.failing import brief
+from labkit.lessons.failing import brief, wrapped
 
 
 def test_the_real_error_is_printed(capsys):
@@ -35,3 +35,9 @@ def test_what_differs_between_machines_is_left_out():
 def test_a_long_message_is_cut_but_keeps_the_fragment():
     text = brief(ValueError("Some filler. " * 100 + "The point. More."), "point")
     assert text.endswith("filler. [...] The point.") and len(text) < 350
+
+
+def test_prose_is_wrapped_between_words_and_code_is_not():
+    code = "    " + "x + " * 30 + "x"
+    *prose, last = wrapped("read-write " * 20 + "\n" + code).splitlines()
+    assert last == code and all(len(line) <= 72 and set(line.split()) == {"read-write"} for line in prose)
