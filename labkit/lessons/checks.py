@@ -3,12 +3,12 @@
 import enum
 import inspect
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
-from IPython import get_ipython
 
 import labkit
 from labkit.base.comparing import compare, identical
@@ -38,9 +38,13 @@ class InPlace(NamedTuple):
     tensor: torch.Tensor
 
 
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+
+
 def show_picture(draw: Callable[[], Any]) -> None:
     """Show the figure that `draw` makes. With no notebook to show it in, it is not drawn."""
-    if get_ipython() is not None:
+    if _in_notebook():
         figures.show(draw(), "What the answer did")
 
 

@@ -168,7 +168,7 @@ def test_progress_shows_the_last_verdict_of_each(lesson_99, capsys):
 )
 def test_a_wrong_answer_is_drawn_too(name, old, new, title, monkeypatch):
     shown = []
-    monkeypatch.setattr(checks, "get_ipython", object)
+    monkeypatch.setattr(checks, "_in_notebook", lambda: True)
     monkeypatch.setattr(checks.figures, "show", lambda figure, description: shown.append(figure))
     expectations.assert_rejected(exercise(name).task, Wrong(old, new, "not yet"))
     (figure,) = shown
