@@ -1,6 +1,7 @@
 """Flattening calls: device functions are inlined, and local and shared arrays move to the kernel's top."""
 
 import ast
+import operator
 import re
 from types import FunctionType
 from typing import Any
@@ -18,6 +19,7 @@ from labkit.runtime import declared_signatures, python_function
 from labkit_kernels.storage import narrow, widen
 
 _PURE_IN_CUDA = ("grid", "gridsize", "selp", "fma", "cbrt", "popc", "brev", "clz", "ffs", "libdevice")
+_OPERATORS = {operator.add: "a + b", operator.sub: "a - b", operator.mul: "a * b", operator.truediv: "a / b"}
 
 
 class Calls(Expressions):
@@ -94,6 +96,8 @@ class Calls(Expressions):
         if value is divmod:
             a, b = self.named(self.plain(args[0]), "dividend"), self.named(self.plain(args[1]), "divisor")
             return expression("a // b", a=a, b=b), expression("a % b", a=a, b=b)
+        if value in tuple(_OPERATORS):
+            return expression(_OPERATORS[value], a=self.plain(args[0]), b=self.plain(args[1]))
         if value in (min, max) and isinstance(args[0], tuple):
             return ast.Call(name(value.__name__), [self.plain(arg) for arg in args[0]], [])
         if function.path == "cuda.const.array_like":

@@ -13,7 +13,7 @@ from tests.derivatives import kernels
 from tests.derivatives.plain_python import Call, require_torchs_derivatives
 from tests.derivatives.random_kernels import compiled_launch, defined
 
-HEADER = "import math\nimport numpy as np\nfrom numba import cuda\n@cuda.jit\n"
+HEADER = "import math, operator\nimport numpy as np\nfrom numba import cuda\n@cuda.jit\n"
 
 
 def noise(*shape, seed=0):
@@ -174,3 +174,8 @@ def test_forward_mode_through_shuffles_barriers_and_an_output_that_is_read_back(
     x, v = noise(64), noise(64, seed=1)
     found = Call(standardise, 64, [x], [x]).jvp({0: v}).outputs(compiled_launch)
     assert_close(found, torch.func.jvp(lambda x: (x - x.mean()) / x.std(correction=0), (x,), (v,)))
+
+
+def test_operators_called_by_name():
+    body = "y = operator.truediv(operator.mul(a, b), operator.sub(operator.add(a, a), b))"
+    assert slopes(one_thread(body, 2.0, 3.0)) == pytest.approx([-9, 8])

@@ -306,8 +306,9 @@ def test_forked_dataloader_worker(case):
 def test_a_batch_over_65535(case, op_device):
     in_dims = next(patterns(case))
     few = batched(case, op_device, in_dims, size=2)
-    many = [few[0].repeat(33_000, *(1,) * (few[0].dim() - 1)), *few[1:]]
-    upstream = torch.ones(())
-    out, gradient = gradients(lambda *a: vmap(case.op, in_dims)(*a)[-2:].sum(), many, upstream, wanted=[0])
-    expected = gradients(lambda *a: looped(case.expected, in_dims)(*a).sum(), few, upstream, wanted=[0])
+    many, position = list(few), in_dims.index(0)
+    many[position] = few[position].repeat(33_000, *(1,) * (few[position].dim() - 1))
+    upstream, wanted = torch.ones(()), [position]
+    out, gradient = gradients(lambda *a: vmap(case.op, in_dims)(*a)[-2:].sum(), many, upstream, wanted=wanted)
+    expected = gradients(lambda *a: looped(case.expected, in_dims)(*a).sum(), few, upstream, wanted=wanted)
     assert_all_close([out, gradient[-2:]], expected)
