@@ -147,7 +147,10 @@ def _noise(trial: Trial, finest: torch.dtype) -> list[Tensor]:
     """How far each element moves when the inputs move in their last bit: its conditioning, measured."""
     noise = [torch.zeros_like(wide(tensor)) for tensor in trial.expected]
     generator = torch.Generator().manual_seed(0)
-    for _ in range(8):
+    for turn in range(32):
+        # A sum that cancels rounds to one of a few values, and can land on the same one many times in a row.
+        if turn >= 8 and all(most.any() for most in noise):
+            break
         moved = copies(trial.inputs)
         for tensor in filter(torch.is_floating_point, moved):
             signs = torch.randint(2, tensor.shape, generator=generator, device="cpu") * 2.0 - 1

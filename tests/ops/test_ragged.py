@@ -1,5 +1,7 @@
 """segment_reduce and pair_energy, beyond what every op promises."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -121,8 +123,11 @@ def test_a_nan_molecule_spoils_no_neighbour(op_device):
     assert_all_close([energy[::2], gradient[:3], gradient[6:]], [clean[0][::2], clean[1][:3], clean[1][6:]])
 
 
-def test_pair_energy_allocates_for_atoms_not_pairs(op_device):
-    args = [t.to(op_device) for t in molecule_inputs([0, 2000])]
+def test_pair_energy_allocates_for_atoms_not_pairs(op_device, request):
+    # On the CPU engine, each core holds one block's threads, whatever the number of atoms.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+    args = [t.to(op_device) for t in molecule_inputs([0, 3000])]
     args[0] = args[0].double()
     assert labkit.measure(lambda: gradients(ops.pair_energy, args)).peak_bytes < 6 * args[0].nbytes
 
