@@ -3,17 +3,17 @@
 Arrays have a leading axis of rows. Sample `b` uses `positions[rows[0, b]]` and `offsets[rows[1, b]]`.
 
 Molecules are too short for LLVM's loop vectoriser, so the vectors are explicit:
-`LANES` atoms stay in registers while the segment's other atoms pass by.
+a few atoms stay in registers while the segment's other atoms pass by.
 """
 
 import numpy as np
 
 from labkit_kernels import pair_energy, searching
-from labkit_kernels.annotations import Floats, Integers, Real, Triple
+from labkit_kernels.annotations import Floats, Integers, Lanes, Real, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
 from labkit_kernels.vectors import lane_sum, lanes_below, lanes_except, load, store
 
-LANES = 16
+LANES, RING_LANES = 16, 8
 
 pair_term = cpu_helper(pair_energy.pair_term)
 pair_slope = cpu_helper(pair_energy.pair_slope)
@@ -47,6 +47,29 @@ def displacements(atoms: Triple, flat: Floats, j: int) -> Triple:
     return atoms[0] - x, atoms[1] - y, atoms[2] - z
 
 
+@cpu_helper
+def ring_atoms(ring: Floats, room: int, i: int) -> Triple:
+    return load(ring, i, RING_LANES), load(ring, room + i, RING_LANES), load(ring, 2 * room + i, RING_LANES)
+
+
+@cpu_helper
+def ring_energy(ring: Floats, room: int, count: int, sigma: Real, zeros: Lanes) -> float:
+    """`ring` has x, y and z `room` apart, each twice over. An atom meets the next `count // 2` round it.
+
+    Every atom then has as many partners, so no lanes idle as they would on a triangle of pairs.
+    """
+    total = 0.0
+    for i in range(0, count, RING_LANES):
+        (x, y, z), sums, term = ring_atoms(ring, room, i), zeros, zeros
+        for j in range(i + 1, i + 1 + count // 2):
+            other = ring_atoms(ring, room, j)
+            dx, dy, dz = x - other[0], y - other[1], z - other[2]
+            sums, term = sums + term, pair_term(dx * dx + dy * dy + dz * dz, sigma)
+        # In an even ring, the last partner lies opposite, and counts the same pair.
+        total += lane_sum(lanes_below(sums + term * (1.0 if count % 2 else 0.5), count - i))
+    return total
+
+
 @cpu_kernel
 def energy(
     first: int,
@@ -58,19 +81,20 @@ def energy(
     epsilon: Real,
     out: Floats,
 ) -> None:
-    flat, scratch = positions.reshape(-1), np.zeros(3 * LANES, positions.dtype)
-    zeros = load(scratch, 0, LANES)
+    flat, room, ring = positions.reshape(-1), RING_LANES, np.zeros(3 * RING_LANES, positions.dtype)
+    zeros = load(ring, 0, RING_LANES)
     for job in range(first, last):
         b, s = divmod(job, offsets.shape[1] - 1)
         start, stop = atoms_of(b, s, positions.shape[1], offsets, rows)
-        total = 0.0
-        for i in range(start, stop - 1, LANES):
-            atoms, sums = load_atoms(flat, i, min(LANES, stop - i), scratch), zeros
-            for j in range(i + 1, stop):
-                dx, dy, dz = displacements(atoms, flat, j)
-                sums += lanes_below(pair_term(dx * dx + dy * dy + dz * dz, sigma), j - i)
-            total += lane_sum(sums)
-        out[b, s] = epsilon * total
+        count = stop - start
+        if 2 * count + RING_LANES > room:
+            room = 3 * count + RING_LANES
+            ring = np.zeros(3 * room, positions.dtype)
+        for k in range(count):
+            for axis in range(3):
+                place = np.uint64(axis * room + k)
+                ring[place] = ring[place + np.uint64(count)] = flat[np.uint64(3 * (start + k) + axis)]
+        out[b, s] = epsilon * ring_energy(ring, room, count, sigma, zeros)
 
 
 @cpu_kernel

@@ -11,7 +11,7 @@ from labkit_kernels.caching import cache_on_disk
 @njit(nogil=True, no_cfunc_wrapper=True)
 def all_valid(labels: Integers, knots: Floats, label_count: int, length: int) -> np.bool_:
     """Whether every label names a row, and every row of `length` knots is finite and rises. Both are flat."""
-    valid = np.bool_(True)
+    valid: np.bool_ = np.bool_(True)
     for i in range(len(labels)):
         valid &= np.uint64(labels[i]) < np.uint64(label_count)  # A negative label becomes a huge one.
     for start in range(0, len(knots), length):

@@ -42,9 +42,12 @@ def _with_grid_gradient(function: Callable[..., Tensor]) -> Callable[..., Any]:
 def _against_native(setup: Setup, args: list[Tensor], backward: bool = False) -> Contest:
     points, grids = args[0], args[4]
     upstream = [points.new_empty(len(points), grids.shape[0] * grids.shape[1]).normal_()] if backward else []
-    traffic = total_bytes(*args) + 4 * len(points) * grids.shape[0] * grids.shape[1]
+    output = 4 * len(points) * grids.shape[0] * grids.shape[1]
+    # A few points read only their own 8 corners of a large grid, but its gradient is written whole.
+    traffic = total_bytes(*args[:4]) + output
+    least = traffic + min(grids.nbytes, 8 * output) + backward * (traffic + grids.nbytes)
     name = f"encode {'forward and grid gradient' if backward else 'forward'}, {_title(args)}"
-    contest = Contest(name, len(points), "points", least_bytes=traffic * (1 + backward))
+    contest = Contest(name, len(points), "points", least_bytes=least)
     # For a point in a grid: 18 for its pose, 18 for the corners' weights, and 16 for each channel.
     contest.least_flops = len(points) * grids.shape[0] * (36 + 16 * grids.shape[1]) * (1 + backward)
     functions = {LABKIT: encode, EAGER: native_encode} | (
