@@ -67,6 +67,20 @@ def _lack_of_room(who: str, predicted: float, margin: float, device: torch.devic
     )
 
 
+def _peak_and_launches(function: Any, inputs: tuple[Any, ...], device: torch.device) -> tuple[int, int]:
+    """Measuring memory can take two calls, so launches are counted in each on its own."""
+    counts = []
+
+    def counted() -> Any:
+        with count_launches() as launches:
+            result = call()
+        counts.append(launches.count)
+        return result
+
+    with fresh_gradients(function, inputs) as call:
+        return peak_bytes(counted, device=device), counts[0]
+
+
 class Runner:
     """Fills `rows` for the latest run, and remembers costs from earlier ones."""
 
@@ -213,15 +227,12 @@ class Runner:
                 row["kernel_seconds"] = kernel_seconds(call, self.device)
                 row["host_seconds"] = host_seconds(call, self.device)
             yield self._progress(point, f"measuring the memory of {name}")
-            with count_launches() as launches:
-                peak = peak_bytes(function, *referee.inputs, device=self.device)
+            peak, launches = _peak_and_launches(function, referee.inputs, self.device)
         finally:
             referee.backup.restore()
         timing = watch.timing
         row.update(seconds=timing.seconds, quartiles=list(timing.quartiles), peak_bytes=peak)
-        row.update(
-            launches=launches.count, device=device_label(self.device), note=referee.remarks.get(name, "")
-        )
+        row.update(launches=launches, device=device_label(self.device), note=referee.remarks.get(name, ""))
         self._bytes[name].record(point, peak)
         if plan.inputs_grow:
             self._seconds[name].record(point, min(timing.samples))

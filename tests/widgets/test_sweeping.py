@@ -12,6 +12,7 @@ import labkit
 from labkit.measuring import timing
 from labkit.runtime import record_launch
 from labkit.widgets import sweep_steps
+from labkit.workloads.encoders import encoder_parameters
 
 sweep = functools.partial(labkit.sweep, min_seconds=0, time_limit=math.inf)
 
@@ -60,6 +61,14 @@ def test_throughput_leaves_out_the_first_call(clock, items, throughput):
     result = sweep({"a": variant}, ones, over={"n": [2, 8]}, items=items)
     assert column(result, "throughput", "a") == throughput
     assert column(result, "quartiles", "a") == [[2, 2]] * 2
+
+
+def test_launches_are_those_of_one_call_when_compiled_code_allocates():
+    def make_inputs():
+        return torch.rand(512, 3), *encoder_parameters(2, channels=2, size=4)
+
+    (row,) = labkit.sweep({"encode": labkit.ops.encode}, make_inputs, min_seconds=0).results
+    assert row["launches"] == labkit.measure(labkit.ops.encode, *make_inputs(), min_seconds=0).launches == 1
 
 
 def test_settings_reach_those_who_name_them():
