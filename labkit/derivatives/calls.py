@@ -1,6 +1,7 @@
 """Flattening calls: device functions are inlined, and local and shared arrays move to the kernel's top."""
 
 import ast
+import functools
 import operator
 import re
 from types import FunctionType
@@ -13,7 +14,7 @@ from labkit.derivatives.helpers import REDUCTIONS
 from labkit.derivatives.jumps import without_jumps
 from labkit.derivatives.program import VIEW_METHODS, Allocation, Origin, Program, Unsupported
 from labkit.derivatives.reading import Definition, definition_of
-from labkit.derivatives.scopes import Closure, Scope, Static, Value, outer
+from labkit.derivatives.scopes import Closure, Described, Range, Scope, Static, Value, outer
 from labkit.derivatives.syntax import Block, callee, expression, name, statements_in
 from labkit.runtime import declared_signatures, python_function
 from labkit_kernels.storage import narrow, widen
@@ -89,6 +90,13 @@ class Calls(Expressions):
         value = function.value
         if value is print:
             return ast.Constant(None)
+        if value is range:
+            bounds = [self.plain(arg) for arg in args]
+            return Range(*[*([ast.Constant(0)] if len(bounds) == 1 else []), *bounds, ast.Constant(1)][:3])
+        if value in (enumerate, zip, iter):
+            raise Unsupported(f"it calls `{value.__name__}` outside the head of a `for` loop")
+        if args and isinstance(args[0], Described) and value in (len, min, max, sum):
+            return args[0].length if value is len else None
         if value is len:
             sizes = args[0] if isinstance(args[0], tuple) else self.attribute(args[0], "shape")
             if isinstance(sizes, tuple):
@@ -98,6 +106,9 @@ class Calls(Expressions):
             return expression("a // b", a=a, b=b), expression("a % b", a=a, b=b)
         if value in tuple(_OPERATORS):
             return expression(_OPERATORS[value], a=self.plain(args[0]), b=self.plain(args[1]))
+        if value is sum and isinstance(args[0], tuple):
+            terms = map(self.number, (*args[1:], *args[0]))
+            return functools.reduce(lambda a, b: ast.BinOp(a, ast.Add(), b), terms)
         if value in (min, max) and isinstance(args[0], tuple):
             return ast.Call(name(value.__name__), [self.plain(arg) for arg in args[0]], [])
         if function.path == "cuda.const.array_like":

@@ -10,6 +10,8 @@ from labkit.derivatives.reading import outer_value
 from labkit.derivatives.scopes import (
     AMBIGUOUS,
     Closure,
+    Described,
+    Flat,
     Scope,
     Static,
     Value,
@@ -226,6 +228,8 @@ class Expressions:
         result = ast.Attribute(owner, attribute, ast.Load())
         if not (kind := self.program.array_kind(owner)):
             return result
+        if attribute == "flat":
+            return Flat(owner)
         allocation = self.program.allocations.get(text(owner))
         if attribute == "shape" and allocation and not allocation.is_dynamic:
             return tuple(map(ast.Constant, allocation.shape))
@@ -240,6 +244,8 @@ class Expressions:
 
     def item(self, owner: Value, index: Value) -> Value:
         index = self.plain(index)
+        if isinstance(owner, Described):
+            return owner.at(index)
         if not isinstance(owner, tuple):
             return ast.Subscript(self.plain(owner), index, ast.Load())
         if isinstance(index, ast.Slice):

@@ -8,7 +8,7 @@ from typing import Any
 from labkit.derivatives.calls import Calls, function_name, origin_of, require_definition
 from labkit.derivatives.jumps import before_jumps
 from labkit.derivatives.program import Kind, Program, Unsupported
-from labkit.derivatives.scopes import Closure, Scope, Static, Value, merged, parts_of, same
+from labkit.derivatives.scopes import Closure, Described, Range, Scope, Static, Value, merged, parts_of, same
 from labkit.derivatives.syntax import Block, assignment, callee, code, expression, name, renamed, text
 
 
@@ -204,8 +204,8 @@ class Flattener(Calls):
 
     def _run_For(self, node: ast.For) -> None:
         target, iterable = node.target, node.iter
-        if isinstance(iterable, ast.Call) and self._is(iterable.func, range):
-            bounds, item = [self.plain(bound) for bound in self.read_all(iterable.args)], lambda k: k
+        bounds, item = self._range_bounds(iterable), lambda k: k
+        if bounds:
             label = text(target)
             only_counts = self.scope.assignments[label] == self.scope.loop_counts[label]
             if only_counts and label not in self.scope.parameters:
@@ -220,6 +220,13 @@ class Flattener(Calls):
             self._assign([target], item(counter))
         self._loop(node, head, lambda body: _for(counter, bounds, body))
 
+    def _range_bounds(self, node: ast.expr) -> list[ast.expr]:
+        """Empty if this is not a range."""
+        if isinstance(node, ast.Call) and self._is(node.func, range):
+            return [self.plain(bound) for bound in self.read_all(node.args)]
+        value = self.read(node) if isinstance(node, ast.Name) else None
+        return list(value) if isinstance(value, Range) else []
+
     def _is(self, node: ast.expr, function: Any) -> bool:
         value = self.read(node) if isinstance(node, ast.Name) else None
         return isinstance(value, Static) and value.value is function
@@ -227,11 +234,6 @@ class Flattener(Calls):
     def _sequence(self, node: ast.expr) -> tuple[ast.expr, Callable[[ast.expr], Value]]:
         """The length of something that a `for` runs over, and a function for its items."""
         if isinstance(node, ast.Call):
-            if self._is(node.func, range):
-                bounds = self.copied(tuple(self.read_all(node.args)), "bound")
-                start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-                length = expression("-((start - stop) // step)", start=start, stop=stop, step=step)
-                return length, lambda k: expression("start + k * step", start=start, k=k, step=step)
             if self._is(node.func, enumerate):
                 length, item = self._sequence(node.args[0])
                 starts = self.read_all(node.args[1:] + [keyword.value for keyword in node.keywords])
@@ -243,6 +245,8 @@ class Flattener(Calls):
             if text(node.func).endswith("literal_unroll"):
                 return self._sequence(node.args[0])
         values = self.copied(self.read(node), "values")
+        if isinstance(values, Described):
+            return values.length, values.at
         if isinstance(values, tuple):
             return ast.Constant(len(values)), lambda k: self.item(values, k)
         return expression("len(values)", values=self.plain(values)), lambda k: self.item(values, k)

@@ -30,6 +30,7 @@ _SLOPES: dict[str, tuple[str | None, ...]] = {
     "hypot": ("t * a / y if y != ZERO else ZERO", "t * b / y if y != ZERO else ZERO"),
     "exp": ("t * y",),
     "exp2": (f"t * y * typed({math.log(2)})",),
+    "exp10": (f"t * y * typed({math.log(10)})",),
     "expm1": ("t * math.exp(a)",),
     "log": ("t / a",),
     "log2": (f"t / (a * typed({math.log(2)}))",),

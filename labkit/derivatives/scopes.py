@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,46 @@ class Static:
 class Closure:
     definition: Definition
     scope: "Scope"
+
+
+class Range(NamedTuple):
+    """A `range` that is kept in a variable or passed on. As a tuple, it gets a variable for each bound."""
+
+    start: ast.expr
+    stop: ast.expr
+    step: ast.expr
+
+    @property
+    def length(self) -> ast.expr:
+        return expression("max(0, -((start - stop) // step))", **self._asdict())
+
+    def at(self, k: ast.expr) -> ast.expr:
+        return expression("start + k * step", start=self.start, k=k, step=self.step)
+
+    @property
+    def whole(self) -> ast.expr:
+        return ast.Call(name("range"), list(self), [])
+
+
+class Flat(NamedTuple):
+    """An array's `.flat`. A variable holds the array itself, since an atomic cannot take its `.flat`."""
+
+    array: ast.expr
+
+    @property
+    def length(self) -> ast.expr:
+        return expression("array.size", array=self.array)
+
+    def at(self, k: ast.expr) -> ast.expr:
+        return ast.Subscript(self.whole, k, ast.Load())
+
+    @property
+    def whole(self) -> ast.expr:
+        return expression("array.flat", array=self.array)
+
+
+# Tuples whose parts describe their items, and are not the items themselves.
+Described = Range | Flat
 
 
 @dataclass(eq=False)
@@ -131,6 +171,8 @@ def global_name(program: Program, wish: str, value: Any) -> str:
 
 
 def as_expression(program: Program, value: Value) -> ast.expr:
+    if isinstance(value, Described):
+        return value.whole
     if isinstance(value, tuple):
         return ast.Tuple([as_expression(program, part) for part in value], ast.Load())
     if isinstance(value, Static):

@@ -123,6 +123,34 @@ def python_habits(x, out):
 
 
 @row
+def ranges_as_values(x, out):
+    def product(r, columns):
+        result = 1.0
+        for k in columns:
+            result *= x[r, k]
+        return result
+
+    r = cuda.grid(1)
+    if r < out.size:
+        mine = range(3, -1, -2) if r % 2 else range(r, 4)
+        total = product(r, mine) / len(mine) + product(r, range(0)) * x[r, max(mine)]
+        for place, k in enumerate(mine):
+            mine = range(k)
+            total = total * x[r, k] + place * (2 in mine)
+        out[r] = total * x[r, mine.stop]
+
+
+@row
+def flat_views(x, out):
+    r = cuda.grid(1)
+    if r < out.size:
+        total, cells = 1.0, x.T.flat
+        for value in x[r:].flat:
+            total = total / 2 + value * cells[r + 1]
+        out[r] = sum((total, x[r, 0] * cells[len(cells) - 1]), x[r, 1])
+
+
+@row
 def sum_into_the_output(x, out):
     r = cuda.grid(1)
     if r < out.size:
