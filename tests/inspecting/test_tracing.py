@@ -212,3 +212,43 @@ def test_cuda_tensors_keep_their_strides():
     x = torch.arange(16.0, device="cuda")[::2]
     result = labkit.trace(block_sums, 1, 8, x, torch.empty(1, device="cuda"))
     assert result.arrays["out"] == 56 and result.sectors.total("x").sectors == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "loads", "stores"),
+    [
+        (lambda a: a.sum(), 6, 0),
+        (lambda a: a[:, 1:].mean(), 4, 0),
+        (lambda a: np.sum(a.T[0]), 2, 0),
+        (lambda a: max(a[1]) + sum(a[0]), 6, 0),
+        (lambda a: 2.0 in a[0], 3, 0),
+        (lambda a: len(a) + a.reshape(-1).size, 0, 0),
+        (lambda a: a[0].fill(1), 0, 3),
+        (lambda a: np.sin(a[0], a[1])[0], 4, 3),
+    ],
+)
+def test_calls_on_whole_arrays_are_counted(call, loads, stores):
+    call = cuda.jit(call, device=True)
+
+    @cuda.jit
+    def kernel(x):
+        call(x)
+
+    traced = labkit.trace(kernel, 1, 1, torch.ones(2, 3), outputs=())
+    assert traced.ok, traced
+    assert (traced.counts("x", "load").total, traced.counts("x", "store").total) == (loads, stores)
+
+
+def test_a_sum_of_a_tile_races_with_the_stores_before_it():
+    @cuda.jit
+    def kernel(x, out, waits):
+        t, tile = cuda.threadIdx.x, cuda.shared.array(4, float32)
+        tile[t] = x[t]
+        if waits:
+            cuda.syncthreads()
+        out[t] = tile.sum()
+
+    racy, sound = (
+        labkit.trace(kernel, 1, 4, torch.ones(4), torch.empty(4), waits) for waits in (False, True)
+    )
+    assert sound.ok and "read-write race" in {problem.kind for problem in racy.problems}

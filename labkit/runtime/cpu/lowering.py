@@ -22,6 +22,7 @@ from labkit.runtime.cpu.kinds import Call, Named, Native
 from labkit.runtime.cpu.loops import Loops
 from labkit.runtime.cpu.program import Program
 from labkit.runtime.cpu.state import BYTES, FAILED, I1, I32, I64, Row, Site, Thread, call
+from labkit.runtime.cpu.whole_arrays import log_whole_arrays
 from labkit.runtime.numba_internals import cgutils, ir
 
 # How much stack a recursive device function may use. A worker thread may have as little as 512 KiB.
@@ -197,6 +198,8 @@ class Code(internals.Lower):
             return self.cast(self._call(signature, expr), signature.callee.result, kind)
         if expr.op == "getattr" and isinstance(owner := self.typeof(expr.value.name), Named | types.Module):
             return self._constant(kind, attribute_of(owner, expr.attr))
+        if self.recording:
+            log_whole_arrays(self, expr, kind)
         value = super().lower_expr(kind, expr)
         if expr.op == "getiter":
             self.loops.start_range(self.blocks[self.label], kind, value)

@@ -1,0 +1,53 @@
+"""Logging the accesses of a call that takes a whole array, such as `row.sum()`.
+
+numba compiles such functions apart from the kernel, so the engine does not see their loads and stores.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numba import types
+
+from labkit.runtime.cpu.state import I64, Row
+from labkit.runtime.numba_internals import cgutils
+
+if TYPE_CHECKING:
+    from labkit.runtime.cpu.lowering import Code
+
+# These give a number without reading every element.
+_NO_FULL_READ = (len, np.ndim, np.size, np.searchsorted, np.interp)
+
+
+def _touched(code: "Code", expr: Any, result: Any) -> Iterator[tuple[Row, Any, Any]]:
+    """What is done to each operand that is an array, with its type and its value."""
+    if expr.op == "binop" and expr.fn is operator.contains:
+        function, variables = None, [expr.lhs, expr.rhs]
+    elif expr.op == "call":
+        function, variables = code.typeof(expr.func.name), list(expr.args)
+    else:
+        return
+    operands = [(code.typeof(variable.name), variable) for variable in variables]
+    key, written = getattr(function, "typing_key", None), len(operands)
+    if isinstance(function, types.BoundFunction):
+        operands.insert(0, (function.this, expr.func))
+        written = 0 if "fill" in str(key) else len(operands)
+    elif isinstance(key, np.ufunc):
+        written = key.nin
+    if written < len(operands) or (
+        isinstance(result, types.Number | types.Boolean) and key not in _NO_FULL_READ
+    ):
+        for position, (kind, variable) in enumerate(operands):
+            if isinstance(kind, types.Array):
+                yield Row.LOAD if position < written else Row.STORE, kind, code.loadvar(variable.name)
+
+
+def log_whole_arrays(code: "Code", expr: Any, result: Any) -> None:
+    builder, context = code.builder, code.context
+    for action, kind, value in _touched(code, expr, result):
+        array = context.make_array(kind)(context, builder, value)
+        with cgutils.loop_nest(builder, cgutils.unpack_tuple(builder, array.shape, kind.ndim), I64) as index:
+            code.log_access(
+                action, kind.dtype, cgutils.get_item_pointer(context, builder, kind, array, index)
+            )
