@@ -7,9 +7,19 @@ from typing import Any
 
 from labkit.derivatives.calls import Calls, function_name, origin_of, require_definition
 from labkit.derivatives.jumps import before_jumps
-from labkit.derivatives.program import Kind, Program, Unsupported
+from labkit.derivatives.program import Kind, Program, Unsupported, store_in
 from labkit.derivatives.scopes import Closure, Described, Range, Scope, Static, Value, merged, parts_of, same
-from labkit.derivatives.syntax import Block, assignment, callee, code, expression, name, renamed, text
+from labkit.derivatives.syntax import (
+    Block,
+    assignment,
+    callee,
+    code,
+    expression,
+    name,
+    renamed,
+    statements_in,
+    text,
+)
 
 
 def flatten(function: FunctionType, kinds: Sequence[Kind]) -> Program:
@@ -173,13 +183,23 @@ class Flattener(Calls):
         old = place
         if self.effects > effects:
             place = self.item(place.value, self.shielded(place.slice, set(), True))
-            old = self.copied(place, "value")
+            changes_place = self.effects - effects > self._stores_elsewhere(block, place.value)
+            old = self.copied(place, "value") if changes_place else place
         self.block += block
         if old is place and isinstance(node.op, ast.Add | ast.Sub):
             self.effects += 1
             self.emit(ast.AugAssign(place, node.op, value))
         else:
             self._assign_item(place, ast.BinOp(old, node.op, value))
+
+    def _stores_elsewhere(self, block: Block, array: ast.expr) -> int:
+        """How many of the block's statements store to a local array that `array` cannot be a view of."""
+        statements = list(statements_in(block))
+        others = {text(each.targets[0]) for each in statements if isinstance(each, ast.Delete)}
+        if text(array) in self.program.parameters:
+            others = set(self.program.allocations)
+        local = {other for other in others if self.program.allocations[other].space == "local"}
+        return sum(text(store.array) in local for store in map(store_in, statements) if store)
 
     def _run_If(self, node: ast.If) -> None:
         test, origin = self.plain(self.read(node.test)), self.origin

@@ -51,6 +51,7 @@ def _draw_array(
         for b in recording.bad_indices
         if b.memory.name == name
     ]
+    faults = {b.fault for b in recording.bad_indices if b.memory.name == name}
     low, high = min([0, *(x for x, _ in bad)]), max([size - 1, 0, *(x for x, _ in bad)])
     side = min(9.0, max(2.4, 110 / max(high - low + 1, threads)))  # In points.
     legend: dict[str, Any] = {}
@@ -69,7 +70,9 @@ def _draw_array(
         legend[LABELS[kind]] = Patch(color=COLOURS[kind])
     if bad:
         panel.scatter(*np.array(sorted(set(bad))).T, s=max(side, 4) ** 2, marker="x", color=FAULT, zorder=4)
-        legend["bad index"] = Line2D([], [], marker="x", color=FAULT, linestyle="none")
+        legend["negative index" if faults == {"negative index"} else "bad index"] = Line2D(
+            [], [], marker="x", color=FAULT, linestyle="none"
+        )
         for edge in (-0.5, size - 0.5):
             panel.axvline(edge, color=MUTED, linewidth=0.8, linestyle="--")
     if blocks <= 32:

@@ -124,10 +124,14 @@ def _before_and_after(given: dict[str, Any], specification: Callable[..., Any]) 
     return values | blanks, expected
 
 
+def _may_be_right(trace: Any) -> bool:
+    """A negative index may be meant, as in x[-1]. It counts only as the reason for a wrong value."""
+    return all(problem.kind == "negative index" for problem in trace.problems)
+
+
 def _judge(trace: Any, values: dict[str, Any], expected: dict[str, Any], rtol: float, atol: float) -> None:
     found = "The tracer found:\n" + "\n".join(f"- {problem}" for problem in trace.problems[:3])
-    # A negative index may be meant, as in x[-1]. It counts only as the reason for a wrong value.
-    require(all(problem.kind == "negative index" for problem in trace.problems), found)
+    require(_may_be_right(trace), found)
     with noting(found) if trace.problems else nullcontext():
         for name, array in trace.arrays.items():
             if name in expected:
@@ -140,7 +144,7 @@ def _show_trace(trace: Any, draw: Callable[[Any], Any] | None) -> None:
     """The exercise's own picture if it can be drawn, or else the one that marks races and bad indices."""
 
     def figure() -> Any:
-        if draw and trace.ok:
+        if draw and _may_be_right(trace):
             with suppress(ValueError):  # The answer did not touch the array that the picture is of.
                 return draw(trace)
         return trace.figure()

@@ -160,6 +160,21 @@ def sum_into_the_output(x, out):
             out[r] -= x[r, k] * x[0, k]
 
 
+@cuda.jit(device=True)
+def through_a_local_array(values):
+    pair = cuda.local.array(2, np.float64)
+    pair[0], pair[1] = values[0], values[1]
+    return pair[0] * pair[1]
+
+
+@row
+def adding_a_call_that_stores(x, out):
+    r = cuda.grid(1)
+    if r < out.size:
+        out[r] += through_a_local_array(x[r])
+        out[r:][0] -= through_a_local_array(x[0])
+
+
 @row
 def every_thread_stores_everything(x, out):
     for r in range(3):
