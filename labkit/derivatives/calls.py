@@ -65,7 +65,7 @@ class Calls(Expressions):
         )
         may_write = callee(call).startswith("np.") and any(map(self.program.array_kind, call.args))
         if may_write or not _is_pure(function):
-            self.effects += 1
+            self.effects.append("")
             return self.copied(call, re.sub(r".*\.|_sync|\W", "", callee(call)) + "_result")
         axes = self.program.constant(call.args[0]) if callee(call) in ("cuda.grid", "cuda.gridsize") else 1
         length = 2 if callee(call) in ("math.modf", "math.frexp") else axes

@@ -43,7 +43,8 @@ class Expressions:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.block: Block = []
-        self.effects = 0  # How many statements so far may change memory.
+        # For each statement so far that may change memory, the array that it names, if it is a store.
+        self.effects: list[str] = []
 
     def emit(self, *statements: ast.stmt) -> None:
         self.block += [changed(statement, origin=self.origin) for statement in statements]
@@ -68,11 +69,11 @@ class Expressions:
         """Values from left to right. One is set aside first if a later one could change it."""
         values: list[Value] = []
         for node in nodes:
-            effects, starred = self.effects, isinstance(node, ast.Starred)
+            effects, starred = len(self.effects), isinstance(node, ast.Starred)
             with self.aside() as block:
                 value = self.read(node.value if starred else node)
             assigned = {text(s.targets[0]) for s in statements_in(block) if isinstance(s, ast.Assign)}
-            values = [self.shielded(earlier, assigned, self.effects > effects) for earlier in values]
+            values = [self.shielded(earlier, assigned, len(self.effects) > effects) for earlier in values]
             self.block += block
             if starred and not isinstance(value, tuple):
                 raise Unsupported(f"the length of `{text(node)}` is not known")

@@ -7,7 +7,7 @@ from typing import Any
 
 from labkit.derivatives.calls import Calls, function_name, origin_of, require_definition
 from labkit.derivatives.jumps import before_jumps
-from labkit.derivatives.program import Kind, Program, Unsupported, store_in
+from labkit.derivatives.program import Kind, Program, Unsupported
 from labkit.derivatives.scopes import Closure, Described, Range, Scope, Static, Value, merged, parts_of, same
 from labkit.derivatives.syntax import (
     Block,
@@ -157,10 +157,10 @@ class Flattener(Calls):
             if fixed and (known := self.program.constant(part)) is not None:
                 self.program.constants[text(variable)] = known
 
-    def _assign_item(self, place: ast.expr, value: Value) -> None:
+    def _assign_item(self, place: ast.expr, value: Value, array: str = "") -> None:
         if not isinstance(place, ast.Subscript) or not self.program.array_kind(place.value):
             raise Unsupported(f"it assigns to `{text(place)}`, which is not part of an array")
-        self.effects += 1
+        self.effects.append(array := array or _array_named(place))
         if not (kind := self.program.array_kind(place)):
             self.emit(assignment(place, self.plain(value)))
             return
@@ -169,7 +169,7 @@ class Flattener(Calls):
         source = None if isinstance(value, tuple) else self.program.array_kind(value)
         per_row = kind.ndim == (1 if isinstance(value, tuple) else source and source.ndim)
         with self.aside() as body:
-            self._assign_item(self.item(view, k), self.item(value, k) if per_row else value)
+            self._assign_item(self.item(view, k), self.item(value, k) if per_row else value, array)
         self.emit(*code("for k in range(view.shape[0]): body", k=k, view=view, body=body))
 
     def _run_AugAssign(self, node: ast.AugAssign) -> None:
@@ -177,29 +177,26 @@ class Flattener(Calls):
             self._assign([node.target], self.read(ast.BinOp(node.target, node.op, node.value)))
             return
         place = self.number(self.read(node.target))
-        effects = self.effects
+        effects = len(self.effects)
         with self.aside() as block:
             value = self.number(self.read(node.value))
         old = place
-        if self.effects > effects:
+        if changed := set(self.effects[effects:]):
             place = self.item(place.value, self.shielded(place.slice, set(), True))
-            changes_place = self.effects - effects > self._stores_elsewhere(block, place.value)
-            old = self.copied(place, "value") if changes_place else place
+            old = place if changed <= self._local_arrays_beside(place, block) else self.copied(place, "value")
         self.block += block
         if old is place and isinstance(node.op, ast.Add | ast.Sub):
-            self.effects += 1
+            self.effects.append(_array_named(place))
             self.emit(ast.AugAssign(place, node.op, value))
         else:
             self._assign_item(place, ast.BinOp(old, node.op, value))
 
-    def _stores_elsewhere(self, block: Block, array: ast.expr) -> int:
-        """How many of the block's statements store to a local array that `array` cannot be a view of."""
-        statements = list(statements_in(block))
-        others = {text(each.targets[0]) for each in statements if isinstance(each, ast.Delete)}
-        if text(array) in self.program.parameters:
-            others = set(self.program.allocations)
-        local = {other for other in others if self.program.allocations[other].space == "local"}
-        return sum(text(store.array) in local for store in map(store_in, statements) if store)
+    def _local_arrays_beside(self, place: ast.expr, block: Block) -> set[str]:
+        """Those that `place` cannot be part of: all for a parameter, or else those that the block makes."""
+        arrays = {text(each.targets[0]) for each in statements_in(block) if isinstance(each, ast.Delete)}
+        if _array_named(place) in self.program.parameters:
+            arrays = set(self.program.allocations)
+        return {array for array in arrays if self.program.allocations[array].space == "local"}
 
     def _run_If(self, node: ast.If) -> None:
         test, origin = self.plain(self.read(node.test)), self.origin
@@ -289,6 +286,10 @@ class Flattener(Calls):
         self.emit(assignment(completed, True), build(head + body))
         self.scope.values[completed] = name(completed)
         self._run_If(ast.If(name(completed), node.orelse, []))
+
+
+def _array_named(place: ast.expr) -> str:
+    return _array_named(place.value) if isinstance(place, ast.Subscript) else text(place)
 
 
 def _for(counter: ast.expr, bounds: list[ast.expr], body: Block) -> ast.stmt:

@@ -163,7 +163,8 @@ def sum_into_the_output(x, out):
 @cuda.jit(device=True)
 def through_a_local_array(values):
     pair = cuda.local.array(2, np.float64)
-    pair[0], pair[1] = values[0], values[1]
+    pair[:] = values[0]
+    pair[1] += values[1]
     return pair[0] * pair[1]
 
 

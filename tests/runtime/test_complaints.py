@@ -55,6 +55,8 @@ def kernel_with(line, before="pass"):
         ("for k in table[0]: pass", "cannot be looped over"),
         ("out[i] = table[i] & 1", "`&` does not take (float32, int64)"),
         ("out[i] = table(i)", "cannot be called"),
+        ("out[i] = table.max()", "cannot call .max() on a 1-D float32 array. Use Python's own max"),
+        ("out[i] = np.min(table)", "cannot use np.min"),
         ("out[i] = math.log(table[i], 2, 3)", "math.log does not take (float32, int64, int64)"),
         ("out[i] = cuda.local.array(table.size, float32)[0]", "needs a constant shape"),
         ("out[i] = cuda.shfl_down_sync(table[i], 1)", "missing a required argument: 'delta'"),

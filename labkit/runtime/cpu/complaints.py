@@ -103,6 +103,14 @@ def bad_call(function: Any, args: Sequence[Any], error: Exception | None) -> Com
         return Complaint(f"A value of type {_noun(args[0])} cannot be looped over or unpacked.")
     if not isinstance(function, types.Callable | Named | DeviceFunction | str):
         return Complaint(f"A value of type {_noun(function)} cannot be called.")
+    if key in (np.max, np.min, np.amax, np.amin):
+        return Complaint(f"A kernel cannot use np.{key.__name__}. Use Python's own max or min, or a loop.")
+    if isinstance(function, types.BoundFunction):
+        method = key[1] if isinstance(key, tuple) else str(key).rpartition(".")[2]
+        way_out = f" Use Python's own {method}, or a loop." if method in ("max", "min") else ""
+        return Complaint(
+            f"A kernel cannot call .{method}({listed(args)}) on a {_noun(function.this)}.{way_out}"
+        )
     name = OPERATORS_TO_BUILTINS.get(key) or getattr(key, "__name__", None) or described(function)
     return Complaint(f"`{name}` does not take ({listed(args)}) in a kernel.")
 
