@@ -91,10 +91,10 @@ def _output(output: Any, prose: mistune.Markdown) -> str:
         return _image(
             "image/png", data["image/png"], f'alt="{html.escape(data.get("text/plain", ""))}"{size}'
         )
-    if markup := data.get("text/html") or data.get("image/svg+xml"):
-        return markup
     if "text/markdown" in data:
         return str(prose(data["text/markdown"]))
+    if markup := data.get("text/html") or data.get("image/svg+xml"):
+        return markup
     text = output.get("text") or data.get("text/plain") or "\n".join(output.get("traceback", ()))
     return f"<pre>{html.escape(strip_ansi(text).rstrip())}</pre>" if text.strip() else ""
 

@@ -30,6 +30,13 @@ class Listing:
     def _repr_markdown_(self) -> str:
         return f"```python\n{self.source}\n```"
 
+    def _repr_html_(self) -> str:
+        from pygments import formatters, highlight, lexers
+
+        # JupyterLab colours this class by its theme. Markdown's code has margins, and wraps at 52 columns.
+        style = "margin: 0; font-size: var(--jp-code-font-size, 1em)"
+        return highlight(self.source, lexers.PythonLexer(), formatters.HtmlFormatter(prestyles=style))
+
 
 class Specification(Listing):
     """Shows the reference's source, and runs it when called."""

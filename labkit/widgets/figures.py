@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 
+from labkit.widgets.frontend import shell
+
 # Pictures are drawn at 1.5 times the size they are shown at, which keeps text sharp on dense screens.
 DOTS_PER_INCH = 150
 SHOWN_DOTS_PER_INCH = 100
@@ -147,9 +149,8 @@ def mime_bundle(figure: Figure, description: str = "Figure") -> tuple[dict[str, 
 
 def show(figure: Figure, description: str = "Figure") -> None:
     """Put the figure under the running cell as a PNG. Outside IPython, do nothing."""
-    from IPython import get_ipython
-    from IPython.display import display
+    if shell() is not None:
+        from IPython.display import display
 
-    if get_ipython() is not None:
         data, metadata = mime_bundle(figure, description)
         display(data, metadata=metadata, raw=True)

@@ -16,7 +16,8 @@ class Frontend(enum.Enum):
 
 def shell() -> Any:
     """The running IPython shell, or None."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
 
 
 def current_request() -> dict[str, Any]:

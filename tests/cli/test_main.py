@@ -71,3 +71,16 @@ def test_the_doctor_launches_without_jupyter():
 def test_bench_loads_without_jupyter():
     result = labkit_without(JUPYTER, "bench", "--help")
     assert result.returncode == 0 and "usage" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
+def test_a_lessons_code_runs_without_jupyter():
+    """As `.ci/gpu` runs it. This lesson has pictures, checks and a sweep."""
+    root = Path(__file__).parents[2]
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({JUPYTER.split()})); "
+        "runpy.run_module('tests.lessons.without_jupyter', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", script, str(root / "notebooks" / "08_cooperating_threads.ipynb")]
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert result.returncode == 0 and "08-backward: passed" in result.stdout, result.stderr
