@@ -104,7 +104,7 @@ forward_mode_enabled = _private("torch.autograd.forward_ad._set_fwd_grad_enabled
 transforms_are_on = _private("torch._C._are_functorch_transforms_active")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
 _jit_is_tracing = _private("torch._C._is_tracing")
-_dynamo_callback = _private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
+dynamo_callback = _private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
 _dispatch_keys = _private("torch._C._dispatch_keys")
 
 # The older vmap, behind jacobian(vectorize=True).
@@ -135,7 +135,7 @@ def dispatcher_can_be_skipped(values: Sequence[Any]) -> bool:
 
 def call_is_plain(values: Sequence[Any]) -> bool:
     """Whether a call needs nothing from torch: no gradient, transform, autocast, compiler or dispatcher."""
-    if transforms_are_on() or autocast_is_on() or forward_mode_is_on() or _dynamo_callback():
+    if transforms_are_on() or autocast_is_on() or forward_mode_is_on() or dynamo_callback():
         return False
     if torch.is_grad_enabled():
         for value in values:

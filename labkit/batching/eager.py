@@ -1,6 +1,6 @@
 """Running between two graphs of torch.compile, with a reason that `fullgraph=True` shows.
 
-Import this only while Dynamo traces: it loads Dynamo, which takes a second.
+Import this only under torch.compile: it loads Dynamo, which takes a second.
 """
 
 from collections.abc import Callable

@@ -53,6 +53,10 @@ def switch(index: Tensor | int, branches: Sequence[Branch] | torch.nn.ModuleList
         _require_in_range(int(index), int(index), len(functions))
         return functions[int(index)](*operands)
     with _Running(None):
+        if internals.dynamo_callback():  # torch 2.11 leaves this frame eager, yet compiles those under it.
+            from labkit.batching import eager
+
+            return eager.switch(_switch_per_sample, index, functions, operands, enclosing)
         return _switch_per_sample(index, functions, operands, enclosing)
 
 

@@ -60,7 +60,7 @@ def kernel_with(line, before="pass"):
         ("out[i] = math.log(table[i], 2, 3)", "math.log does not take (float32, int64, int64)"),
         ("out[i] = cuda.local.array(table.size, float32)[0]", "needs a constant shape"),
         ("out[i] = cuda.shfl_down_sync(table[i], 1)", "missing a required argument: 'delta'"),
-        ("out[i] = table if i else 1.0", "on one path"),
+        ("out[i] = (table if i else 1.0) + table[0] * table[1] * table[0]", "on one path"),
         ("out[i] = cuda.libdevice.fadd_ru(1.0, 2.0)", "no CPU version"),
         ("cuda.synchronize()", "cuda.synchronize cannot be used inside a kernel"),
     ],
