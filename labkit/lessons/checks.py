@@ -39,7 +39,7 @@ class InPlace(NamedTuple):
 
 
 def _in_notebook() -> bool:
-    return "IPython" in sys.modules and sys.modules["IPython"].get_ipython() is not None
+    return bool((ipython := sys.modules.get("IPython")) and ipython.get_ipython())
 
 
 def show_picture(draw: Callable[[], Any]) -> None:

@@ -69,7 +69,7 @@ def _lack_of_room(who: str, predicted: float, margin: float, device: torch.devic
 
 def _peak_and_launches(function: Any, inputs: tuple[Any, ...], device: torch.device) -> tuple[int, int]:
     """Measuring memory can take two calls, so launches are counted in each on its own."""
-    counts = []
+    counts: list[int] = []
 
     def counted() -> Any:
         with count_launches() as launches:

@@ -11,6 +11,7 @@ from numba.cuda import atomic, grid, threadIdx
 
 import labkit
 from labkit.inspecting import copies, tracing
+from labkit_kernels.storage import narrow
 
 pytestmark = pytest.mark.slow  # Each trace compiles its kernel.
 
@@ -223,6 +224,7 @@ def test_cuda_tensors_keep_their_strides():
         (lambda a: max(a[1]) + sum(a[0]), 6, 0),
         (lambda a: 2.0 in a[0], 3, 0),
         (lambda a: len(a) + a.reshape(-1).size, 0, 0),
+        (lambda a: narrow(a[0, 0], a), 1, 0),
         (lambda a: a[0].fill(1), 0, 3),
         (lambda a: np.sin(a[0], a[1])[0], 4, 3),
     ],

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
     from labkit.runtime.cpu.lowering import Code
 
 # These give a number without reading every element.
-_NO_FULL_READ = (len, np.ndim, np.size, np.searchsorted, np.interp)
+_NO_FULL_READ = (np.ndim, np.size, np.searchsorted, np.interp)
+
+
+def _reads_all(function: Any) -> bool:
+    """Others, such as an intrinsic, may take an array only for its type or its address."""
+    is_numpys = (getattr(function, "__module__", None) or "").startswith("numpy")
+    return function in (sum, min, max, any, all) or (is_numpys and function not in _NO_FULL_READ)
 
 
 def _touched(code: "Code", expr: Any, result: Any) -> Iterator[tuple[Row, Any, Any]]:
@@ -30,14 +36,13 @@ def _touched(code: "Code", expr: Any, result: Any) -> Iterator[tuple[Row, Any, A
         return
     operands = [(code.typeof(variable.name), variable) for variable in variables]
     key, written = getattr(function, "typing_key", None), len(operands)
-    if isinstance(function, types.BoundFunction):
+    if is_method := isinstance(function, types.BoundFunction):
         operands.insert(0, (function.this, expr.func))
         written = 0 if "fill" in str(key) else len(operands)
     elif isinstance(key, np.ufunc):
         written = key.nin
-    if written < len(operands) or (
-        isinstance(result, types.Number | types.Boolean) and key not in _NO_FULL_READ
-    ):
+    gives_number = isinstance(result, types.Number | types.Boolean)
+    if written < len(operands) or (gives_number and (function is None or is_method or _reads_all(key))):
         for position, (kind, variable) in enumerate(operands):
             if isinstance(kind, types.Array):
                 yield Row.LOAD if position < written else Row.STORE, kind, code.loadvar(variable.name)
