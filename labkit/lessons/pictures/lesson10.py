@@ -123,7 +123,12 @@ class LiveFit(LivePlot):
 
 def _image(panel: Any, pixels: Tensor, reach: list[float], **style: Any) -> None:
     width, height = reach
-    panel.imshow(pixels.view(PIXELS, -1), origin="lower", extent=(-width, width, -height, height), **style)
+    panel.imshow(
+        pixels.view(PIXELS, -1).numpy(force=True),
+        origin="lower",
+        extent=(-width, width, -height, height),
+        **style,
+    )
 
 
 def draw_slice(run: Run, axis: str, position: float) -> Figure:
