@@ -9,7 +9,7 @@ numba's CPU target has no 16-bit floats and NumPy has no bfloat16, so kernels se
 | float32 | float32 | uint64 |
 | float64 | float64 | complex128 |
 
-The bodies here run in the simulator and the tracer. Compiled code gets the instructions in `conversions`.
+The bodies here run in the simulator. Compiled code gets the instructions in `conversions`.
 """
 
 from typing import Any
