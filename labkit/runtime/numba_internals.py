@@ -285,7 +285,7 @@ def returned_value(context: Any, builder: Any, kind: Any, status: Any, result: A
 
 
 def allow(function: Any, flags: list[str]) -> None:
-    """Put LLVM's fast-math flags on a function's arithmetic."""
+    """Put LLVM's fast-math flags on a function's arithmetic, where it has none yet."""
     fastmathpass.FastFloatBinOpVisitor(flags).visit_Function(function)
     fastmathpass.FastFloatCallVisitor(flags).visit_Function(function)
 

@@ -15,13 +15,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::labkit.runtim
 NAN, INF = math.nan, math.inf
 
 
-def evaluate(expressions, x, y=None, dtype=np.float64):
+def evaluate(expressions, x, y=None, dtype=np.float64, **options):
     """A row for each expression of `x` and `y`, from one kernel."""
     lines = "".join(f"    out[{row}, i] = {expression}\n" for row, expression in enumerate(expressions))
     source = f"def kernel(xs, ys, out):\n    i = cuda.grid(1)\n    x, y = xs[i], ys[i]\n{lines}"
     exec(source, namespace := {"cuda": cuda, "math": math, "np": np, "types": types, "libdevice": libdevice})
     out = np.zeros((len(expressions), len(x)), dtype)
-    launch(cuda.jit(namespace["kernel"]), len(x), 1, x, x if y is None else y, out)
+    launch(cuda.jit(namespace["kernel"], **options), len(x), 1, x, x if y is None else y, out)
     return out
 
 
@@ -166,6 +166,23 @@ def test_float16_arithmetic_rounds_each_result_once():
             references.items(), evaluate(references, x, y, np.float16), strict=True
         ):
             np.testing.assert_array_equal(row, expected.astype(np.float16), err_msg=name)
+
+
+@pytest.mark.parametrize("fastmath", [False, True])
+@pytest.mark.parametrize(
+    ("real", "prefix"),
+    [(np.float16, "cuda.fp16.h"), (np.float32, "libdevice.f"), (np.float64, "libdevice.d")],
+)
+def test_arithmetic_that_names_its_rounding_is_never_fused_or_approximated(real, prefix, fastmath):
+    x, y = np.random.default_rng(0).uniform(1, 2, (2, 200)).astype(real)
+    references = {"add_rn(x * y, x)": x * y + x, "mul_rn(x, y) - x": x * y - x}
+    if real != np.float64:
+        references["sub_rn(x * y, x)"] = x * y - x
+    if real != np.float16:
+        references["div_rn(x, types.float32(3))"] = x / 3
+    for name, expected in references.items():  # One a kernel, since LLVM fuses no product that is used twice.
+        (found,) = evaluate([prefix + name], x, y, real, fastmath=fastmath)
+        np.testing.assert_array_equal(found, expected, err_msg=name)
 
 
 def test_float16_tensors_scalars_and_shared_arrays(device):

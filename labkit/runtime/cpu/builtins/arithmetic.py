@@ -51,6 +51,22 @@ def from_c_math(name: str) -> Any:
     return generate
 
 
+def rounded_alone(instruction: str) -> Any:
+    """The `generate` of `fadd` or its like, where LLVM must not fuse it with another.
+
+    float16 is exact in float32, which has more than twice its digits.
+    """
+
+    def generate(code: Any, signature: Any, *values: Any) -> Any:
+        real = float32 if signature.return_type == float16 else signature.return_type
+        converted = [code.cast(value, kind, real) for value, kind in zip(values, signature.args, strict=True)]
+        # `allow` skips an instruction that has a flag, and this one means nothing here.
+        result = getattr(code.builder, instruction)(*converted, flags=["afn"])
+        return code.cast(result, real, signature.return_type)
+
+    return generate
+
+
 def _cases(count: int, *, integers: bool = True, halves: bool = False) -> list[Any]:
     """In numba-cuda's order, which settles ties."""
     from_integers = [float64(*[kind] * count) for kind in (int64, uint64) if integers]

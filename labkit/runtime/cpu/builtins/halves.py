@@ -8,12 +8,12 @@ from typing import Any
 from numba import types
 from numba.types import boolean, float16, float32, float64, int16, uint16
 
-from labkit.runtime.cpu.builtins.arithmetic import WITH_FLOAT16, c_math, from_c_math
+from labkit.runtime.cpu.builtins.arithmetic import WITH_FLOAT16, c_math, from_c_math, rounded_alone
 from labkit.runtime.cpu.builtins.table import OPERATORS, concrete, in_python
 from labkit.runtime.cpu.kinds import Native
 from labkit.runtime.numba_internals import cpu_typing_context
 
-_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv", "neg": "neg"}
+_ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # These have no float16 form on a GPU, and give a float32.
 _WIDENING = ("floordiv", "mod", "pow")
@@ -21,7 +21,6 @@ _FIT_IN_HALF = (float16, types.int8, boolean)
 
 
 def _in_float32(function: Any, code: Any, signature: Any, *values: Any) -> Any:
-    """Exact for + - * /, because a float32 has more than twice a float16's digits."""
     wide = [code.cast(value, float16, float32) for value in values]
     typing = cpu_typing_context()
     wide_signature = typing.resolve_function_type(function, (float32,) * len(wide), {})
@@ -31,21 +30,22 @@ def _in_float32(function: Any, code: Any, signature: Any, *values: Any) -> Any:
     return code.cast(result, wide_signature.return_type, signature.return_type)
 
 
-def _operator(function: Any, result: Any, *args: Any) -> Any:
+def _operator(function: Any, result: Any, generate: Any, *args: Any) -> Any:
     if float16 not in args:
         return None
     if result and all(arg in _FIT_IN_HALF for arg in args):
         signature = result(*[float16] * len(args))
-        return Native(result, signature.args, lambda code, *xs: _in_float32(function, code, signature, *xs))
+        return Native(result, signature.args, lambda code, *xs: generate(code, signature, *xs))
     widened = tuple(float32 if arg == float16 else arg for arg in args)
     return cpu_typing_context().resolve_function_type(function, widened, {})
 
 
-def _enter(name: str, result: Any) -> Any:
+def _enter(name: str, result: Any, generate: Any = None) -> Any:
     function = getattr(operator, name)
+    generate = generate or functools.partial(_in_float32, function)
     for key in function, getattr(operator, f"i{name}", function):
-        OPERATORS[key] = functools.partial(_operator, function, result)
-    return function
+        OPERATORS[key] = functools.partial(_operator, function, result, generate)
+    return generate
 
 
 def _fp16(name: str, count: int, generate: Any, result: Any = float16) -> None:
@@ -53,17 +53,18 @@ def _fp16(name: str, count: int, generate: Any, result: Any = float16) -> None:
 
 
 for _name, _operation in _ARITHMETIC.items():
-    _generate = functools.partial(_in_float32, _enter(_operation, float16))
-    for _suffix in ("", "_rn") if _name in ("add", "sub", "mul") else ("",):
-        _fp16(_name + _suffix, 1 if _name == "neg" else 2, _generate)
+    _generate = _enter(_operation, float16, rounded_alone(f"f{_name}"))
+    for _suffix in ("",) if _name == "div" else ("", "_rn"):
+        _fp16(_name + _suffix, 2, _generate)
+_fp16("neg", 1, _enter("neg", float16))
 for _name in _COMPARISONS:
-    _fp16(_name, 2, functools.partial(_in_float32, _enter(_name, boolean)), boolean)
+    _fp16(_name, 2, _enter(_name, boolean), boolean)
 for _name in _WIDENING:
     _enter(_name, None)
 _enter("pos", float16)
-OPERATORS[abs] = functools.partial(_operator, abs, float16)
-OPERATORS[bool] = functools.partial(_operator, bool, None)
-OPERATORS[operator.not_] = functools.partial(_operator, operator.not_, None)
+OPERATORS[abs] = functools.partial(_operator, abs, float16, from_c_math("fabs"))
+for _function in bool, operator.not_:
+    OPERATORS[_function] = functools.partial(_operator, _function, None, None)
 
 for _name in *WITH_FLOAT16.split(), "rint":
     _fp16(_name, 1, from_c_math(_name))

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.types import float32, float64, int32, int64, uint32, uint64
 
-from labkit.runtime.cpu.builtins.arithmetic import RINT, c_math, from_c_math
+from labkit.runtime.cpu.builtins.arithmetic import RINT, c_math, from_c_math, rounded_alone
 from labkit.runtime.cpu.builtins.table import BUILTINS, concrete, in_python
 from labkit.runtime.cpu.kinds import Named
 
@@ -118,14 +118,12 @@ _python("saturatef", float32(float32), lambda x: min(max(x, float32(0)), float32
 
 # Arithmetic that rounds to nearest. The other rounding modes have no CPU version.
 for _letter, _real in {"f": float32, "d": float64}.items():
-    _python(f"{_letter}add_rn", _real(_real, _real), lambda x, y: x + y)
-    _python(f"{_letter}div_rn", _real(_real, _real), lambda x, y: x / y)
-    # Adding -0.0 changes nothing, and keeps the product from being fused with a later sum.
-    _python(f"{_letter}mul_rn", _real(_real, _real), lambda x, y: cuda.fma(x, y, float32(-0.0)))
+    for _name in ("add", "div", "mul"):
+        concrete(f"cuda.libdevice.{_letter}{_name}_rn", [_real(_real, _real)], rounded_alone(f"f{_name}"))
     _python(f"{_letter}rcp_rn", _real(_real), lambda x: 1 / x)
     _like(f"{_letter}sqrt_rn", _real(_real), "math.sqrt")
     _like("fmaf_rn" if _letter == "f" else "fma_rn", _real(_real, _real, _real), "cuda.fma")
-_python("fsub_rn", float32(float32, float32), lambda x, y: x - y)
+concrete("cuda.libdevice.fsub_rn", [float32(float32, float32)], rounded_alone("fsub"))
 
 
 def _rounded_to(integer: Any, rounding: str) -> Callable[..., Any]:
