@@ -1,9 +1,13 @@
 import contextlib
+import gc
 
 import pytest
 import torch
 
 import labkit
+
+# Compiling makes many lasting objects, which Python would spend a tenth of its time rescanning.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):
