@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from labkit.runtime import python_function
+from labkit.base.numba_internals.functions import python_function
 
 
 def _function_class(fn: Callable[..., Any]) -> type[torch.autograd.Function] | None:

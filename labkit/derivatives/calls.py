@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from labkit.base.numba_internals.functions import declared_signatures, python_function
 from labkit.derivatives.expressions import Expressions
 from labkit.derivatives.helpers import REDUCTIONS
 from labkit.derivatives.jumps import without_jumps
@@ -16,7 +17,6 @@ from labkit.derivatives.program import VIEW_METHODS, Allocation, Origin, Program
 from labkit.derivatives.reading import Definition, definition_of
 from labkit.derivatives.scopes import Closure, Described, Range, Scope, Static, Value, outer
 from labkit.derivatives.syntax import Block, callee, expression, name, statements_in
-from labkit.runtime import declared_signatures, python_function
 from labkit_kernels.storage import narrow, widen
 
 _PURE_IN_CUDA = ("grid", "gridsize", "selp", "fma", "cbrt", "popc", "brev", "clz", "ffs", "libdevice")

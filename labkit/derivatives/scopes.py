@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from labkit.base.numba_internals.functions import python_function
 from labkit.derivatives.helpers import HELPERS
 from labkit.derivatives.program import BUILTINS, Kind, Program, Unsupported
 from labkit.derivatives.reading import Definition
 from labkit.derivatives.syntax import expression, name, text
-from labkit.runtime import cuda_path, python_function
+from labkit.kernel import cuda_path
 
 # A Value is an expression of the program, a Static, a Closure, or a tuple of Values.
 Value = Any

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from labkit.base.numba_internals.functions import jit_option
 from labkit.derivatives.helpers import HELPERS
 from labkit.derivatives.program import Program
 from labkit.derivatives.syntax import Block, changed, code, names_in, rewrite, text
-from labkit.runtime import jit_option
 
 
 def kernel_from(program: Program, original: Any, suffix: str) -> Any:

@@ -15,10 +15,11 @@ import numba
 import numpy as np
 from numba import cuda
 
+from labkit.base.numba_internals.functions import jit_option, python_function
+from labkit.base.rebinding import rebind
 from labkit.inspecting import ptx as ptx_text
 from labkit.inspecting.copies import kernel_function, named_arguments
 from labkit.inspecting.display import Report, counted, source_line
-from labkit.runtime import jit_option, python_function, rebind
 
 HOW_TO_GET_THE_COMPILER = (
     "Registers, load widths and float64 instructions need NVIDIA's compiler, which does not work here. "

@@ -11,8 +11,9 @@ import torch
 from numba import cuda
 from numpy.lib.array_utils import byte_bounds
 
+from labkit.base.numba_internals.functions import python_function
 from labkit.inspecting.records import ALLOCATION_SPACING, TraceTooLong
-from labkit.runtime import host_arguments, python_function
+from labkit.runtime import host_arguments
 
 MAX_BYTES = 256 * 2**20
 

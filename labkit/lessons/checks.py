@@ -13,10 +13,10 @@ import torch
 import labkit
 from labkit.base.comparing import compare, identical
 from labkit.base.explaining import explain
+from labkit.base.numba_internals.functions import python_function
 from labkit.base.trees import tensors_in
 from labkit.lessons.budgets import Limit, require_within
 from labkit.lessons.task import GAP_MESSAGE, Check, WrongAnswer
-from labkit.runtime import python_function
 from labkit.widgets import figures
 
 Cases = Callable[[], Iterable[tuple]]

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+from labkit.base.numba_internals.functions import python_function
 from labkit.lessons.failing import wrapped
-from labkit.runtime import python_function
 
 # Called as check(answer, specification); raises WrongAnswer.
 Check = Callable[[Any, Callable[..., Any]], None]

@@ -5,13 +5,10 @@ from labkit.runtime.backends import chosen_backend, cpu_backend
 from labkit.runtime.counting import count_launches, record_launch
 from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, Record, Sync
 from labkit.runtime.cpu.state import Site
-from labkit.runtime.cuda_names import cuda_path
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
 from labkit.runtime.jobs import run_jobs, runs_tuned, use_huge_pages
 from labkit.runtime.launching import launch, record
-from labkit.runtime.numba_internals import declared_signatures, jit_option, python_function
-from labkit.runtime.rebinding import rebind
 from labkit.runtime.workers import worker_count
 
 __all__ = [
@@ -31,14 +28,9 @@ __all__ = [
     "chosen_backend",
     "count_launches",
     "cpu_backend",
-    "cuda_path",
-    "declared_signatures",
     "host_arguments",
-    "jit_option",
     "launch",
     "launch_shape",
-    "python_function",
-    "rebind",
     "record",
     "record_launch",
     "run_jobs",

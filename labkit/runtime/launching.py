@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from labkit.base.numba_internals.functions import jit_option, python_function
 from labkit.runtime import simulator
 from labkit.runtime.arguments import host_arguments, launch_device
 from labkit.runtime.backends import chosen_backend
@@ -17,7 +18,6 @@ from labkit.runtime.cpu.running import check_launch, run, warn_of_rejection
 from labkit.runtime.errors import CompileError
 from labkit.runtime.geometry import Extent, dynamic_shared_bytes, launch_shape
 from labkit.runtime.gpu import launch_on_gpu
-from labkit.runtime.numba_internals import jit_option, python_function
 
 
 class _Known(NamedTuple):

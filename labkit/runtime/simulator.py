@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from labkit.runtime.cuda_names import cuda_path
+from labkit.base.numba_internals.functions import python_function
+from labkit.base.numba_internals.simulator import simulate, simulated_cuda_module
+from labkit.base.rebinding import names_used, rebind
+from labkit.kernel import cuda_path
 from labkit.runtime.geometry import Dim3
-from labkit.runtime.numba_internals import python_function, simulate, simulated_cuda_module
-from labkit.runtime.rebinding import names_used, rebind
 
 # Each simulated thread is a Python thread and takes up to a millisecond or so.
 MAX_SIMULATED_THREADS = 131_072

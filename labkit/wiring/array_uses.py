@@ -10,7 +10,8 @@ from numba.core.compiler import run_frontend
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.ssa import reconstruct_ssa
 
-from labkit.runtime import cuda_path, python_function
+from labkit.base.numba_internals.functions import python_function
+from labkit.kernel import cuda_path
 
 _DESCRIPTIONS = {"shape", "size", "ndim", "dtype", "strides", "itemsize", "nbytes"}
 _VIEWS = {"getitem", "static_getitem", "getattr", "cast", "getiter", "iternext", "pair_first", "exhaust_iter"}

@@ -7,7 +7,8 @@ import numpy as np
 from numba import cuda
 
 from labkit.base.explaining import is_users_file
-from labkit.runtime import jit_option, python_function, rebind
+from labkit.base.numba_internals.functions import jit_option, python_function
+from labkit.base.rebinding import rebind
 
 KERNEL_OPTIONS = ("fastmath", "launch_bounds", "max_registers", "link", "lineinfo")
 DEVICE_OPTIONS = ("fastmath", "inline", "forceinline")

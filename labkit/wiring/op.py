@@ -16,7 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from labkit.base import torch_internals as internals
 from labkit.base.explaining import quote_caller
-from labkit.runtime import jit_option, python_function
+from labkit.base.numba_internals.functions import jit_option, python_function
 from labkit.wiring import generated, library, second_order, summing
 from labkit.wiring.array_uses import Line, Uses, array_uses
 from labkit.wiring.batch import Extent, covering

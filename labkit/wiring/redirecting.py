@@ -11,7 +11,7 @@ from typing import Any
 from bytecode import Bytecode, Instr
 from numba import cuda
 
-from labkit.runtime import python_function
+from labkit.base.numba_internals.functions import python_function
 from labkit.wiring.copying import jit_like
 from labkit.wiring.sample_grid import Layout, stand_ins
 

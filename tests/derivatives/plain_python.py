@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numba import cuda
 
+from labkit.base.numba_internals.functions import python_function
 from labkit.derivatives import Kind, forward_mode, reverse_mode
-from labkit.runtime import python_function
 
 
 class _Number:

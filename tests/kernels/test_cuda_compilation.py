@@ -11,8 +11,8 @@ import torch
 import labkit
 import labkit_kernels
 from labkit import ops
+from labkit.base.numba_internals.functions import jit_option, python_function
 from labkit.inspecting import compile_report, compiler_available
-from labkit.runtime import jit_option, python_function
 from labkit.wiring import batch
 from tests.ops.cases import CASES, encode_inputs, gradients, molecule_inputs
 from tests.ops.test_sample_rays import rays

@@ -14,7 +14,7 @@ import labkit
 ROOT = Path(__file__).parents[2]
 # A package may import from those before it.
 ORDER = [
-    *("base", "runtime", "derivatives", "wiring", "ops", "batching"),
+    *("base", "kernel", "runtime", "derivatives", "wiring", "ops", "batching"),
     *("inspecting", "checking", "measuring", "workloads", "bench", "widgets", "lessons", "cli"),
 ]
 # Collections of separate modules. The other packages say in __init__.py what may be used from outside.

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 from numba import cuda, types
 
+from labkit.base.numba_internals import compiler
 from labkit.inspecting import compiler_available
-from labkit.runtime import numba_internals
 from labkit.runtime.cpu.builtins import BUILTINS
 from labkit.runtime.cpu.complaints import Complaint
 from labkit.runtime.cpu.inference import Typing
@@ -103,7 +103,7 @@ def for_cuda(function, args):
 def for_cpu(function, args):
     program = Program(recording=False)
     try:
-        with numba_internals.compiling(), numba_internals.generating(program.context, program):
+        with compiler.compiling(), compiler.generating(program.context, program):
             lower(program, typed := Typing().typed(function, function, args))
     except Complaint:
         return None

@@ -10,8 +10,9 @@ import torch
 from numba import cuda, njit
 
 from labkit.base import machine
-from labkit.runtime import numba_internals, workers
-from labkit.runtime.cuda_names import cuda_path
+from labkit.base.numba_internals import functions
+from labkit.kernel import cuda_path
+from labkit.runtime import workers
 from labkit_kernels.caching import Shelf, cache_on_disk
 
 
@@ -72,9 +73,9 @@ def test_numba_internals():
     def first(x):
         return x[0]
 
-    function = numba_internals.python_function(first)
-    assert function([5]) == 5 and numba_internals.python_function(function) is None
-    assert numba_internals.jit_option(first, "device") and numba_internals.jit_option(first, "fastmath")
+    function = functions.python_function(first)
+    assert function([5]) == 5 and functions.python_function(function) is None
+    assert functions.jit_option(first, "device") and functions.jit_option(first, "fastmath")
     assert [cuda_path(v) for v in (cuda, cuda.grid, cuda.atomic.add, torch)] == [
         "cuda",
         "cuda.grid",

@@ -9,12 +9,12 @@ import torch
 from numba import cuda
 
 import labkit
+from labkit.base.numba_internals.functions import python_function
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, ZEROS, kernel_check, require, require_close, show_picture
 from labkit.lessons.float_types import float_types
 from labkit.lessons.pictures.threads import precision_figure
 from labkit.lessons.task import Right, Task, Wrong
-from labkit.runtime import python_function
 
 
 @cuda.jit

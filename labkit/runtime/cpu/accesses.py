@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
+from labkit.base.numba_internals.compiler import array_value, cgutils
 from labkit.runtime.cpu.complaints import NO_ALLOCATION, Complaint
 from labkit.runtime.cpu.state import BYTES, I8, I64
-from labkit.runtime.numba_internals import array_value, cgutils
 
 if TYPE_CHECKING:
     from labkit.runtime.cpu.lowering import Code

@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 from numba import typeof, types
 
-from labkit.runtime import numba_internals as internals
+from labkit.base.numba_internals import compiler as internals
+from labkit.base.numba_internals.functions import declared_signatures, jit_option, python_function
+from labkit.base.numba_internals.machine import machine_identity
+from labkit.base.rebinding import names_used
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES, Driver
 from labkit.runtime.cpu.inference import Typed, Typing
@@ -19,7 +22,6 @@ from labkit.runtime.cpu.machine_code import Loaded, ObjectFile, compile_object
 from labkit.runtime.cpu.program import Facts, Program
 from labkit.runtime.cpu.state import SLOT_BYTES, Wait
 from labkit.runtime.errors import CompileError
-from labkit.runtime.rebinding import names_used
 from labkit_kernels.caching import shelf_for
 
 _LAYOUT_FLAGS = 0x503  # NumPy's: C order, Fortran order, aligned, writeable.
@@ -78,7 +80,7 @@ def _build(kernel: Any, given: tuple[Any, ...], recording: bool) -> Build:
     # A learner's kernel can change through any global, so only the library's are safe to keep.
     is_librarys = (function.__module__ or "").startswith("labkit_kernels.")
     shelf = shelf_for("engine", Path(__file__).parents[1]) if is_librarys else None
-    key = shelf and (list(_fingerprint(kernel, set())), given, recording, internals.machine_identity())
+    key = shelf and (list(_fingerprint(kernel, set())), given, recording, machine_identity())
     if shelf and (stored := shelf.load(key)) and not stored[1].missing():
         return Build(function, stored[0], stored[1], [])
     try:
@@ -140,7 +142,7 @@ def _fits(given: Any, declared: Any) -> bool:
 
 
 def _as_declared(kernel: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
-    declared = [signature.args for signature in internals.declared_signatures(kernel)]
+    declared = [signature.args for signature in declared_signatures(kernel)]
     fitting = [args for args in declared if _fits(types.Tuple(given), types.Tuple(args))]
     if declared and not fitting:
         shown = " or ".join(f"({', '.join(map(str, args))})" for args in declared)
@@ -150,14 +152,14 @@ def _as_declared(kernel: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _fingerprint(value: Any, seen: set[int]) -> Iterator[Any]:
     """All that a kernel depends on, apart from the library's source files. It may be generated code."""
-    function = internals.python_function(value) or value
+    function = python_function(value) or value
     if isinstance(function, FunctionType):
         yield function.__module__, function.__qualname__
         if id(function) not in seen and not (function.__module__ or "").startswith("numba"):
             seen.add(id(function))
             names = sorted(set(names_used(function.__code__)) & function.__globals__.keys())
             cells = [cell.cell_contents for cell in function.__closure__ or ()]
-            options = internals.jit_option(value, "fastmath"), function.__defaults__
+            options = jit_option(value, "fastmath"), function.__defaults__
             for part in function.__code__, options, *cells, *(function.__globals__[name] for name in names):
                 yield from _fingerprint(part, seen)
     elif isinstance(value, CodeType):

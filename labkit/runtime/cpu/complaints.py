@@ -10,9 +10,9 @@ import numpy as np
 from numba import types
 from numba.core.errors import TypingError
 
+from labkit.base.numba_internals.compiler import OPERATORS_TO_BUILTINS
 from labkit.runtime.cpu.kinds import DeviceFunction, Named
 from labkit.runtime.cpu.state import Site
-from labkit.runtime.numba_internals import OPERATORS_TO_BUILTINS
 
 NO_ALLOCATION = "A kernel cannot allocate or use whole-array expressions. Use a loop, or cuda.local.array."
 _ALLOCATORS = (np.empty, np.zeros, np.ones, np.full, np.array, np.arange, np.empty_like, np.zeros_like)

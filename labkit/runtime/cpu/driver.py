@@ -9,6 +9,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 
+from labkit.base.numba_internals.compiler import array_value, cgutils
 from labkit.runtime.cpu import scheduler
 from labkit.runtime.cpu.accesses import with_memory_number
 from labkit.runtime.cpu.builtins.memory import UNSET
@@ -32,7 +33,6 @@ from labkit.runtime.cpu.state import (
     call,
     word,
 )
-from labkit.runtime.numba_internals import array_value, cgutils
 
 ENTRY, FRAME_BYTES = "labkit_entry", "labkit_frame_bytes"
 _CACHE_LINE = 64

@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from labkit.base.numba_internals.compiler import stored_exception
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.builtins import printing
 from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.state import FUEL, MAX_VALUES, WAIT_BITS, Launch, Site, Wait
 from labkit.runtime.errors import DeadlockError
 from labkit.runtime.geometry import Dim3
-from labkit.runtime.numba_internals import stored_exception
 
 _Words = ctypes.c_int64 * (Launch.values + MAX_VALUES)
 _write_settings = struct.Struct("8q").pack_into

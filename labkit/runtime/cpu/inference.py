@@ -18,7 +18,17 @@ from numba import cuda, types
 from numba.core.errors import ForceLiteralArg, NumbaError, TypingError, UnsupportedBytecodeError
 
 from labkit.base.explaining import is_users_file
-from labkit.runtime import numba_internals as internals
+from labkit.base.numba_internals import compiler as internals
+from labkit.base.numba_internals.compiler import ir
+from labkit.base.numba_internals.functions import (
+    cuda_has,
+    declared_signatures,
+    jit_option,
+    known_to_numba,
+    overloads_of,
+    python_function,
+)
+from labkit.kernel import cuda_path
 from labkit.runtime.cpu import complaints
 from labkit.runtime.cpu.builtins import BUILTINS, NAMESPACES, OPERATORS, REGISTERS, choose
 from labkit.runtime.cpu.builtins.methods import METHODS, own_method
@@ -26,8 +36,6 @@ from labkit.runtime.cpu.complaints import Complaint, suggestion
 from labkit.runtime.cpu.kinds import Call, DeviceFunction, Named, Native
 from labkit.runtime.cpu.shapes import fold_array_shapes
 from labkit.runtime.cpu.state import Site
-from labkit.runtime.cuda_names import cuda_path
-from labkit.runtime.numba_internals import ir, jit_option, python_function
 
 
 @dataclass(eq=False)
@@ -77,7 +85,7 @@ def attribute_of(owner: Any, name: str) -> Any:
     module = cuda if prefix == "cuda" else getattr(owner, "pymod", None)
     if module is not None and hasattr(module, name):
         return getattr(module, name)
-    if prefix in ("cuda.libdevice", "cuda.fp16") and internals.cuda_has(prefix, name):
+    if prefix in ("cuda.libdevice", "cuda.fp16") and cuda_has(prefix, name):
         raise Complaint(f"{prefix}.{name} has no CPU version, so it needs CUDA tensors.")
     paths = [*BUILTINS, *NAMESPACES, *REGISTERS]
     known = [path.rpartition(".")[2] for path in paths if path.rpartition(".")[0] == prefix] or dir(module)
@@ -121,11 +129,11 @@ class Typing:
 
     def _has_source(self, function: FunctionType) -> bool:
         """Whether a plain function is compiled here, which checks its accesses, and not by numba."""
-        if internals.overloads_of(function):
+        if overloads_of(function):
             return True
         filename = function.__code__.co_filename
         return (is_users_file(filename) or function.__module__.startswith(__package__)) and (
-            not internals.known_to_numba(function)
+            not known_to_numba(function)
         )
 
     def resolve_getattr(self, owner: Any, name: str) -> Any:
@@ -189,7 +197,7 @@ class Typing:
         _bound(function.__name__, function, args, kws)
         parameters = inspect.signature(function)
         folded, result = internals.fold_argument_types(parameters, args, kws), None
-        if declared := internals.declared_signatures(source):
+        if declared := declared_signatures(source):
             chosen = choose(function.__name__, declared, folded)
             folded, result = chosen.args, chosen.return_type
         callee = self.typed(source, function, tuple(folded), result)
@@ -280,7 +288,7 @@ def _bound(name: str, function: Any, args: Sequence[Any], kws: dict[str, Any]) -
 
 def _implementation(function: FunctionType, args: Sequence[Any], kws: dict[str, Any]) -> FunctionType:
     """What a plain function's `@overload` gives for these arguments, or the function if it has none."""
-    overloads = internals.overloads_of(function)
+    overloads = overloads_of(function)
     for overload, prefers_literals in overloads:
         for convert in (lambda kind: kind, types.unliteral)[:: 1 if prefers_literals else -1]:
             found = overload(*map(convert, args), **{name: convert(kind) for name, kind in kws.items()})

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from numba import types
 from numba.extending import models, register_model
 
-from labkit.runtime.numba_internals import Signature
+from labkit.base.numba_internals.compiler import Signature
 
 
 class Dim3(NamedTuple):

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from numba import types
 
+from labkit.base.numba_internals.compiler import cgutils, control_flow, ir
 from labkit.runtime.cpu.kinds import Call
 from labkit.runtime.cpu.state import FUEL, I1, I64, SPINNING, Wait, call
-from labkit.runtime.numba_internals import cgutils, control_flow, ir
 
 if TYPE_CHECKING:
     from labkit.runtime.cpu.lowering import Code

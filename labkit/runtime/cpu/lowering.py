@@ -12,7 +12,9 @@ from llvmlite.ir import IntType
 from numba import types
 from numba.core.errors import NumbaError
 
-from labkit.runtime import numba_internals as internals
+from labkit.base.numba_internals import compiler as internals
+from labkit.base.numba_internals.compiler import cgutils, ir
+from labkit.base.numba_internals.functions import jit_option
 from labkit.runtime.cpu import complaints, rejections
 from labkit.runtime.cpu.accesses import checked
 from labkit.runtime.cpu.builtins import BUILTINS, REGISTERS, printing, read_register
@@ -23,7 +25,6 @@ from labkit.runtime.cpu.loops import Loops
 from labkit.runtime.cpu.program import Program
 from labkit.runtime.cpu.state import BYTES, FAILED, I1, I32, I64, Row, Site, Thread, call
 from labkit.runtime.cpu.whole_arrays import log_whole_arrays
-from labkit.runtime.numba_internals import cgutils, ir
 
 # How much stack a recursive device function may use. A worker thread may have as little as 512 KiB.
 _RECURSION_BYTES = 256 * 1024
@@ -71,7 +72,7 @@ class Code(internals.Lower):
         self.lower_normal_function(self.fndesc)
         del self.program.being_lowered[self.typed]
         # CUDA fuses multiplies and adds unless told not to. Its fast mode still has NaN and infinity.
-        fast = internals.jit_option(self.typed.source, "fastmath")
+        fast = jit_option(self.typed.source, "fastmath")
         internals.allow(self.function, ["contract", *["afn", "arcp", "nsz", "reassoc"] * bool(fast)])
         return self.function
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
 
-from labkit.runtime.numba_internals import host_machine, library_bitcode, use_own_memory_manager
+from labkit.base.numba_internals.machine import host_machine, library_bitcode, use_own_memory_manager
 
 
 class ObjectFile(NamedTuple):

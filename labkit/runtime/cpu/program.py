@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from labkit.base.numba_internals.compiler import control_flow
 from labkit.runtime.cpu.inference import Typed
 from labkit.runtime.cpu.kinds import Call
 from labkit.runtime.cpu.state import Allocation, Message, Site, Wait
 from labkit.runtime.cpu.target import target
-from labkit.runtime.numba_internals import control_flow
 
 
 @dataclass

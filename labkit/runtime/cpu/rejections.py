@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numba import prange, types
 
+from labkit.base.numba_internals.compiler import ir
+from labkit.base.numba_internals.functions import overloads_of, python_function
 from labkit.runtime.cpu.inference import Typed
 from labkit.runtime.cpu.kinds import DIM3, Call, Named
-from labkit.runtime.numba_internals import ir, overloads_of, python_function
 
 _CUDA_UFUNCS = """
     sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh deg2rad radians

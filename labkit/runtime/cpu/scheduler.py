@@ -8,6 +8,7 @@ from typing import Any
 
 from numba import cuda, types
 
+from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.builtins.table import concrete
 from labkit.runtime.cpu.kinds import Named
 from labkit.runtime.cpu.state import (
@@ -28,7 +29,6 @@ from labkit.runtime.cpu.state import (
     call,
     word,
 )
-from labkit.runtime.numba_internals import cgutils
 
 SLOTS = types.CPointer(types.int64)
 _KIND = (1 << WAIT_BITS) - 1

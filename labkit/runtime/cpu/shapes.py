@@ -3,8 +3,8 @@
 from types import ModuleType
 from typing import Any
 
-from labkit.runtime.cuda_names import cuda_path
-from labkit.runtime.numba_internals import build_definitions, ir
+from labkit.base.numba_internals.compiler import build_definitions, ir
+from labkit.kernel import cuda_path
 
 
 class _NotConstant(Exception):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from labkit.base.explaining import quote_line
-from labkit.runtime.numba_internals import cgutils
+from labkit.base.numba_internals.compiler import cgutils
 
 I1, I8, I32, I64 = (ir.IntType(width) for width in (1, 8, 32, 64))
 BYTES, WORDS = I8.as_pointer(), I64.as_pointer()

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models
 
-from labkit.runtime import numba_internals as internals
+from labkit.base.numba_internals import compiler as internals
 from labkit.runtime.cpu.state import I32, I64, Row, call
 from labkit_kernels import conversions
 

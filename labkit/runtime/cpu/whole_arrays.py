@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numba import types
 
+from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.state import I64, Row
-from labkit.runtime.numba_internals import cgutils
 
 if TYPE_CHECKING:
     from labkit.runtime.cpu.lowering import Code

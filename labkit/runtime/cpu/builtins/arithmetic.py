@@ -9,12 +9,12 @@ from llvmlite import ir
 from numba import types
 from numba.types import boolean, float16, float32, float64, int32, int64, uint32, uint64
 
+from labkit.base.numba_internals.compiler import cgutils, cpu_typing_context
 from labkit.runtime.cpu.builtins.table import OPERATORS, builtin, concrete, in_python
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.kinds import Named, Native
 from labkit.runtime.cpu.state import I32, call, declare
 from labkit.runtime.cpu.target import real_suffix
-from labkit.runtime.numba_internals import cgutils, cpu_typing_context
 
 REALS = (float32, float64)
 RINT = Named("cuda.libdevice.rint")

@@ -7,12 +7,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from labkit.base.numba_internals.compiler import cgutils, variable_name
 from labkit.runtime.cpu.accesses import checked
 from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint, described, listed
 from labkit.runtime.cpu.kinds import Native
 from labkit.runtime.cpu.state import I64, Row
-from labkit.runtime.numba_internals import cgutils, variable_name
 
 
 def _fence(code: Any, _: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.kinds import Named, Native
@@ -23,7 +24,6 @@ from labkit.runtime.cpu.state import (
     Wait,
     word,
 )
-from labkit.runtime.numba_internals import cgutils
 
 _EXCHANGED = (types.int32, types.int64, types.float32, types.float64)
 

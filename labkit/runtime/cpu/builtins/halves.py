@@ -8,10 +8,10 @@ from typing import Any
 from numba import types
 from numba.types import boolean, float16, float32, float64, int16, uint16
 
+from labkit.base.numba_internals.compiler import cpu_typing_context
 from labkit.runtime.cpu.builtins.arithmetic import WITH_FLOAT16, c_math, from_c_math, rounded_alone
 from labkit.runtime.cpu.builtins.table import OPERATORS, concrete, in_python
 from labkit.runtime.cpu.kinds import Native
-from labkit.runtime.numba_internals import cpu_typing_context
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

@@ -6,13 +6,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from labkit.base.numba_internals.compiler import array_value, cgutils, parse_dtype, populate_array
 from labkit.runtime.cpu.accesses import with_memory_number
 from labkit.runtime.cpu.builtins.table import builtin
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.kinds import Native
 from labkit.runtime.cpu.state import I8, I64, Allocation, Launch, Row
 from labkit.runtime.geometry import MAX_SHARED_BYTES
-from labkit.runtime.numba_internals import array_value, cgutils, parse_dtype, populate_array
 
 # Local arrays live on a worker's stack, which is as small as 1 MiB on Windows.
 MAX_LOCAL_BYTES = 128 * 1024

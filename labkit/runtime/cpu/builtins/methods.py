@@ -4,9 +4,9 @@ from typing import Any
 
 from numba import types
 
+from labkit.base.numba_internals.compiler import array_value, parse_dtype, populate_array
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.kinds import Native
-from labkit.runtime.numba_internals import array_value, parse_dtype, populate_array
 
 
 def _receiver(code: Any) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 from numba import types
 
+from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.state import I64, MAX_VALUES
-from labkit.runtime.numba_internals import cgutils
 
 _READERS = {
     "signed": str,

@@ -5,11 +5,11 @@ from typing import Any
 
 from numba import types
 
+from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.builtins.table import builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint
 from labkit.runtime.cpu.kinds import DIM3, Native
 from labkit.runtime.cpu.state import I32
-from labkit.runtime.numba_internals import cgutils
 
 REGISTERS = {
     **{f"cuda.{name}": DIM3 for name in ("threadIdx", "blockIdx", "blockDim", "gridDim")},

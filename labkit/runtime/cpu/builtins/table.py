@@ -5,9 +5,9 @@ from typing import Any
 
 from numba import types
 
+from labkit.base.numba_internals.compiler import cpu_typing_context
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.kinds import Native
-from labkit.runtime.numba_internals import cpu_typing_context
 
 Typer = Callable[..., Any]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from numba import types
 
+from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.builtins.table import BUILTINS
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.kinds import Native
-from labkit.runtime.numba_internals import cgutils
 
 
 @functools.cache

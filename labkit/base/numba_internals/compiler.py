@@ -1,31 +1,24 @@
-"""Every name that the runtime takes from outside numba's documented interface."""
+"""numba's type inference and code generation."""
 
 import contextlib
 import ctypes
-import importlib
 import itertools
 import pickle
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
 import numba
-import numpy as np
-from llvmlite import binding as llvm
 from numba import types
 from numba.core import (
     callconv,
     cgutils,
     compiler,
-    config,
     errors,
     fastmathpass,
     funcdesc,
     imputils,
     ir,
-    sigutils,
     targetconfig,
     typed_passes,
     typeinfer,
@@ -47,7 +40,7 @@ from numba.core.typing.templates import Signature
 from numba.core.utils import OPERATORS_TO_BUILTINS
 from numba.np.arrayobj import populate_array
 
-from labkit.runtime.rebinding import rebind
+from labkit.base.rebinding import rebind
 
 __all__ = [
     "OPERATORS_TO_BUILTINS",
@@ -62,63 +55,6 @@ __all__ = [
     "parse_dtype",
     "populate_array",
 ]
-
-# numba-cuda 0.30 overloads this name when it first compiles for a GPU, and NumPy 2.5 removed it.
-vars(np).setdefault("row_stack", np.vstack)
-
-# Functions and their decorators.
-
-
-def python_function(jitted: Any) -> FunctionType | None:
-    """The Python function behind a `@cuda.jit` or `@njit` object."""
-    if not type(jitted).__module__.startswith("numba"):
-        return None
-    function = getattr(jitted, "py_func", None)
-    return function if isinstance(function, FunctionType) else None
-
-
-def jit_option(jitted: Any, name: str) -> Any:
-    return getattr(jitted, "targetoptions", {}).get(name, False)
-
-
-def declared_signatures(jitted: Any) -> list[Any]:
-    """The signatures that a decorator was given. `emulate_gpu` leaves them in `labkit_signatures`."""
-    declared = getattr(jitted, "labkit_signatures", None)
-    if declared is None and not getattr(jitted, "_can_compile", True):
-        declared = [getattr(compiled, "signature", args) for args, compiled in jitted.overloads.items()]
-    return [
-        Signature(result, tuple(args), None)
-        for args, result in map(sigutils.normalize_signature, declared or ())
-    ]
-
-
-def known_to_numba(function: FunctionType) -> bool:
-    return cpu_typing_context()._lookup_global(function) is not None
-
-
-def overloads_of(function: Any) -> list[tuple[Callable[..., Any], bool]]:
-    """A function's `@overload`s that are not numba's own, and whether each prefers literals.
-
-    Those for the CPU are taken if there are any, since those for CUDA may hold a GPU's instructions.
-    """
-    if (getattr(function, "__module__", None) or "").partition(".")[0] in (
-        "numba",
-        "numpy",
-        *sys.stdlib_module_names,
-    ):
-        return []
-    found = getattr(cpu_typing_context()._lookup_global(function), "templates", ())
-    if not found and (templates := sys.modules.get("numba.cuda.typing.templates")):
-        kinds = [kind for value, kind in templates.builtin_registry.globals if value is function]
-        found = [template for kind in kinds for template in kind.templates]
-    return [(t._overload_func, t.prefer_literal) for t in found if hasattr(t, "_overload_func")]
-
-
-def cuda_has(namespace: str, name: str) -> bool:
-    with contextlib.suppress(ImportError):
-        return hasattr(importlib.import_module(f"numba.{namespace}"), name)
-    return False
-
 
 # Type inference.
 
@@ -301,62 +237,3 @@ def stored_exception(address: int) -> tuple[type[BaseException], tuple[Any, ...]
     data, size = ctypes.c_void_p.from_address(address), ctypes.c_int32.from_address(address + 8)
     kind, args, _ = pickle.loads(ctypes.string_at(data, size.value))
     return kind, tuple(args or ())
-
-
-# Machine code.
-
-
-def library_bitcode(library: Any) -> bytes:
-    return library._get_module_for_linking().as_bitcode()
-
-
-def host_machine(level: int) -> Any:
-    """A new LLVM target for this CPU, set up as numba's own."""
-    codegen, options = cpu_target_context().codegen(), {"opt": level}
-    codegen._customize_tm_options(options)
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
-
-
-def machine_identity() -> tuple[Any, ...]:
-    return *cpu_target_context().codegen().magic_tuple(), numba.__version__, sys.version
-
-
-def use_own_memory_manager() -> bool | None:
-    return config.USE_LLVMLITE_MEMORY_MANAGER
-
-
-# The simulator.
-
-
-def simulate(
-    function: Callable[..., None],
-    grid: Sequence[int],
-    block: Sequence[int],
-    args: Sequence[Any],
-    shared_bytes: int,
-) -> None:
-    from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray
-    from numba.cuda.simulator.kernel import BlockThread, FakeCUDAKernel
-
-    # Bare arrays would be copied in and out, which loses strides and aliasing.
-    views = [FakeCUDAArray(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
-    try:
-        FakeCUDAKernel(function, device=False)[tuple(grid), tuple(block), 0, shared_bytes](*views)
-    finally:
-        # After an error or an interrupt, the simulator leaves threads waiting at barriers, or still looping.
-        left = [thread for thread in threading.enumerate() if isinstance(thread, BlockThread)]
-        for thread in left:
-            thread.abort = True
-            thread.syncthreads_event.set()
-        while left := [thread for thread in left if thread.is_alive()]:
-            left[0].join(0.2)
-            for thread in left if left[0].is_alive() else ():
-                stop = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(RuntimeError)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(*stop)
-
-
-def simulated_cuda_module() -> Any:
-    """What `cuda` means inside the simulated launch that is running now."""
-    from numba.cuda.simulator.kernel import _get_kernel_context
-
-    return _get_kernel_context()

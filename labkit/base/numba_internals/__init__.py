@@ -1,0 +1,1 @@
+"""Every name that labkit takes from outside numba's documented interface. Tests pin them."""

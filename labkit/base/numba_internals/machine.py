@@ -1,0 +1,30 @@
+"""LLVM's target for this CPU, as numba sets it up."""
+
+import sys
+from typing import Any
+
+import numba
+from llvmlite import binding as llvm
+from numba.core import (
+    config,
+)
+from numba.core.registry import cpu_target
+
+
+def library_bitcode(library: Any) -> bytes:
+    return library._get_module_for_linking().as_bitcode()
+
+
+def host_machine(level: int) -> Any:
+    """A new LLVM target for this CPU, set up as numba's own."""
+    codegen, options = cpu_target.target_context.codegen(), {"opt": level}
+    codegen._customize_tm_options(options)
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
+
+
+def machine_identity() -> tuple[Any, ...]:
+    return *cpu_target.target_context.codegen().magic_tuple(), numba.__version__, sys.version
+
+
+def use_own_memory_manager() -> bool | None:
+    return config.USE_LLVMLITE_MEMORY_MANAGER
