@@ -39,3 +39,18 @@ def op_device(request):
     on_gpu = request.param == "cuda"
     with contextlib.nullcontext() if on_gpu else labkit.cpu_backend(request.param):
         yield "cuda" if on_gpu else "cpu"
+
+
+@pytest.fixture
+def briefly(monkeypatch):
+    """Cut each sweep to its smallest point and each live fit to two steps. nbval runs them in full."""
+    from labkit.lessons.pictures import lesson10
+
+    sweep, fit = labkit.sweep, lesson10.LiveFit
+
+    def brief_sweep(*args, over=None, **options):
+        over = over and {name: values[:1] for name, values in over.items()}
+        return sweep(*args, over=over, **options | {"defaults": None, "min_seconds": 0})
+
+    monkeypatch.setattr(labkit, "sweep", brief_sweep)
+    monkeypatch.setattr(lesson10, "LiveFit", lambda start, **options: fit(start, **options | {"steps": 2}))

@@ -62,8 +62,8 @@ def listing(*definitions: Any) -> Listing:
 class Exercise:
     """`hint`, `specification` and `solution` ignore an answer, so each can take the place of `check`."""
 
-    def __init__(self, task: Task, name: str | None = None) -> None:
-        self.task, self.name = task, name or task.name
+    def __init__(self, task: Task) -> None:
+        self.task, self.name = task, task.name
         self.state = "not attempted"
         self._hints_shown = 0
 
@@ -149,12 +149,10 @@ def exercise(name: str) -> Exercise:
     >>> exercise("01-nearest")
     Exercise 01-nearest: use .check(answer), .hint(), .specification() or .solution()
     """
-    prefix = str(name)[:2]
-    for lesson in (prefix, *_modules()):  # Its own module first: importing all the others takes a while.
-        for task in tasks_of(lesson):
-            if name in (task.name, task.formerly or task.name):
-                return Exercise(task, name)
-    known = tasks_of(prefix) or [task for lesson in _modules() for task in tasks_of(lesson)]
+    known = tasks_of(str(name)[:2]) or [task for lesson in _modules() for task in tasks_of(lesson)]
+    for task in known:
+        if task.name == name:
+            return Exercise(task)
     raise ValueError(f"There is no exercise {name!r}. Choose from {[task.name for task in known]}.")
 
 

@@ -64,7 +64,6 @@ class Task:
     """One exercise. `solution` is a function, kernel or class, or a tuple of them with the answer last.
 
     The learner starts from the solution less its marked lines or, if there is one, with the mistake `given`.
-    `formerly` is the name that the exercise had in an earlier release, which still finds it.
     """
 
     name: str
@@ -75,7 +74,6 @@ class Task:
     wrong: Sequence[Wrong]
     right: Sequence[Right] = ()
     given: Wrong | None = None
-    formerly: str | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\dp]\d(-[a-z0-9]+)+", self.name):

@@ -1,12 +1,8 @@
-"""The multi-grid encoder as a module, and the plain-PyTorch version that `ops.encode` is measured against."""
-
-from collections.abc import Callable
+"""The encoder's parameters, and the plain-PyTorch version that `ops.encode` is measured against."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-from labkit.ops import encode
+from torch import Tensor
 
 
 def affines_of(rotations: Tensor, scales: Tensor, translations: Tensor) -> Tensor:
@@ -36,16 +32,3 @@ def encoder_parameters(grids: int, channels: int, size: int | tuple[int, int, in
     rotations = torch.tensor([0.0, 0, 0, 1]) + 0.1 * torch.randn(grids, 4)
     scales = 0.8 + 0.2 * torch.rand(grids, 3)
     return rotations, scales, 0.05 * torch.randn(grids, 3), torch.randn(grids, channels, *shape)
-
-
-class Encoder(nn.Module):
-    def __init__(
-        self, grids: int, channels: int, size: int, function: Callable[..., Tensor] = encode
-    ) -> None:
-        super().__init__()
-        parameters = map(nn.Parameter, encoder_parameters(grids, channels, size))
-        self.rotations, self.scales, self.translations, self.grids = parameters
-        self.function = function
-
-    def forward(self, points: Tensor) -> Tensor:
-        return self.function(points, self.rotations, self.scales, self.translations, self.grids)

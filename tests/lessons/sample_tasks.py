@@ -103,7 +103,6 @@ TASKS = [
     ),
     Task(
         name="99-totals",
-        formerly="97-sums",
         right=[Right("cuda.atomic.add(count, 0, 1)", "cuda.atomic.sub(count, 0, -1)")],
         solution=totals_kernel,
         specification=totals,

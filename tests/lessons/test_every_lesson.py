@@ -21,8 +21,7 @@ each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
 
 
 def test_the_course_has_at_least_fifty_exercises_with_names_of_their_own():
-    names = [name for task in TASKS for name in (task.name, task.formerly) if name]
-    assert len(TASKS) >= 50 and len(set(names)) == len(names)
+    assert len({task.name for task in TASKS}) == len(TASKS) >= 50
 
 
 @pytest.mark.parametrize("task", [task for task in TASKS if not task.given], ids=lambda task: task.name)

@@ -106,11 +106,6 @@ def test_the_helpers_can_take_the_place_of_check_with_the_answer_left_in(lesson_
     assert square.solution(sample_tasks.square_kernel).source == SQUARE.solution_source
 
 
-def test_a_former_name_finds_the_exercise_and_is_the_one_printed(lesson_99, capsys):
-    exercise("97-sums").check(TOTALS.answer_from(TOTALS.stub_source))
-    assert capsys.readouterr().out.startswith("97-sums: not attempted.")
-
-
 def plain_task(**changes):
     check = function_check(sample_tasks.matrices)
     return dataclasses.replace(FUNCTION, **{"solution": sample_tasks.square, "check": check, **changes})

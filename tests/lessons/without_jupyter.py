@@ -1,14 +1,15 @@
-"""Run a notebook's code as a script, with its exercises solved, for a GPU machine that has no Jupyter.
+"""Run a notebook's code as a script, with its exercises solved. A GPU machine may have no Jupyter.
 
 python -m tests.lessons.without_jupyter notebooks/00_tour.ipynb
 """
 
+import contextlib
 import json
 import linecache
-import os
 import sys
 import tempfile
 import types
+import warnings
 from pathlib import Path
 
 from labkit.lessons import exercise
@@ -17,29 +18,43 @@ from labkit.lessons.solving import TAG_PREFIX
 SKIPPED = 77  # The exit status that `.ci/gpu` reads as such.
 
 
-def solved_cells(path):
+def code_cells(path):
+    """Each code cell's source, and the name of its exercise if it is a stub."""
     for cell in json.loads(path.read_bytes())["cells"]:
         if cell["cell_type"] == "code":
             tags = cell["metadata"].get("tags", ())
-            names = [tag.removeprefix(TAG_PREFIX) for tag in tags if tag.startswith(TAG_PREFIX)]
-            yield exercise(names[0]).task.solution_source if names else "".join(cell["source"])
+            names = (tag.removeprefix(TAG_PREFIX) for tag in tags if tag.startswith(TAG_PREFIX))
+            yield "".join(cell["source"]), next(names, None)
+
+
+def solved_cells(path):
+    return [exercise(name).task.solution_source if name else source for source, name in code_cells(path)]
+
+
+def run_cells(sources, title):
+    notebook = types.ModuleType(title)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        warnings.catch_warnings(),
+    ):
+        sys.modules[title] = notebook
+        # In a script, a sweep only warns of a variant that crashes or is wrong.
+        warnings.filterwarnings("error", "Variant ", RuntimeWarning)
+        for number, source in enumerate(sources, start=1):
+            name = f"<{title}, code cell {number}>"
+            linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+            exec(compile(source, name, "exec"), vars(notebook))
 
 
 def main(path):
-    sources = list(solved_cells(path))
-    sys.modules["__main__"] = notebook = types.ModuleType("__main__")
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        for number, source in enumerate(sources, start=1):
-            name = f"<{path.stem}, code cell {number}>"
-            linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-            try:
-                exec(compile(source, name, "exec"), vars(notebook))
-            except ModuleNotFoundError as error:
-                if error.name.partition(".")[0] != "ase":
-                    raise
-                print(f"Stopped at {name}, which needs ASE. It is pure Python: put a copy on PYTHONPATH.")
-                return SKIPPED
+    try:
+        run_cells(solved_cells(path), path.stem)
+    except ModuleNotFoundError as error:
+        if error.name.partition(".")[0] != "ase":
+            raise
+        print("Stopped at a cell that needs ASE. It is pure Python: put a copy on PYTHONPATH.")
+        return SKIPPED
     return 0
 
 

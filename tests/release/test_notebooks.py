@@ -1,48 +1,54 @@
-"""A learner who kept the released notebooks can still work through them."""
+"""A learner who kept a release's notebooks, and follows the changelog, can still work through them."""
 
-import json
-import os
-import subprocess
-import sys
+import ast
+import re
+from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
+
+from tests.lessons.without_jupyter import code_cells, run_cells, solved_cells
 
 pytestmark = pytest.mark.slow
 
-_PRINT_SOLUTIONS = """
-import json
-from labkit.lessons.exercises import lessons_with_tasks, tasks_of
-print(json.dumps({task.name: task.solution_source for n in lessons_with_tasks() for task in tasks_of(n)}))
-"""
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = [("0.1", f"{number:02}") for number in range(8)]
+NOTEBOOKS += [("0.2", f"{number:02}") for number in range(11)]
+NOTEBOOKS += [("0.2", f"puzzles_{number}") for number in range(1, 6)]
 
 
-@pytest.fixture(scope="module")
-def solutions(released):
-    """The answers that the release itself gave."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(released), str(released / "kernels")])}
-    command = [sys.executable, "-c", _PRINT_SOLUTIONS]
-    return json.loads(subprocess.check_output(command, cwd=released, env=environment))
+def upgraded(text, version, notebook):
+    """`text` after the replacements that the changelog lists for that notebook."""
+    steps = (ROOT / "CHANGELOG.md").read_text("utf-8").split(f"## From {version}\n")[1].split("\n## ")[0]
+    for where, old, new in re.findall(r"^\| (\w+) \| `(.+)` \| `(.+)` \|$", steps, re.MULTILINE):
+        if where in ("any", notebook):
+            text = text.replace(old, new)
+    return text
 
 
-def worked_through(cells, solutions, met):
-    """Each exercise is checked as a stub first, and then solved."""
-    for position, cell in enumerate(cells):
-        yield cell
-        for tag in cell.metadata.get("tags", ()):
-            if tag.startswith("exercise:"):
-                met.append(name := tag.removeprefix("exercise:"))
-                check = next(c for c in cells[position + 1 :] if c.cell_type == "code" and name in c.source)
-                yield from map(nbformat.v4.new_code_cell, [check.source, solutions[name]])
+def released_solution(stub, tasks):
+    """The definitions in the release's own module of tasks that have the names of those in the stub."""
+    source = tasks.read_text("utf-8")
+    lines, names = source.splitlines(), [node.name for node in ast.parse(stub).body]
+    definitions = [
+        "\n".join(lines[min(each.lineno for each in (node, *node.decorator_list)) - 1 : node.end_lineno])
+        for node in ast.parse(source).body
+        if getattr(node, "name", None) in names
+    ]
+    return re.sub(r" *# (begin|end) solution\n?", "", "\n\n\n".join(definitions)).rstrip()
 
 
-@pytest.mark.parametrize("number", range(8))
-def test_it_runs_and_its_exercises_accept_the_released_answers(number, released, solutions, tmp_path):
-    (path,) = (released / "notebooks").glob(f"{number:02}_*.ipynb")
-    notebook, met = nbformat.read(path, as_version=4), []
-    notebook.cells = list(worked_through(notebook.cells, solutions, met))
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    text = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", ()))
-    assert met == [name for name in met if f"{name}: not attempted." in text and f"{name}: passed." in text]
-    assert set(met) == {name for name in solutions if name.startswith(f"{number:02}-")}
+@pytest.mark.parametrize(("version", "notebook"), NOTEBOOKS)
+def test_it_runs_and_its_exercises_accept_the_released_answers(version, notebook, released, briefly, capsys):
+    (path,) = (released(version) / "notebooks").glob(f"{notebook}_*.ipynb")
+    module = notebook.replace("_", "") if "puzzles" in notebook else f"lesson{notebook}"
+    tasks = released(version) / "labkit/lessons/tasks" / f"{module}.py"
+    cells = list(code_cells(path))
+    sources = [released_solution(source, tasks) if name else source for source, name in cells]
+    sources = [upgraded(source, version, notebook) for source in sources]
+    today = ROOT / "notebooks" / path.name
+    if today.exists() and sources == solved_cells(today):
+        pytest.skip("its code and answers are today's, which tests/lessons runs")
+    run_cells(sources, f"released_{notebook}")
+    names = [upgraded(name, version, notebook) for _, name in cells if name]
+    printed = capsys.readouterr().out
+    assert [name for name in names if f"{name}: passed." not in printed] == []

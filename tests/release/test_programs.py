@@ -3,31 +3,48 @@
 import ast
 import inspect
 import runpy
+from pathlib import Path
 
 import pytest
 
 import labkit
+from tests.lessons.without_jupyter import run_cells
 from tests.test_docs import examples
 
+ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
     *(
         f"docs/{page}.md"
-        for page in ("batching", "checking", "inspecting", "launching", "measuring", "ops", "writing-lessons")
+        for page in (
+            "batching",
+            "checking",
+            "custom-ops",
+            "derivatives",
+            "emulating",
+            "inspecting",
+            "launching",
+            "measuring",
+            "ops",
+            "volumes",
+            "writing-lessons",
+        )
     ),
 ]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
-def test_the_manuals_examples_run(page, released, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (script := tmp_path / "examples.py").write_text("\n".join(examples(released / page)), "utf-8")
-    runpy.run_path(str(script))
+def test_the_manuals_examples_run(page, released):
+    old = examples(released("0.2") / page)
+    if (ROOT / page).exists() and old == examples(ROOT / page):
+        pytest.skip("its examples are today's, which test_docs runs")
+    run_cells(old, "released_examples")
 
 
 def test_no_page_with_examples_is_left_out(released):
-    assert {p.relative_to(released).as_posix() for p in released.rglob("*.md") if examples(p)} == set(PAGES)
+    folder = released("0.2")
+    assert {p.relative_to(folder).as_posix() for p in folder.rglob("*.md") if examples(p)} == set(PAGES)
 
 
 def released_arguments(released):
@@ -46,7 +63,7 @@ def released_arguments(released):
 
 @pytest.mark.slow
 def test_every_released_argument_keeps_its_name_and_place(released):
-    for function, old in released_arguments(released):
+    for function, old in released_arguments(released("0.2")):
         signature = inspect.signature(function)
         positional = [argument.arg for argument in old.posonlyargs + old.args]
         assert list(signature.parameters)[: len(positional)] == positional, function

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from labkit import ops
-from labkit.workloads.encoders import Encoder, native_encode
+from labkit.workloads.encoders import encoder_parameters, native_encode
 from labkit.workloads.molecules import clusters, compare_with_ase, g2_molecules
 from labkit.workloads.volumes import hydrogen_orbital, lattice, marschner_lobb, orbital_points
 
@@ -20,8 +20,8 @@ def test_orbital_points_favour_the_dense_parts():
 
 
 def test_the_native_encoder_agrees_with_the_op():
-    encoder, points = Encoder(3, 2, 5), lattice(6).view(-1, 3)
-    torch.testing.assert_close(encoder(points), native_encode(points, *encoder.parameters()))
+    inputs = lattice(6).view(-1, 3), *encoder_parameters(3, 2, 5)
+    torch.testing.assert_close(ops.encode(*inputs), native_encode(*inputs))
 
 
 @pytest.mark.slow

@@ -2,8 +2,6 @@
 
 import torch
 
-# The first release's lesson 6 included lesson 7, and its notebooks look for those pictures here.
-from labkit.lessons.pictures.lesson07 import one_corner, roofline, sector_bars  # noqa: F401
 from labkit.widgets.figures import colour_of, new_figure, show
 
 

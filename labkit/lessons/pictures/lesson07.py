@@ -9,21 +9,8 @@ from matplotlib.patches import Rectangle
 
 from labkit.inspecting import SECTOR_BYTES
 from labkit.lessons.ladder import RUNGS, Inputs, SectorCount
-
-# The first release's lesson 7 was the capstone, and its notebooks look for their pictures here.
-from labkit.lessons.released.capstone_pictures import *  # noqa: F403
 from labkit.measuring import device_label, measure, memory_bandwidth
-from labkit.widgets.figures import (
-    BLUE,
-    GREY,
-    INK,
-    MUTED,
-    ORANGE,
-    SKY,
-    colours_of,
-    new_figure,
-    show,
-)
+from labkit.widgets.figures import BLUE, GREY, INK, MUTED, ORANGE, SKY, colours_of, new_figure, show
 
 
 def _sector_row(axes: Any, row: int, values: list[list[tuple[int, int, str]]]) -> None:

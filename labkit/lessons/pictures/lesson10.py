@@ -191,7 +191,7 @@ def pose_viewer(fit: LiveFit) -> Viewer:
     return Viewer(lambda: draw_poses(fit.runs), {}, description="The grids' poses", follows=fit)
 
 
-def draw_surfaces(axes: Any, rays: Tensor, depths: Mapping[str, Tensor]) -> None:
+def _shade(axes: Any, rays: Tensor, depths: Mapping[str, Tensor]) -> None:
     """Colour by height and light by slope, from the distance to the surface along each ray."""
     pixels, rays = math.isqrt(len(rays)), rays.cpu()
     lamp = F.normalize(torch.tensor([0, 0, 0.6]) - rays[0, 3:], dim=0)
@@ -221,7 +221,7 @@ def draw_surface(run: Run, level: float, turn: float) -> Figure:
     if not depths["Volume"].isfinite().any():
         title += ". No ray meets it: lower the level"
     figure, axes = new_figure(1, 2, size=(8, 4.3), grid=False, title=title)
-    draw_surfaces(axes, rays, depths)
+    _shade(axes, rays, depths)
     return figure
 
 

@@ -114,7 +114,6 @@ TASKS = [
     ),
     Task(
         name="07-coalesce",
-        formerly="06-coalesce",
         solution=nearest_rows,
         specification=rows_at,
         check=all_of(kernel_check(_row_launches), _check_stores),

@@ -96,7 +96,6 @@ def _first_above_launches():
 TASKS = [
     Task(
         name="10-xray",
-        formerly="07-xray",
         solution=xray,
         specification=xray_ray_by_ray,
         check=all_of(function_check(_xray_cases), _calls_the_field_once_a_block),
@@ -117,7 +116,6 @@ TASKS = [
     ),
     Task(
         name="10-first-above",
-        formerly="07-first-above",
         solution=first_above_kernel,
         specification=first_above,
         check=kernel_check(_first_above_launches),

@@ -1,3 +1,0 @@
-"""Where learners' notebooks find `labkit.workloads.molecules`."""
-
-from labkit.workloads.molecules import *  # noqa: F403
