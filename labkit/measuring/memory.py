@@ -8,12 +8,11 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from numba.core.runtime import _nrt_python as numba_allocator
 
 from labkit.base.allocations import allocations, array_peak
+from labkit.base.numba_internals.allocator import allocates
 from labkit.base.torch_internals import profiler_is_on
 from labkit.measuring.devices import device_of
 from labkit.measuring.tensors import fresh_gradients
@@ -24,7 +23,7 @@ _PROFILER_WARNING = re.compile(rb"^.*Memory block of unknown size.*\n?", re.MULT
 _one_at_a_time = threading.RLock()
 
 
-def peak_bytes(fn: Callable[..., Any], *args: Any, device: torch.device | str | None = None) -> int:
+def peak_bytes(fn: Callable[..., object], *args: object, device: torch.device | str | None = None) -> int:
     """The most bytes of tensors and arrays that `fn(*args)` holds at once, its result included.
 
     Call `fn` once beforehand if it compiles or fills a cache. `device` defaults to the arguments' device.
@@ -40,7 +39,7 @@ def peak_bytes(fn: Callable[..., Any], *args: Any, device: torch.device | str | 
         return _cuda_peak(call, device) if device.type == "cuda" else _cpu_peak(call)
 
 
-def _cuda_peak(call: Callable[[], Any], device: torch.device) -> int:
+def _cuda_peak(call: Callable[[], object], device: torch.device) -> int:
     torch.cuda.synchronize(device)
     torch.cuda.reset_peak_memory_stats(device)
     start = torch.cuda.memory_allocated(device)
@@ -49,7 +48,7 @@ def _cuda_peak(call: Callable[[], Any], device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - start
 
 
-def _cpu_peak(call: Callable[[], Any]) -> int:
+def _cpu_peak(call: Callable[[], object]) -> int:
     """The tensors' peak plus the arrays': exact for either, and an upper bound for a call with both."""
     if profiler_is_on():
         raise RuntimeError(
@@ -57,24 +56,11 @@ def _cpu_peak(call: Callable[[], Any]) -> int:
             "Measure outside the profiled block, and not from inside a measured function."
         )
     arrays: list[int] = []
-    with _without_profiler_warning(), _numba_allocations() as count:
-        before = count()
-        changes = allocations(lambda: arrays.append(array_peak(call)))
-        if count() > before:
+    changes: list[int] = []
+    with _without_profiler_warning():
+        if allocates(lambda: changes.extend(allocations(lambda: arrays.append(array_peak(call))))):
             arrays.append(array_peak(call, with_numba=True))
     return max(itertools.accumulate(changes), default=0) + max(arrays)
-
-
-@contextmanager
-def _numba_allocations() -> Iterator[Callable[[], int]]:
-    """Yield a function that tells how often compiled numba code has allocated."""
-    was_counting = numba_allocator.memsys_stats_enabled()
-    numba_allocator.memsys_enable_stats()
-    try:
-        yield numba_allocator.memsys_get_stats_alloc
-    finally:
-        if not was_counting:
-            numba_allocator.memsys_disable_stats()
 
 
 @contextmanager

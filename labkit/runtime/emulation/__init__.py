@@ -1,11 +1,10 @@
 """`emulate_gpu`: numba's own host code, over a pretend device whose memory is the host's.
 
 Only the lowest layer is replaced. So `to_device`, slices, `cuda.reduce` and `vectorize` are numba's, with
-numba's checks and messages. Every private name that this takes is in `_replacements`.
+numba's checks and messages.
 """
 
-from contextlib import ExitStack, nullcontext
-from typing import Any
+from contextlib import ExitStack
 
 import torch
 from numba import cuda
@@ -43,46 +42,11 @@ def emulate_gpu() -> Emulation:
     """
     if cuda.is_available() or torch.cuda.is_available():
         return Emulation("numba.cuda already has a device, real or emulated: nothing has changed")
+    # Imported late: with NUMBA_ENABLE_CUDASIM set, numba has no driver to replace.
+    from labkit.base.numba_internals.driver import replace_driver
+    from labkit.runtime.emulation.device import Context
+    from labkit.runtime.emulation.kernels import configure, forall
+
     emulation = Emulation("numba.cuda now runs on the CPU, so its timings say nothing about a GPU")
-    for owner, replacements in _replacements():
-        for name, replacement in replacements.items():
-            if name in vars(owner):
-                emulation.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                emulation.callback(delattr, owner, name)
-            setattr(owner, name, replacement)
+    replace_driver(emulation, Context(), configure, forall)
     return emulation
-
-
-def _replacements() -> list[tuple[Any, dict[str, Any]]]:
-    """These names are the same in numba-cuda and in the `numba.cuda` that numba itself has, as on macOS."""
-    from numba.cuda import api, dispatcher
-    from numba.cuda.cudadrv import devicearray, devices, driver, nvvm
-
-    from labkit.runtime.emulation import device, kernels, memory
-
-    context = device.Context()
-    public = {"as_cuda_array": memory.as_cuda_array, "event_elapsed_time": device.Event.elapsed_time}
-    return [
-        (cuda, public),
-        (api, public),
-        (nvvm, {"is_available": lambda: True}),
-        (driver.Driver, {"is_available": True, "get_device": lambda self, devnum=0: context.device}),
-        (driver.Driver, dict.fromkeys(("cuProfilerStart", "cuProfilerStop"), lambda self: None)),
-        (devices._DeviceList, {"lst": [context.device], "current": context.device}),
-        (
-            devices._Runtime,
-            {"get_or_create_context": context.select, "ensure_context": nullcontext, "reset": context.reset},
-        ),
-        (driver, dict.fromkeys(("host_to_device", "device_to_host", "device_to_device"), memory.copy_bytes)),
-        (devicearray, {"DeviceNDArray": memory.DeviceNDArray}),
-        (
-            dispatcher.CUDADispatcher,
-            {
-                "configure": kernels.configure,
-                "forall": kernels.forall,
-                "compile": kernels.declare_kernel,
-                "compile_device": kernels.declare_device_function,
-            },
-        ),
-    ]

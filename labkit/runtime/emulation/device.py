@@ -1,16 +1,15 @@
 """The pretend device, with its context, streams and events. All work is done before its call returns."""
 
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 import psutil
 from numba import cuda
-from numba.cuda.cudadrv import driver
 
-from labkit.runtime.emulation.memory import Memory
+from labkit.base.numba_internals.device_arrays import Memory
+from labkit.base.numba_internals.driver import Stream
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_SHARED_BYTES, MAX_THREADS, MAX_THREADS_PER_BLOCK
 
 
@@ -45,35 +44,18 @@ class Device(nullcontext):
     def reset(self) -> None:
         pass
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"The emulated device has no {name}: that needs a GPU.")
 
     def __repr__(self) -> str:
         return f"<CUDA device 0 {self.name!r}>"
 
 
-class Stream(driver.Stream):
-    def __init__(self) -> None:
-        self.handle = 1
-
-    def __int__(self) -> int:
-        return self.handle
-
-    def __repr__(self) -> str:
-        return "<Emulated CUDA stream>"
-
-    def synchronize(self) -> None:
-        pass
-
-    def add_callback(self, callback: Callable[[Any, int, Any], None], arg: Any = None) -> None:
-        callback(self, 0, arg)
-
-
 class Event:
     def __init__(self) -> None:
         self._seconds: float | None = None
 
-    def record(self, stream: Any = 0) -> None:
+    def record(self, stream: Stream | int = 0) -> None:
         self._seconds = time.perf_counter()
 
     def elapsed_time(self, evtend: "Event") -> float:
@@ -85,7 +67,7 @@ class Event:
     def query(self) -> bool:
         return True
 
-    def wait(self, stream: Any = 0) -> None:
+    def wait(self, stream: Stream | int = 0) -> None:
         pass
 
     synchronize = wait
@@ -96,7 +78,7 @@ class Context:
 
     def __init__(self) -> None:
         self.device = Device()
-        self.deallocations: list[Any] = []  # Scripts clear this to free memory.
+        self.deallocations: list[object] = []  # Scripts clear this to free memory.
 
     def select(self, devnum: int | None) -> "Context":
         if devnum:
@@ -106,15 +88,15 @@ class Context:
     def memalloc(self, bytesize: int) -> Memory:
         return Memory.of(np.zeros(bytesize, np.uint8))
 
-    def memhostalloc(self, bytesize: int, **options: Any) -> np.ndarray:
+    def memhostalloc(self, bytesize: int, **options: bool) -> np.ndarray:
         return np.zeros(bytesize, np.uint8)
 
     memallocmanaged = memhostalloc
 
-    def mempin(self, owner: Any, pointer: int, size: int, mapped: bool = False) -> Memory:
+    def mempin(self, owner: object, pointer: int, size: int, mapped: bool = False) -> Memory:
         return Memory(pointer, size, owner)
 
-    def get_memory_info(self) -> Any:
+    def get_memory_info(self) -> tuple[int, int]:
         host = psutil.virtual_memory()
         return cuda.MemoryInfo(free=host.available, total=host.total)
 
@@ -135,5 +117,5 @@ class Context:
 
     reset = synchronize
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"The emulated context has no {name}: that needs a GPU.")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numba import cuda
+from numba.cuda.args import ArgHint
 from numba.cuda.cudadrv import devicearray, driver
 
 
@@ -18,7 +19,7 @@ class Memory:
 
     device_pointer: int
     size: int
-    owner: Any
+    owner: object
 
     __cuda_memory__ = True
 
@@ -41,7 +42,7 @@ class Memory:
         pass
 
 
-def copy_bytes(dst: Any, src: Any, size: int, stream: Any = 0) -> None:
+def copy_bytes(dst: Any, src: Any, size: int, stream: object = 0) -> None:
     """All three of the driver's copies: to the device, from it, and within it."""
 
     def address(memory: Any, readonly: bool) -> int:
@@ -52,7 +53,7 @@ def copy_bytes(dst: Any, src: Any, size: int, stream: Any = 0) -> None:
     ctypes.memmove(address(dst, readonly=False), address(src, readonly=True), size)
 
 
-def host_view(array: Any) -> np.ndarray:
+def host_view(array: devicearray.DeviceNDArrayBase) -> np.ndarray:
     """A device array or record as a NumPy array on the same memory."""
     if not array.size:
         return np.empty(array.shape, array.dtype)
@@ -73,11 +74,11 @@ class DeviceNDArray(devicearray.DeviceNDArray):
 
     labkit_array = functools.cached_property(host_view)
 
-    def copy_to_host(self, ary: Any = None, stream: Any = 0) -> np.ndarray:
+    def copy_to_host(self, ary: np.ndarray | None = None, stream: object = 0) -> np.ndarray:
         # With no need of a context, results can still be fetched after the emulation has ended.
         return self.labkit_array.copy(order="K") if ary is None else super().copy_to_host(ary, stream)
 
-    def _do_setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
+    def _do_setitem(self, key: Any, value: Any, stream: object = 0) -> None:
         # numba would compile a kernel for this.
         self.labkit_array[key] = getattr(value, "labkit_array", value)
 
@@ -96,3 +97,21 @@ def as_cuda_array(obj: Any, sync: bool = True) -> DeviceNDArray:
             "implement the cuda array interface. Use cuda.to_device."
         )
     return DeviceNDArray(view.shape, view.strides, view.dtype, gpu_data=Memory.of(view))
+
+
+def on_host(arg: Any) -> Any:
+    """A launch's argument, with NumPy views in place of device arrays."""
+    if hasattr(arg, "labkit_array"):
+        return arg.labkit_array
+    if isinstance(arg, ArgHint):
+        is_copied_in_only = isinstance(arg, cuda.In) and isinstance(arg.value, np.ndarray | np.void)
+        return arg.value.copy() if is_copied_in_only else on_host(arg.value)
+    if isinstance(arg, np.ndarray):  # Mapped and managed arrays too.
+        return np.asarray(arg)
+    if isinstance(arg, devicearray.DeviceRecord):
+        return host_view(arg)[()]
+    if cuda.is_cuda_array(arg):
+        return as_cuda_array(arg).labkit_array
+    if isinstance(arg, tuple):
+        return getattr(arg, "_make", tuple)(map(on_host, arg))
+    return arg
