@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from labkit.cli.probing import CUDA_13_COMPILER, Facts
+from labkit.cli.probing import CUDA_13_COMPILER, OPTIONAL, Facts
 
 _OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 13)
 _NUMPY = "numpy>=2.0,<2.6"
 # PyTorch's wheel index for each major version of CUDA.
 _TORCH_BUILDS = {12: "cu126", 13: "cu130"}
+_RESTART = "Then restart JupyterLab, if it is running."
 _USE_THE_CPU = "To work on the CPU meanwhile, set the environment variable CUDA_VISIBLE_DEVICES=-1."
 
 
@@ -32,7 +33,7 @@ def diagnose(facts: Facts) -> list[Finding]:
     findings = list(_packages(facts))
     if facts.launched:
         findings += [_cpu(facts), _gpu(facts), _nvidia_compiler(facts)]
-    return [*findings, _cxx(facts), _jupyter(facts), _widgets(facts)]
+    return [*findings, _cxx(facts), *_optional_packages(facts)]
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -46,7 +47,7 @@ def _packages(facts: Facts) -> Iterator[Finding]:
         elif name == "numba.cuda" and re.search("cuda.bindings", fault):
             # cuda-core knows how new a cuda-bindings it needs. The major version must stay the one of torch.
             cuda = 12 if facts.versions.get("cuda-bindings", "").startswith("12.") else 13
-            fix = f'pip install torch "cuda-core[minimal-sysctk{cuda}]"\nThen restart any running kernel.'
+            fix = f'pip install torch "cuda-core[minimal-sysctk{cuda}]"\n{_RESTART}'
         elif name == "numba.cuda":
             fix = "pip install --upgrade numba numba-cuda"
         else:
@@ -67,8 +68,6 @@ def _packages(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             Level.NOTE, "numpy", text, 'For programs that use numba.cuda alone: pip install "numpy<2.5"'
         )
-    if "ase" not in facts.versions:
-        yield Finding(Level.WARNING, "ase", "It is missing, so there are no molecules.", "pip install ase")
 
 
 def _torch(facts: Facts) -> Iterator[Finding]:
@@ -177,24 +176,13 @@ def _cxx(facts: Facts) -> Finding:
     return Finding(Level.OK, topic, f"torch.compile has {facts.cxx}.")
 
 
-def _missing(facts: Facts, *names: str) -> list[str]:
-    return [name for name in names if name not in facts.versions]
-
-
-def _jupyter(facts: Facts) -> Finding:
-    if missing := _missing(facts, "jupyterlab", "ipykernel"):
-        text = f"Without {' and '.join(missing)}, `labkit start` cannot open the lessons."
-        return Finding(Level.WARNING, "JupyterLab", text, f"pip install {' '.join(missing)}")
-    return Finding(Level.OK, "JupyterLab", facts.versions["jupyterlab"])
-
-
-def _widgets(facts: Facts) -> Finding:
-    if missing := _missing(facts, "ipywidgets", "jupyterlab_widgets"):
-        text = f"Without {' and '.join(missing)}, plots have no sliders and no Stop button."
-        return Finding(
-            Level.WARNING, "widgets", text, f"pip install {' '.join(missing)}\nRestart JupyterLab."
-        )
-    if () < _release(facts.versions["ipywidgets"]) < (8, 1):
-        text = f"ipywidgets {facts.versions['ipywidgets']} is older than the kit supports."
-        return Finding(Level.WARNING, "widgets", text, 'pip install "ipywidgets>=8.1"\nRestart JupyterLab.')
-    return Finding(Level.OK, "widgets", f"ipywidgets {facts.versions['ipywidgets']}")
+def _optional_packages(facts: Facts) -> Iterator[Finding]:
+    for topic, (names, loss) in OPTIONAL.items():
+        if missing := [name for name in names if name not in facts.versions]:
+            text = f"Without {' and '.join(missing)}, {loss}."
+            yield Finding(Level.WARNING, topic, text, f"pip install {' '.join(missing)}\n{_RESTART}")
+        elif topic == "widgets" and () < _release(facts.versions["ipywidgets"]) < (8, 1):
+            text = f"ipywidgets {facts.versions['ipywidgets']} is older than the kit supports."
+            yield Finding(Level.WARNING, topic, text, f'pip install "ipywidgets>=8.1"\n{_RESTART}')
+        else:
+            yield Finding(Level.OK, topic, f"{names[0]} {facts.versions[names[0]]}")

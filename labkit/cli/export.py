@@ -7,7 +7,8 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+import nbformat
 
 from labkit.cli.errors import CommandError
 from labkit.cli.kernelspec import KERNEL_NAME, this_interpreter_as_kernel
@@ -95,8 +96,6 @@ def main(argv: Sequence[str]) -> int:
     )
     options = parser.parse_args(argv)
 
-    import nbformat
-
     from labkit.cli.slides import SUFFIX, slides_html
     from labkit.lessons import solved
 
@@ -118,7 +117,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _execute(notebook: Any, name: Path) -> None:
+def _execute(notebook: nbformat.NotebookNode, name: Path) -> None:
     from nbclient import NotebookClient
     from nbclient.exceptions import CellExecutionError, DeadKernelError
 

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from labkit.cli.limits import thread_settings
 
@@ -19,12 +20,5 @@ def this_interpreter_as_kernel() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="labkit-", ignore_cleanup_errors=True) as folder:
         write_kernel_spec(Path(folder, "kernels", KERNEL_NAME))
         search_path = os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))
-        settings = {"JUPYTER_PATH": search_path, **thread_settings()}
-        before = {name: os.environ[name] for name in settings if name in os.environ}
-        os.environ.update(settings)
-        try:
+        with patch.dict(os.environ, JUPYTER_PATH=search_path, **thread_settings()):
             yield
-        finally:
-            for name in settings:
-                del os.environ[name]
-            os.environ.update(before)

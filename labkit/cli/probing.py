@@ -12,10 +12,14 @@ import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 _IMPORTED = ("numpy", "torch", "numba", "numba.cuda", "matplotlib")
-_LOOKED_FOR = ("numba_cuda", "ase", "jupyterlab", "ipykernel", "ipywidgets", "jupyterlab_widgets")
+# Packages that only a part of the kit needs, and what is lost without them.
+OPTIONAL = {
+    "JupyterLab": (("jupyterlab", "ipykernel"), "`labkit start` cannot open the lessons"),
+    "widgets": (("ipywidgets", "jupyterlab_widgets"), "plots have no sliders and no Stop button"),
+    "molecules": (("ase",), "there are no molecules"),
+}
 # NVIDIA's packages, by the names that pip knows. Only CUDA 12's have a suffix.
 CUDA_13_COMPILER = (
     "nvidia-nvvm",
@@ -54,7 +58,7 @@ def gather() -> Facts:
     facts.cxx = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     facts.has_cxx = shutil.which(facts.cxx) is not None
     facts.has_python_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
-    for name in (*_IMPORTED, *_LOOKED_FOR):
+    for name in (*_IMPORTED, "numba_cuda", *(name for names, _ in OPTIONAL.values() for name in names)):
         if "." not in name and importlib.util.find_spec(name):
             facts.versions[name] = _version(name) or "(unknown version)"
     facts.versions |= {
@@ -89,9 +93,9 @@ def _try_kernels(facts: Facts) -> None:
         facts.gpu_fault = _fault(launch_a_kernel, "cuda")
 
 
-def _fault(action: Callable[..., Any], *args: Any) -> str | None:
+def _fault(action: Callable[[str], object], argument: str) -> str | None:
     try:
-        action(*args)
+        action(argument)
     except Exception as error:
         return f"{type(error).__name__}: {str(error).strip()}"
     return None
@@ -121,7 +125,7 @@ def launch_a_kernel(device: str) -> None:
     from labkit.runtime import launch
 
     @cuda.jit
-    def add_index(x: Any, out: Any) -> None:
+    def add_index(x: torch.Tensor, out: torch.Tensor) -> None:
         i = cuda.grid(1)
         if i < x.size:
             out[i] = x[i] + i

@@ -2,16 +2,15 @@
 
 import json
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from labkit import __version__
 from labkit.cli.errors import CommandError
 
 PACKAGE = Path(__file__).resolve().parents[1]
-# Says which release a folder's lessons came from. The first release wrote none.
+# Says which release a folder's lessons came from.
 RELEASE_FILE = ".labkit-release"
-_ONLY_IN_THE_FIRST_RELEASE = ("06_half_precision.ipynb", "07_capstone.ipynb")
 
 
 def lessons_folder() -> Path:
@@ -72,24 +71,21 @@ def create(path: Path, content: bytes) -> bool:
     return True
 
 
-@dataclass
-class Copies:
-    new: list[Path] = field(default_factory=list)
-    different: list[Path] = field(default_factory=list)
+class Copies(NamedTuple):
+    new: list[Path]
+    different: list[Path]
 
 
 def holds_another_release(folder: Path) -> bool:
     try:
         return (folder / RELEASE_FILE).read_bytes().strip() != __version__.encode()
     except OSError:
-        shipped = shipped_files()
-    if any((folder / name).exists() for name in _ONLY_IN_THE_FIRST_RELEASE if Path(name) not in shipped):
-        return True
-    return any((folder / name).is_file() and differs(folder / name, each) for name, each in shipped.items())
+        shipped = shipped_files().items()
+        return any((folder / name).is_file() and differs(folder / name, each) for name, each in shipped)
 
 
 def copy_lessons(folder: Path) -> Copies:
-    copies = Copies()
+    copies = Copies([], [])
     for name, content in shipped_files().items():
         if create(folder / name, content):
             copies.new.append(name)

@@ -12,7 +12,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from string import Template
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import mistune
@@ -83,7 +82,7 @@ class _Prose(mistune.HTMLRenderer):
         return f'<p style="text-align: center">{_formula(text)}</p>'
 
 
-def _output(output: Any, prose: mistune.Markdown) -> str:
+def _output(output: nbformat.NotebookNode, prose: mistune.Markdown) -> str:
     data = output.get("data", {})
     if "image/png" in data:
         width = output.metadata.get("image/png", {}).get("width")
@@ -99,7 +98,7 @@ def _output(output: Any, prose: mistune.Markdown) -> str:
     return f"<pre>{html.escape(strip_ansi(text).rstrip())}</pre>" if text.strip() else ""
 
 
-def _blocks(notebook: Any, prose: mistune.Markdown) -> Iterator[str]:
+def _blocks(notebook: nbformat.NotebookNode, prose: mistune.Markdown) -> Iterator[str]:
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             yield str(prose(cell.source))

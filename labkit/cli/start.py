@@ -7,6 +7,9 @@ import sqlite3
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+import nbformat
+from nbformat.sign import NotebookNotary
+
 from labkit import __version__
 from labkit.cli.errors import CommandError
 from labkit.cli.kernelspec import this_interpreter_as_kernel
@@ -98,9 +101,6 @@ def _copy_and_report(folder: Path) -> Path:
 
 def _trust(notebooks: Sequence[Path]) -> None:
     """Sign the fresh copies, because JupyterLab strips the styling from unsigned HTML output."""
-    import nbformat
-    from nbformat.sign import NotebookNotary
-
     # Unsigned lessons still open with their pictures, so a read-only home is no reason to stop.
     with contextlib.suppress(OSError, sqlite3.Error):
         notary = NotebookNotary()

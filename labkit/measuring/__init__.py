@@ -1,24 +1,19 @@
 """Time, peak memory and launches of a call. `measure` is public; the rest serves the kit and its lessons."""
 
-from labkit.base.comparing import Comparison, compare, default_tolerance
 from labkit.measuring.devices import device_label, device_of, free_memory, memory_bandwidth
 from labkit.measuring.forecast import Forecast
 from labkit.measuring.measurement import Measurement, measure
 from labkit.measuring.memory import peak_bytes
-from labkit.measuring.tensors import bytes_in, detached, fresh_gradients
+from labkit.measuring.tensors import bytes_in, fresh_gradients
 from labkit.measuring.timing import Stopwatch, Timing, host_seconds, kernel_seconds, time_interleaved
 from labkit.measuring.units import format_bytes, format_count, format_seconds
 
 __all__ = [
-    "Comparison",
     "Forecast",
     "Measurement",
     "Stopwatch",
     "Timing",
     "bytes_in",
-    "compare",
-    "default_tolerance",
-    "detached",
     "device_label",
     "device_of",
     "format_bytes",

@@ -2,7 +2,6 @@
 
 import functools
 import re
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from labkit.measuring.timing import time_interleaved
 BANDWIDTH_BUFFER_BYTES = 128 * 2**20
 
 
-def device_of(*trees: Any) -> torch.device:
+def device_of(*trees: object) -> torch.device:
     """The CUDA device that any tensor in `trees` is on, or else the CPU."""
     devices = {tensor.device for tensor in tensors_used(trees)} - {torch.device("cpu")}
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -37,7 +36,7 @@ class Measurement(Timing):
         )
 
 
-def measure(fn: Callable[..., Any], *args: Any, min_seconds: float = 0.2) -> Measurement:
+def measure(fn: Callable[..., object], *args: object, min_seconds: float = 0.2) -> Measurement:
     """Measure `fn(*args)` on the device that its arguments or its result are on.
 
     Two untimed calls come first, so compilation is left out. Memory is measured in a call of its own.

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
-from labkit.base.trees import map_tensors, named_leaves
+from labkit.base.trees import named_leaves
 
 
-def tensors_used(tree: Any) -> Iterator[torch.Tensor]:
+def tensors_used(tree: object) -> Iterator[torch.Tensor]:
     """The tensors in `tree`, and those of its modules."""
     for _, leaf in named_leaves(tree):
         if isinstance(leaf, torch.Tensor):
@@ -20,7 +19,7 @@ def tensors_used(tree: Any) -> Iterator[torch.Tensor]:
             yield from leaf.buffers()
 
 
-def bytes_in(tree: Any) -> int:
+def bytes_in(tree: object) -> int:
     """Bytes that the tensors and arrays in `tree` keep alive. Views of one storage count once."""
     sizes = {id(leaf): leaf.nbytes for _, leaf in named_leaves(tree) if isinstance(leaf, np.ndarray)}
     for tensor in tensors_used(tree):
@@ -31,7 +30,7 @@ def bytes_in(tree: Any) -> int:
 
 
 @contextmanager
-def fresh_gradients(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[Callable[[], Any]]:
+def fresh_gradients(fn: Callable[..., object], args: tuple[object, ...]) -> Iterator[Callable[[], object]]:
     """Yield `fn(*args)` as a call that always starts with no `.grad`; put the caller's gradients back after.
 
     Otherwise the first backward pass would allocate gradients and later ones would add to them.
@@ -39,7 +38,7 @@ def fresh_gradients(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[C
     trainable = [tensor for tensor in tensors_used((fn, args)) if tensor.requires_grad and tensor.is_leaf]
     saved = [tensor.grad for tensor in trainable]
 
-    def call() -> Any:
+    def call() -> object:
         for tensor in trainable:
             tensor.grad = None
         return fn(*args)
@@ -49,8 +48,3 @@ def fresh_gradients(fn: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[C
     finally:
         for tensor, gradient in zip(trainable, saved, strict=True):
             tensor.grad = gradient
-
-
-def detached(tree: Any) -> Any:
-    """`tree` without the autograd graphs that its tensors keep alive."""
-    return map_tensors(torch.Tensor.detach, tree)

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -44,7 +43,7 @@ class Timing:
         return upper - lower
 
 
-def _elapsed(call: Callable[[], Any], repeats: int, device: torch.device) -> float:
+def _elapsed(call: Callable[[], object], repeats: int, device: torch.device) -> float:
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(repeats):
@@ -62,7 +61,7 @@ def _elapsed(call: Callable[[], Any], repeats: int, device: torch.device) -> flo
     return start.elapsed_time(end) / 1000
 
 
-def kernel_seconds(call: Callable[[], Any], device: torch.device | str) -> float | None:
+def kernel_seconds(call: Callable[[], object], device: torch.device | str) -> float | None:
     """How long a GPU is busy with one warm call: its kernels and copies, without the gaps between them.
 
     None on the CPU, and where torch's profiler is already running or cannot see the GPU.
@@ -85,7 +84,7 @@ def kernel_seconds(call: Callable[[], Any], device: torch.device | str) -> float
     return busy / 1e6 / _PROFILED_CALLS if spans else None
 
 
-def host_seconds(call: Callable[[], Any], device: torch.device | str) -> float | None:
+def host_seconds(call: Callable[[], object], device: torch.device | str) -> float | None:
     """How long one warm call takes to return when the GPU is idle at its start. None on the CPU."""
     if torch.device(device).type != "cuda":
         return None
@@ -100,7 +99,7 @@ def host_seconds(call: Callable[[], Any], device: torch.device | str) -> float |
 class Stopwatch:
     """Times a call that is already warm, one sample at a time, so that other work can go between."""
 
-    def __init__(self, call: Callable[[], Any], device: torch.device) -> None:
+    def __init__(self, call: Callable[[], object], device: torch.device) -> None:
         self._call, self._device = call, device
         self._repeats = 1
         self._samples: list[float] = []
@@ -124,7 +123,7 @@ class Stopwatch:
 
 
 def time_interleaved(
-    calls: Mapping[str, Callable[[], Any]],
+    calls: Mapping[str, Callable[[], object]],
     *,
     device: torch.device | str = "cpu",
     min_seconds: float = 0.2,

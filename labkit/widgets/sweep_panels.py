@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from labkit.measuring import format_bytes, format_count
@@ -17,7 +18,7 @@ from labkit.widgets.sweep_plan import Plan, Row
 LOG_RATIO = 12
 MARKER_POINTS, LONGEST_BAR_LABEL = 5.5, 36
 WHOLE_NUMBERS = ("launches", "peak_bytes")
-BUDGET_STYLE = {"color": INK, "linestyle": (0, (4, 3)), "linewidth": 1}
+BUDGET_STYLE: dict[str, Any] = {"color": INK, "linestyle": (0, (4, 3)), "linewidth": 1}
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ def _position(plan: Plan, row: Row) -> float:
     return value if plan.is_numeric else plan.values.index(value)
 
 
-def _scale_values(axes: Any, direction: str, panel: Panel, values: Sequence[float], log_ratio: float) -> None:
+def _scale_values(
+    axes: Axes, direction: str, panel: Panel, values: Sequence[float], log_ratio: float
+) -> None:
     axis, set_scale, set_limits = (
         getattr(axes, n.format(direction)) for n in ("{}axis", "set_{}scale", "set_{}lim")
     )
@@ -92,11 +95,11 @@ def _scale_values(axes: Any, direction: str, panel: Panel, values: Sequence[floa
         axis.set_ticks([])
 
 
-def _inches_across(axes: Any) -> float:
-    return axes.get_position().width * axes.figure.get_figwidth()
+def _inches_across(axes: Axes) -> float:
+    return axes.bbox.width / axes.figure.dpi
 
 
-def _scale_swept(axes: Any, plan: Plan) -> None:
+def _scale_swept(axes: Axes, plan: Plan) -> None:
     """The whole range from the start, so that lines grow into a frame that stands still."""
     values = plan.values
     positions = values if plan.is_numeric else list(range(len(values)))
@@ -121,7 +124,7 @@ def _scale_swept(axes: Any, plan: Plan) -> None:
     axes.set_xlabel(literal((plan.swept or "").replace("_", " ")), fontsize=FONT_SIZE, color=MUTED)
 
 
-def draw_lines(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
+def draw_lines(axes: Axes, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
     drawn = [] if budget is None else [budget]
     for each in series:
         x, y = [_position(plan, row) for row in each.rows], [_value(panel, row) for row in each.rows]
@@ -139,7 +142,7 @@ def draw_lines(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series], bu
         axes.annotate(text, (0.02, budget), (0, 3), place, "offset points", fontsize=FONT_SIZE, color=INK)
 
 
-def draw_markers(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series]) -> None:
+def draw_markers(axes: Axes, plan: Plan, panel: Panel, series: Sequence[Series]) -> None:
     """A marker on each point, once the scales are final. Those that would overlap stand side by side."""
     spots = [
         (*axes.transData.transform((_position(plan, row), value)), index)
@@ -166,7 +169,7 @@ def draw_markers(axes: Any, plan: Plan, panel: Panel, series: Sequence[Series]) 
         axes.scatter(x, y, MARKER_POINTS**2, marker=style["marker"], zorder=3, clip_on=False, **colours)
 
 
-def draw_marks(axes: Any, plan: Plan, series: Sequence[Series]) -> None:
+def draw_marks(axes: Axes, plan: Plan, series: Sequence[Series]) -> None:
     """A cross along the bottom edge wherever a variant has no measurement."""
     marked = [(each, rows) for each in series if (rows := [r for r in each.rows if r["status"] != "ok"])]
     if not marked:
@@ -185,7 +188,7 @@ def draw_marks(axes: Any, plan: Plan, series: Sequence[Series]) -> None:
         axes.plot(x, [height] * len(x), "x", transform=axes.get_xaxis_transform(), zorder=4, **style)
 
 
-def draw_bars(axes: Any, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
+def draw_bars(axes: Axes, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
     rows = [each.rows[0] if each.rows else {} for each in series]
     values = [_value(panel, row) for row in rows]
     # Bars compare lengths, so they stay linear unless the quantity spans many decades, as errors do.
@@ -208,7 +211,7 @@ def draw_bars(axes: Any, panel: Panel, series: Sequence[Series], budget: float |
         axes.axvline(budget, **BUDGET_STYLE)
         axes.set_xlabel(f"dashed: budget {format_bytes(budget)}", labelpad=1, color=MUTED)
     names = [
-        literal(each.label[:LONGEST_BAR_LABEL]) if axes.get_subplotspec().is_first_col() else ""
+        literal(each.label[:LONGEST_BAR_LABEL]) if axes.bbox.x0 == axes.figure.axes[0].bbox.x0 else ""
         for each in series
     ]
     axes.set_yticks(range(len(series)), names)
@@ -218,7 +221,7 @@ def draw_bars(axes: Any, panel: Panel, series: Sequence[Series], budget: float |
     axes.set_xticks(_every_other_if_crowded(axes))
 
 
-def _every_other_if_crowded(axes: Any) -> list[float]:
+def _every_other_if_crowded(axes: Axes) -> list[float]:
     start, end = axes.get_xlim()
     ticks = [tick for tick in axes.get_xticks() if start <= tick <= end]
     return ticks[:: math.ceil(len(ticks) / (2 * _inches_across(axes))) or 1]

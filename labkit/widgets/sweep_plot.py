@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -138,7 +139,7 @@ def _notes(plan: Plan, series: Sequence[Series]) -> list[tuple[str, str]]:
 
 def _grid(
     plan: Plan, series: Sequence[Series], panels: Sequence[Panel], header: float, footer: float
-) -> tuple[Figure, list[Any]]:
+) -> tuple[Figure, list[Axes]]:
     count = len(panels)
     columns = 2 if count == 4 else min(count, 3)
     rows = math.ceil(count / columns)

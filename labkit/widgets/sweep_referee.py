@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -26,11 +25,11 @@ class Camp:
     """A result, the variant that gave it first, and how near to it those that agree have come."""
 
     leader: str
-    result: Any
+    result: object
     allies: dict[str, Comparison] = field(default_factory=dict)
 
 
-def _kept(result: Any) -> Any:
+def _kept(result: object) -> object:
     """A copy, since a result may lie in a buffer that the next call writes to."""
     if isinstance(result, np.ndarray):
         return result.copy()
@@ -40,7 +39,7 @@ def _kept(result: Any) -> Any:
 class Referee:
     """Calls each variant on unspoilt inputs, and compares its result with that of `baseline`."""
 
-    def __init__(self, plan: Plan, settings: dict[str, Any], inputs: tuple[Any, ...]) -> None:
+    def __init__(self, plan: Plan, settings: dict[str, object], inputs: tuple[object, ...]) -> None:
         self._plan, self._settings, self.inputs = plan, settings, inputs
         self.device = device_of(inputs)
         self.backup = Backup(inputs)
@@ -51,7 +50,7 @@ class Referee:
         self._rivals: dict[str, Camp] = {}
         self._errors: dict[str, Exception] = {}
 
-    def use_reference(self, result: Any) -> None:
+    def use_reference(self, result: object) -> None:
         self.baseline = self._reference = Camp("reference", _kept(result))
         self.backup.restore()
 
@@ -98,11 +97,11 @@ class Referee:
             problem += ". Either side may be the wrong one: pass reference= to settle it"
         return Comparison(comparison.error, problem)
 
-    def _compare(self, name: str, result: Any, camp: Camp) -> Comparison:
+    def _compare(self, name: str, result: object, camp: Camp) -> Comparison:
         stated = [each for each in map(self._plan.tolerance_of, (name, camp.leader)) if each is not None]
         return compare(result, camp.result, max(stated, default=None))
 
-    def _result_of(self, name: str) -> Any:
+    def _result_of(self, name: str) -> object:
         with fresh_gradients(with_settings(self._plan.variants[name], self._settings), self.inputs) as call:
             try:
                 result = _kept(call())

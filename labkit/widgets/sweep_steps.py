@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from labkit.base.explaining import explain
+from labkit.base.trees import map_tensors
 from labkit.measuring import (
     Forecast,
     Stopwatch,
     bytes_in,
-    detached,
     device_label,
     format_bytes,
     format_seconds,
@@ -29,6 +29,7 @@ from labkit.widgets.sliders import describe
 from labkit.widgets.sweep_plan import (
     MEASURED,
     SPLIT_TIMES,
+    Function,
     Plan,
     Row,
     evaluate,
@@ -67,11 +68,13 @@ def _lack_of_room(who: str, predicted: float, margin: float, device: torch.devic
     )
 
 
-def _peak_and_launches(function: Any, inputs: tuple[Any, ...], device: torch.device) -> tuple[int, int]:
+def _peak_and_launches(
+    function: Function, inputs: tuple[object, ...], device: torch.device
+) -> tuple[int, int]:
     """Measuring memory can take two calls, so launches are counted in each on its own."""
     counts: list[int] = []
 
-    def counted() -> Any:
+    def counted() -> object:
         with count_launches() as launches:
             result = call()
         counts.append(launches.count)
@@ -183,7 +186,7 @@ class Runner:
     def _compute_reference(self, point: Point, referee: Referee) -> None:
         """If the reference is too big or too slow, the variants are compared with one another."""
         assert self._plan.reference is not None
-        if self._reference_bytes.predict(point) * VARIANT_MARGIN > free_memory(self.device):
+        if _lack_of_room("it", self._reference_bytes.predict(point), VARIANT_MARGIN, self.device):
             return
         if self._seconds[None].predict(point) > PATIENCE * self._plan.time_limit:
             return
@@ -192,8 +195,8 @@ class Runner:
                 call()
                 referee.backup.restore()
                 self._reference_is_warm = True
-            results: list[Any] = []
-            watch = Stopwatch(lambda: results.append(detached(call())), self.device)
+            results: list[object] = []
+            watch = Stopwatch(lambda: results.append(map_tensors(torch.Tensor.detach, call())), self.device)
             peak = peak_bytes(watch.sample, device=self.device)
         # A very quick call leaves no sample, and is no reason to skip the next.
         if self._plan.inputs_grow and watch.timing.samples:

@@ -64,12 +64,7 @@ def test_a_learners_files_are_kept_and_only_edits_are_reported(lessons, launches
 
 
 @pytest.mark.parametrize(
-    "older",
-    [
-        {"01_next.ipynb": "my answers"},
-        {"06_half_precision.ipynb": "my answers"},
-        {shipped.RELEASE_FILE: "0.0.1", "notes.md": "mine"},
-    ],
+    "older", [{"01_next.ipynb": "my answers"}, {shipped.RELEASE_FILE: "0.0.1", "notes.md": "mine"}]
 )
 def test_an_upgrade_leaves_the_old_lessons_and_opens_the_current(lessons, launches, tmp_path, capsys, older):
     folder, current = tmp_path / "lessons", f"lessons-{__version__}"

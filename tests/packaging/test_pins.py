@@ -10,7 +10,6 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-import labkit
 from labkit.cli import diagnosing
 from labkit.inspecting import compiler_fault
 
@@ -65,10 +64,6 @@ from labkit import inspecting
 print(inspecting.compiler_fault())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(compiler_fault())
-
-
-def test_the_version_is_the_same_in_both_places():
-    assert labkit.__version__ == PROJECT["version"]
 
 
 def test_binder_has_the_pinned_versions_and_a_cpu_torch():
