@@ -20,7 +20,8 @@ from labkit.runtime.cpu.builtins import BUILTINS
 from labkit.runtime.cpu.complaints import Complaint
 from labkit.runtime.cpu.inference import Typing
 from labkit.runtime.cpu.lowering import lower
-from labkit.runtime.cpu.program import Program
+from labkit.runtime.cpu.target import target
+from labkit.runtime.cpu.unit import CompilationUnit
 
 pytestmark = [
     pytest.mark.slow,
@@ -101,13 +102,13 @@ def for_cuda(function, args):
 
 
 def for_cpu(function, args):
-    program = Program(recording=False)
+    unit = CompilationUnit(target(), recording=False)
     try:
-        with compiler.compiling(), compiler.generating(program.context, program):
-            lower(program, typed := Typing().typed(function, function, args))
+        with compiler.compiling(), compiler.generating(unit.context, unit):
+            lower(unit, typed := Typing().typed(function, function, args))
     except Complaint:
         return None
-    return None if program.facts.rejections else types.unliteral(typed.result)
+    return None if unit.facts.rejections else types.unliteral(typed.result)
 
 
 def outcomes(probes):

@@ -2,13 +2,14 @@
 
 import contextlib
 import ctypes
+import inspect
 import itertools
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import Any
 
 import numba
+from llvmlite.ir import Function, IRBuilder, Value
 from numba import types
 from numba.core import (
     callconv,
@@ -21,20 +22,25 @@ from numba.core import (
     ir,
     targetconfig,
     typed_passes,
-    typeinfer,
     typing,
     untyped_passes,
 )
 from numba.core.analysis import compute_cfg_from_blocks as control_flow
-from numba.core.callconv import CPUCallConv
+from numba.core.callconv import CPUCallConv, Status
+from numba.core.codegen import CodeLibrary
+from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
 from numba.core.cpu import CPUContext
 from numba.core.datamodel import default_manager
 from numba.core.datamodel.manager import DataModelManager
+from numba.core.errors import ForceLiteralArg, NumbaError, TypingError, UnsupportedBytecodeError
 from numba.core.ir_utils import build_definitions
 from numba.core.lowering import Lower, _VarArgItem
+from numba.core.pythonapi import PythonAPI
 from numba.core.registry import cpu_target
+from numba.core.typeinfer import TypeInferer
+from numba.core.typing import Context as TypingContext
 from numba.core.typing.npydecl import parse_dtype
 from numba.core.typing.templates import Signature
 from numba.core.utils import OPERATORS_TO_BUILTINS
@@ -43,36 +49,31 @@ from numba.np.arrayobj import populate_array
 from labkit.base.rebinding import rebind
 
 __all__ = [
-    "OPERATORS_TO_BUILTINS",
-    "CPUCallConv",
-    "CPUContext",
-    "Lower",
-    "Signature",
-    "build_definitions",
-    "cgutils",
-    "control_flow",
-    "ir",
-    "parse_dtype",
-    "populate_array",
-]
+    "OPERATORS_TO_BUILTINS", "CPUCallConv", "CPUContext", "CodeLibrary", "CompileResult", "DataModelManager",
+    "ForceLiteralArg", "Lower", "NumbaError", "PythonAPI", "Signature", "Status", "TypeInferer",
+    "TypingError", "UnsupportedBytecodeError", "build_definitions", "cgutils", "control_flow", "ir",
+    "parse_dtype", "populate_array",
+]  # fmt: skip
+
+ArrayStruct = cgutils.ValueStructProxy  # An array's fields in generated code: data, shape, strides and so on.
 
 # Type inference.
 
 
-def cpu_typing_context() -> Any:
+def cpu_typing_context() -> TypingContext:
     return cpu_target.typing_context
 
 
-def cpu_target_context() -> Any:
+def cpu_target_context() -> CPUContext:
     return cpu_target.target_context
 
 
-def compiling() -> Any:
+def compiling() -> contextlib.AbstractContextManager:
     """The lock that all of numba's compiling holds."""
     return global_compiler_lock
 
 
-def kernel_flags() -> Any:
+def kernel_flags() -> compiler.Flags:
     flags = compiler.Flags()
     flags.nrt = False  # A kernel cannot allocate, and reference counting would cost an atomic per array.
     flags.error_model = "numpy"
@@ -80,7 +81,7 @@ def kernel_flags() -> Any:
 
 
 @contextlib.contextmanager
-def generating(context: Any, library: Any) -> Iterator[None]:
+def generating(context: CPUContext, library: CodeLibrary) -> Iterator[None]:
     cpu_typing_context().refresh()
     cpu_target_context().refresh()
     with targetconfig.ConfigStack().enter(kernel_flags()), context.push_code_library(library):
@@ -94,7 +95,7 @@ _UNTYPED_PASSES = """
 """
 
 
-def untyped_form(context: Any, function: FunctionType, args: Sequence[Any]) -> Any:
+def untyped_form(context: TypingContext, function: FunctionType, args: Sequence[types.Type]) -> ir.FunctionIR:
     """numba's intermediate form of a function. It comes from bytecode, so no source file is needed."""
     if getattr(function.__globals__.get("literal_unroll"), "__module__", "").startswith("numba.cuda"):
         theirs = function.__globals__["literal_unroll"]
@@ -111,8 +112,10 @@ def untyped_form(context: Any, function: FunctionType, args: Sequence[Any]) -> A
 
 
 @contextlib.contextmanager
-def type_inferer(context: Any, form: Any, args: Sequence[Any], result: Any) -> Iterator[Any]:
-    inferer = typeinfer.TypeInferer(context, form, errors.WarningsFixer(errors.NumbaWarning))
+def type_inferer(
+    context: TypingContext, form: ir.FunctionIR, args: Sequence[types.Type], result: types.Type
+) -> Iterator[TypeInferer]:
+    inferer = TypeInferer(context, form, errors.WarningsFixer(errors.NumbaWarning))
     with context.callstack.register(cpu_target_context().target, inferer, form.func_id, args):
         for position, (name, kind) in enumerate(zip(form.arg_names, args, strict=True)):
             inferer.seed_argument(name, position, kind)
@@ -122,7 +125,7 @@ def type_inferer(context: Any, form: Any, args: Sequence[Any], result: Any) -> I
         yield inferer
 
 
-def propagate(inferer: Any) -> list[tuple[int, Exception]]:
+def propagate(inferer: TypeInferer) -> list[tuple[int, Exception]]:
     """Find all the types that can be found. Returns each error that is left, unwrapped, with its line."""
     failures: list[tuple[int, Exception]] = []
     before = None
@@ -131,21 +134,23 @@ def propagate(inferer: Any) -> list[tuple[int, Exception]]:
         for constraint in inferer.constraints.constraints:
             try:
                 constraint(inferer)
-            except (errors.NumbaError, NotImplementedError) as error:
+            except (NumbaError, NotImplementedError) as error:
                 failures.append((constraint.loc.line, error))
     return failures
 
 
-def known_return_types(inferer: Any) -> list[Any]:
+def known_return_types(inferer: TypeInferer) -> list[types.Type]:
     variables = (inferer.typevars[variable.name] for variable in inferer._get_return_vars())
     return [variable.getone() for variable in variables if variable.defined]
 
 
-def strip_phis(form: Any) -> None:
+def strip_phis(form: ir.FunctionIR) -> None:
     typed_passes.PreLowerStripPhis().run_pass(compiler.StateDict(func_ir=form, typemap=None))
 
 
-def fold_argument_types(parameters: Any, args: Sequence[Any], kws: dict[str, Any]) -> Sequence[Any]:
+def fold_argument_types(
+    parameters: inspect.Signature, args: Sequence[types.Type], kws: dict[str, types.Type]
+) -> Sequence[types.Type]:
     """A type for each of a function's parameters, with defaults and `*args` as numba has them."""
     return typing.fold_arguments(
         parameters,
@@ -157,12 +162,12 @@ def fold_argument_types(parameters: Any, args: Sequence[Any], kws: dict[str, Any
     )
 
 
-def positional_arguments(call: Any, typemap: dict[str, Any]) -> list[Any]:
+def positional_arguments(call: ir.Expr, typemap: dict[str, types.Type]) -> list[ir.Var]:
     starred = range(len(typemap[call.vararg.name])) if call.vararg else ()
     return [*call.args, *(_VarArgItem(call.vararg, position) for position in starred)]
 
 
-def live_variables(form: Any, label: int, position: int) -> set[str]:
+def live_variables(form: ir.FunctionIR, label: int, position: int) -> set[str]:
     """Those that are set before a block's statement, and may be read after it."""
     lifetime, body = form.variable_lifetime, form.blocks[label].body
     live = set().union(*(lifetime.livemap[following] for following, _ in lifetime.cfg.successors(label)))
@@ -172,7 +177,7 @@ def live_variables(form: Any, label: int, position: int) -> set[str]:
     return live
 
 
-def variable_name(variable: Any) -> str:
+def variable_name(variable: ir.Var) -> str:
     """As the source has it, or "" for an intermediate value."""
     return "" if getattr(variable, "is_temp", True) else variable.unversioned_name
 
@@ -182,19 +187,21 @@ def variable_name(variable: Any) -> str:
 _function_numbers = itertools.count()
 
 
-def isolate(context: Any, own_models: dict[type, Any]) -> None:
+def isolate(context: CPUContext, own_models: dict[type, Callable]) -> None:
     """Give a copy of numba's target its own data models, helpers and (absent) division errors."""
     context.data_model_manager = DataModelManager(dict(own_models)).chain(default_manager)
     context.cached_internal_func = {}
     context.error_model = callconv.create_error_model("numpy", context)
 
 
-def describe_function(typed: Any) -> Any:
+def describe_function(
+    form: ir.FunctionIR,
+    typemap: dict[str, types.Type],
+    result: types.Type,
+    calltypes: dict[ir.Inst, Signature],
+) -> funcdesc.FunctionDescriptor:
     description = funcdesc.PythonFunctionDescriptor.from_specialized_function(
-        typed.form,
-        typed.typemap,
-        typed.result,
-        typed.calltypes,
+        *(form, typemap, result, calltypes),
         mangler=None,
         inline=True,
         noalias=False,
@@ -205,32 +212,40 @@ def describe_function(typed: Any) -> Any:
 
 
 def call_with(
-    context: Any, builder: Any, function: Any, typed: Any, extra: Any, values: Sequence[Any]
-) -> Any:
+    context: CPUContext,
+    builder: IRBuilder,
+    function: Function,
+    args: Sequence[types.Type],
+    kind: types.Type,
+    extra: Value,
+    values: Sequence[Value],
+) -> tuple[Status, Value]:
     """Call by numba's convention, with the pointer `extra` as the parameter that is meant for exceptions."""
     place, exceptions = (parameter.type for parameter in function.args[:2])
     result = cgutils.alloca_once_value(builder, cgutils.get_null_value(place.pointee))
-    packed = context.get_arg_packer(typed.args).as_arguments(builder, values)
+    packed = context.get_arg_packer(args).as_arguments(builder, values)
     code = builder.call(function, [result, builder.bitcast(extra, exceptions), *packed])
     status = context.call_conv._get_return_status(builder, code, cgutils.get_null_value(exceptions.pointee))
-    return status, context.get_returned_value(builder, typed.result, builder.load(result))
+    return status, context.get_returned_value(builder, kind, builder.load(result))
 
 
-def returned_value(context: Any, builder: Any, kind: Any, status: Any, result: Any) -> Any:
+def returned_value(
+    context: CPUContext, builder: IRBuilder, kind: types.Type, status: Status, result: Value
+) -> Value:
     return imputils.fix_returning_optional(context, builder, Signature(kind, (), None), status, result)
 
 
-def allow(function: Any, flags: list[str]) -> None:
+def allow(function: Function, flags: list[str]) -> None:
     """Put LLVM's fast-math flags on a function's arithmetic, where it has none yet."""
     fastmathpass.FastFloatBinOpVisitor(flags).visit_Function(function)
     fastmathpass.FastFloatCallVisitor(flags).visit_Function(function)
 
 
-def array_value(array: Any) -> Any:
+def array_value(array: ArrayStruct) -> Value:
     return array._getvalue()
 
 
-def stored_exception(address: int) -> tuple[type[BaseException], tuple[Any, ...]]:
+def stored_exception(address: int) -> tuple[type[BaseException], tuple[object, ...]]:
     """The class and arguments of an exception that one of numba's own helpers raised."""
     if not address:
         return RuntimeError, ()

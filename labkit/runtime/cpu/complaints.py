@@ -3,14 +3,12 @@
 import difflib
 import operator
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numba import types
-from numba.core.errors import TypingError
 
-from labkit.base.numba_internals.compiler import OPERATORS_TO_BUILTINS
+from labkit.base.numba_internals.compiler import OPERATORS_TO_BUILTINS, TypingError
 from labkit.runtime.cpu.kinds import DeviceFunction, Named
 from labkit.runtime.cpu.state import Site
 
@@ -26,7 +24,7 @@ class Complaint(TypingError):
         self.reason, self.site = reason, site
 
 
-def described(kind: Any) -> str:
+def described(kind: types.Type) -> str:
     """A type as a learner would say it."""
     if isinstance(kind, types.Array):
         return f"{kind.ndim}-D {described(kind.dtype)}"
@@ -43,11 +41,11 @@ def described(kind: Any) -> str:
     return {"none": "None", "unicode_type": "str"}.get(name := str(types.unliteral(kind)), name)
 
 
-def listed(kinds: Iterable[Any]) -> str:
+def listed(kinds: Iterable[types.Type]) -> str:
     return ", ".join(map(_noun, kinds))
 
 
-def _noun(kind: Any) -> str:
+def _noun(kind: types.Type) -> str:
     return described(kind) + " array" * isinstance(kind, types.Array)
 
 
@@ -56,7 +54,7 @@ def suggestion(name: str, known: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
-def no_attribute(owner: Any, name: str) -> Complaint:
+def no_attribute(owner: types.Type, name: str) -> Complaint:
     known: Iterable[str] = getattr(owner, "fields", ())
     if isinstance(owner, types.Array):
         known = ("shape", "size", "ndim", "strides", "dtype")
@@ -64,7 +62,7 @@ def no_attribute(owner: Any, name: str) -> Complaint:
     return Complaint(f"{what} has no attribute '{name}'.{suggestion(name, known, '.')}")
 
 
-def _bad_index(array: Any, index: Any) -> str | None:
+def _bad_index(array: types.Type, index: types.Type) -> str | None:
     parts = list(index) if isinstance(index, types.BaseTuple) else [index]
     if isinstance(array, types.Number | types.Boolean):
         return f"A single {described(array)} cannot be indexed. Is there one index too many?"
@@ -82,7 +80,7 @@ def _bad_index(array: Any, index: Any) -> str | None:
     return None
 
 
-def bad_store(array: Any, index: Any, value: Any) -> Complaint:
+def bad_store(array: types.Type, index: types.Type, value: types.Type) -> Complaint:
     if isinstance(array, types.Array) and not array.mutable:
         return Complaint("This array is read-only. A kernel cannot write to a global or a constant array.")
     if isinstance(array, types.BaseTuple):
@@ -92,7 +90,9 @@ def bad_store(array: Any, index: Any, value: Any) -> Complaint:
     )
 
 
-def bad_call(function: Any, args: Sequence[Any], error: Exception | None) -> Complaint:
+def bad_call(
+    function: types.Type | Callable, args: Sequence[types.Type], error: Exception | None
+) -> Complaint:
     """For an operator, or a function of numba's own, that does not take these arguments."""
     key = getattr(function, "typing_key", function)
     if "NRT" in str(error) or key in _ALLOCATORS:

@@ -3,19 +3,18 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any
 
 from llvmlite import binding, ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
-from labkit.base.numba_internals.compiler import array_value, cgutils
+from labkit.base.numba_internals.compiler import PythonAPI, array_value, cgutils
 from labkit.runtime.cpu import scheduler
-from labkit.runtime.cpu.accesses import with_memory_number
 from labkit.runtime.cpu.builtins.memory import UNSET
-from labkit.runtime.cpu.inference import Typed, engine_function
+from labkit.runtime.cpu.hooks import with_memory_number
+from labkit.runtime.cpu.inference import engine_function
+from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.lowering import call_lowered, lower
-from labkit.runtime.cpu.program import Program
 from labkit.runtime.cpu.state import (
     BYTES,
     FINISHED,
@@ -23,7 +22,6 @@ from labkit.runtime.cpu.state import (
     I8,
     I32,
     I64,
-    ROW_WORDS,
     SLOT_BYTES,
     THREAD,
     WORDS,
@@ -33,6 +31,7 @@ from labkit.runtime.cpu.state import (
     call,
     word,
 )
+from labkit.runtime.cpu.unit import CompilationUnit
 
 ENTRY, FRAME_BYTES = "labkit_entry", "labkit_frame_bytes"
 _CACHE_LINE = 64
@@ -113,12 +112,12 @@ def shared_extent(static_bytes: int, dynamic_bytes: int) -> tuple[int, int]:
     return start, start + dynamic_bytes + -dynamic_bytes % _CACHE_LINE
 
 
-def _define(program: Program, name: str, result: Any, *parameters: Any) -> Any:
-    function = cgutils.get_or_insert_function(program.module, ir.FunctionType(result, parameters), name)
+def _define(unit: CompilationUnit, name: str, result: ir.Type, *parameters: ir.Type) -> IRBuilder:
+    function = cgutils.get_or_insert_function(unit.module, ir.FunctionType(result, parameters), name)
     return ir.IRBuilder(function.append_basic_block())
 
 
-def _leaves(builder: Any, kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
+def _leaves(builder: IRBuilder, kind: types.Type, value: Value) -> Iterator[tuple[types.Type, Value]]:
     if isinstance(kind, types.BaseTuple):
         for item_type, item in zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True):
             yield from _leaves(builder, item_type, item)
@@ -127,29 +126,27 @@ def _leaves(builder: Any, kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 class Driver:
-    def __init__(self, program: Program, kernel: Typed, given: tuple[Any, ...]) -> None:
+    def __init__(self, unit: CompilationUnit, kernel: Typed, given: tuple[types.Type, ...]) -> None:
         """`given` are the types of the values that Python passes, which a declared signature may convert."""
-        self.program, self.context, self.kernel, self.given = program, program.context, kernel, given
-        self.body = lower(program, kernel)
-        self.pause = program.message("pause", kernel.site(None))
+        self.unit, self.context, self.kernel, self.given = unit, unit.context, kernel, given
+        self.body = lower(unit, kernel)
+        self.pause = unit.message("pause", kernel.site(None))
         self.arguments_type = ir.LiteralStructType(
             [self.context.get_value_type(kind) for kind in kernel.args]
         )
-        self.next_memory = len(program.facts.allocations) + 1
+        self.next_memory = len(unit.facts.allocations) + 1
 
     def emit(self) -> str:
-        """Add the driver to the program's module. Returns LLVM assembly to link with it."""
-        waits = self.program.facts.waits
+        """Add the driver to the unit's module. Returns LLVM assembly to link with it."""
+        waits = self.unit.facts.waits
         if waits:
             self._emit_thread()
-        if self.program.recording:
-            self._emit_log()
         self._emit_blocks()
         self._emit_entry()
         return _CALLS_TO_PYTHON + _COROUTINE * bool(waits)
 
     def _emit_entry(self) -> None:
-        builder = _define(self.program, ENTRY, I32, BYTES, BYTES, WORDS)
+        builder = _define(self.unit, ENTRY, I32, BYTES, BYTES, WORDS)
         host, objects, launch = builder.function.args
         python = self.context.get_python_api(builder)
         values = [
@@ -164,7 +161,9 @@ class Driver:
         call(builder, "PyEval_RestoreThread", ir.VoidType(), state)
         builder.ret(code)
 
-    def _unbox(self, builder: Any, python: Any, item: Any, given: Any, kind: Any) -> Any:
+    def _unbox(
+        self, builder: IRBuilder, python: PythonAPI, item: Value, given: types.Type, kind: types.Type
+    ) -> Value:
         context = self.context
         if isinstance(kind, types.BaseTuple):
             items = [python.tuple_getitem(item, position) for position in range(len(kind))]
@@ -187,23 +186,22 @@ class Driver:
         array.shape = cgutils.pack_array(builder, shape, I64)
         array.nitems = functools.reduce(builder.mul, shape, I64(1))
         self.next_memory += 1
-        code = SimpleNamespace(context=context, builder=builder)
-        return with_memory_number(code, kind, array_value(array), self.next_memory - 1)
+        return with_memory_number(context, builder, kind, array_value(array), self.next_memory - 1)
 
-    def _arguments(self, thread: Thread) -> list[Any]:
+    def _arguments(self, thread: Thread) -> list[Value]:
         builder = thread.builder
         pointer = builder.bitcast(thread["arguments"], self.arguments_type.as_pointer())
         return cgutils.unpack_tuple(builder, builder.load(pointer), len(self.kernel.args))
 
-    def _run_kernel(self, thread: Thread, values: list[Any]) -> None:
-        if size := self.program.returned_local_bytes:
+    def _run_kernel(self, thread: Thread, values: list[Value]) -> None:
+        if size := self.unit.returned_local_bytes:
             space = cgutils.alloca_once(thread.builder, ir.ArrayType(I8, size))
             space.align = _CACHE_LINE
             thread["returned_locals"] = thread.builder.bitcast(space, BYTES)
         call_lowered(self.context, thread, self.body, self.kernel, values)
 
     def _emit_thread(self) -> None:
-        builder = _define(self.program, "labkit.thread", I32, WORDS, BYTES, I64, I64, I64, I64)
+        builder = _define(self.unit, "labkit.thread", I32, WORDS, BYTES, I64, I64, I64, I64)
         builder.function.attributes.add("alwaysinline")
         slot, block, rank, *position = builder.function.args
         thread = Thread(
@@ -215,22 +213,8 @@ class Driver:
         self._run_kernel(thread, self._arguments(thread))
         builder.ret(I32(FINISHED))
 
-    def _emit_log(self) -> None:
-        """Append a row to a recording's log, and say whether that filled it."""
-        builder = _define(self.program, "labkit.log", ir.IntType(1), WORDS, *[I64] * ROW_WORDS)
-        builder.function.attributes.add("noinline")
-        launch, *row = builder.function.args
-        log, room, count = (
-            builder.load(word(builder, launch, f)) for f in (Launch.log, Launch.log_rows, Launch.logged)
-        )
-        start = word(builder, builder.inttoptr(log, WORDS), builder.mul(count, I64(ROW_WORDS)))
-        for position, value in enumerate(row):
-            builder.store(value, word(builder, start, position))
-        builder.store(count := builder.add(count, I64(1)), word(builder, launch, Launch.logged))
-        builder.ret(builder.icmp_signed("==", count, room))
-
     def _emit_blocks(self) -> None:
-        builder = _define(self.program, "labkit.blocks", I32, WORDS, BYTES)
+        builder = _define(self.unit, "labkit.blocks", I32, WORDS, BYTES)
         builder.function.attributes.add("alwaysinline")
         thread = Thread(builder, cgutils.alloca_once_value(builder, ir.Constant(THREAD, None)))
         thread["launch"], thread["arguments"] = builder.function.args
@@ -246,20 +230,20 @@ class Driver:
                 thread[f"{name}.{axis}"] = builder.and_(
                     builder.trunc(thread.setting(field + offset), I32), I32(mask)
                 )
-        statements = sum(1 for _ in self.kernel.statements()) + 50 * len(self.program.functions)
-        cost = builder.mul(thread.block_size(), I64(0 if self.program.recording else statements))
+        statements = sum(1 for _ in self.kernel.statements()) + 50 * len(self.unit.functions)
+        cost = builder.mul(thread.block_size(), I64(0 if self.unit.recording else statements))
         with self._each_block(thread, grid_masks):
             thread.burn(cost, self.pause)
             slots = self._prepare_workspace(thread)
-            if self.program.facts.waits:
-                self._take_turns(thread, slots)
+            if self.unit.facts.waits:
+                self._run_as_coroutines(thread, slots)
             else:
-                self._one_after_another(thread)
+                self._run_in_a_loop(thread)
         builder.ret(I32(FINISHED))
 
     @contextlib.contextmanager
     def _each_block(self, thread: Thread, masks: tuple[int, ...]) -> Iterator[None]:
-        """Counts like an odometer: a division would cost as much as a vectorised block's work."""
+        """Increments blockIdx with a carry: a division would cost as much as a vectorised block's work."""
         builder, first = thread.builder, thread.setting(Launch.first)
         counters, rest = [], first
         for axis in "xyz":
@@ -277,9 +261,9 @@ class Driver:
                 carry = builder.zext(wraps, I32)
             yield
 
-    def _prepare_workspace(self, thread: Thread) -> Any:
+    def _prepare_workspace(self, thread: Thread) -> Value | None:
         """Point the block at its shared memory, and mark that as unset. Returns where the slots start."""
-        builder, facts = thread.builder, self.program.facts
+        builder, facts = thread.builder, self.unit.facts
         if not facts.needs_workspace:
             return None
         offset = builder.mul(thread["block"], thread.setting(Launch.block_stride))
@@ -291,20 +275,20 @@ class Driver:
         padded = builder.add(thread.setting(Launch.shared_bytes), I64(dynamic_start + _CACHE_LINE - 1))
         size = builder.and_(padded, I64(-_CACHE_LINE))
         with builder.if_then(cgutils.is_null(builder, thread.setting(Launch.resuming))):
-            cgutils.memset(builder, start, size, I8(0 if self.program.recording else UNSET))
+            cgutils.memset(builder, start, size, I8(0 if self.unit.recording else UNSET))
         return builder.bitcast(builder.gep(start, [size]), WORDS)
 
-    def _take_turns(self, thread: Thread, slots: Any) -> None:
-        builder, waits = thread.builder, self.program.facts.waits
+    def _run_as_coroutines(self, thread: Thread, slots: Value) -> None:
+        builder, waits = thread.builder, self.unit.facts.waits
         thread["slot_words"] = step = thread.setting(Launch.slot_words)
         fresh = cgutils.is_null(builder, thread.setting(Launch.resuming))
         warps = types.boolean if max(waits) >= Wait.ACTIVE else types.none
         typed = engine_function(scheduler.run_block, (scheduler.SLOTS, types.int64, types.boolean, warps))
         values = [slots, step, fresh, self.context.get_constant_null(warps)]
-        succeeded = call_lowered(self.context, thread, lower(self.program, typed), typed, values)
+        succeeded = call_lowered(self.context, thread, lower(self.unit, typed), typed, values)
         thread.stop_if(builder.not_(succeeded))
 
-    def _one_after_another(self, thread: Thread) -> None:
+    def _run_in_a_loop(self, thread: Thread) -> None:
         builder, values = thread.builder, self._arguments(thread)
         arrays = [
             (kind, value)
@@ -316,7 +300,7 @@ class Driver:
             self.context.make_array(kind)(self.context, builder, value).nitems for kind, value in arrays
         ]
 
-        def run_row(first_rank: Any, covered: list[Any]) -> None:
+        def run_row(first_rank: Value, covered: list[Value]) -> None:
             with cgutils.for_range(builder, thread["blockDim.x"]) as x:
                 thread["threadIdx.x"], thread["rank"] = (
                     x.index,
@@ -335,7 +319,7 @@ class Driver:
             thread["threadIdx.y"], thread["threadIdx.z"] = y.index, z.index
             row = builder.add(builder.mul(z.index, thread["blockDim.y"]), y.index)
             first_rank = builder.zext(builder.mul(row, thread["blockDim.x"]), I64)
-            if self.program.recording or not arrays or any(kind.ndim != 1 for kind, _ in arrays):
+            if self.unit.recording or not arrays or any(kind.ndim != 1 for kind, _ in arrays):
                 run_row(first_rank, [])
                 return
             # The same loop twice. In the first, `if i < x.size` and the checks on `x[i]` fold away, which

@@ -4,7 +4,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -49,7 +49,12 @@ class Host:
         _write_settings(self.words, 16, *grid, *block, shared_bytes, self.fuel)
 
     def run(
-        self, first: int, last: int, args: tuple[Any, ...], workspace: Any = None, resuming: bool = False
+        self,
+        first: int,
+        last: int,
+        args: tuple[object, ...],
+        workspace: np.ndarray | None = None,
+        resuming: bool = False,
     ) -> None:
         """Run a range of blocks. With a `workspace` for the whole grid, only up to its next sync."""
         words, build = self.words, self.build
@@ -95,7 +100,7 @@ class Host:
             f"Guard spare threads with `if i < n`, and clamp indices that come from data.\n{site.quoted}"
         )
 
-    def raised(self, site: Site, values: Sequence[int], kind: type[BaseException], args: Any) -> NoReturn:
+    def raised(self, site: Site, values: Sequence[int], kind: type[BaseException], args: tuple) -> NoReturn:
         error = kind(*args)
         error.add_note(f"Raised by kernel {self.build.name}, {self.thread_name()}.\n{site.quoted}")
         raise error

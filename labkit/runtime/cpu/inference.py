@@ -9,21 +9,25 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 from numba import cuda, types
-from numba.core.errors import ForceLiteralArg, NumbaError, TypingError, UnsupportedBytecodeError
 
 from labkit.base.explaining import is_users_file
 from labkit.base.numba_internals import compiler as internals
-from labkit.base.numba_internals.compiler import ir
+from labkit.base.numba_internals.compiler import (
+    ForceLiteralArg,
+    NumbaError,
+    Signature,
+    TypingError,
+    UnsupportedBytecodeError,
+    ir,
+)
 from labkit.base.numba_internals.functions import (
     cuda_has,
     declared_signatures,
-    jit_option,
     known_to_numba,
     overloads_of,
     python_function,
@@ -33,50 +37,11 @@ from labkit.runtime.cpu import complaints
 from labkit.runtime.cpu.builtins import BUILTINS, NAMESPACES, OPERATORS, REGISTERS, choose
 from labkit.runtime.cpu.builtins.methods import METHODS, own_method
 from labkit.runtime.cpu.complaints import Complaint, suggestion
-from labkit.runtime.cpu.kinds import Call, DeviceFunction, Named, Native
+from labkit.runtime.cpu.kinds import DeviceCall, DeviceFunction, Named, Native, Typed
 from labkit.runtime.cpu.shapes import fold_array_shapes
-from labkit.runtime.cpu.state import Site
 
 
-@dataclass(eq=False)
-class Typed:
-    """A function with the type of every variable, for one set of argument types."""
-
-    source: Any
-    function: FunctionType
-    args: tuple[Any, ...]
-    result: Any = None
-    form: Any = None
-    typemap: dict[str, Any] = field(default_factory=dict)
-    calltypes: dict[Any, Any] = field(default_factory=dict)
-    inferer: Any = None  # Only while its types are being found.
-    cooperates: bool = False
-    # What a GPU's compiler would refuse, with the line.
-    rejections: list[tuple[str, int]] = field(default_factory=list)
-
-    def site(self, line: int | None) -> Site:
-        code = self.function.__code__
-        return Site(0, self.function.__name__, code.co_filename, line or code.co_firstlineno)
-
-    def statements(self) -> Iterator[Any]:
-        for block in self.form.blocks.values():
-            yield from block.body
-
-    @property
-    def is_users(self) -> bool:
-        return is_users_file(self.function.__code__.co_filename)
-
-    @property
-    def returns_array(self) -> bool:
-        parts = self.result if isinstance(self.result, types.BaseTuple) else [self.result]
-        return any(isinstance(part, types.Array | types.Record | types.BaseTuple) for part in parts)
-
-    @property
-    def inlined(self) -> bool:
-        return jit_option(self.source, "inline") in ("always", True)
-
-
-def attribute_of(owner: Any, name: str) -> Any:
+def attribute_of(owner: types.Type, name: str) -> object:
     """The object that an attribute of a module, or of a part of `cuda`, stands for."""
     prefix = owner.name if isinstance(owner, Named) else owner.pymod.__name__
     path = f"{prefix}.{name.removeprefix('__')}"
@@ -92,7 +57,7 @@ def attribute_of(owner: Any, name: str) -> Any:
     raise Complaint(f"{prefix} has no attribute '{name}'.{suggestion(name, known, prefix + '.')}")
 
 
-def builtin_path(value: Any) -> str | None:
+def builtin_path(value: object) -> str | None:
     if isinstance(value, Named):
         return value.name
     name = getattr(value, "__name__", None)
@@ -107,12 +72,12 @@ class Typing:
     def __init__(self) -> None:
         self._numba = internals.cpu_typing_context()
         self.met_recursion = False
-        self._typed: dict[tuple[Any, ...], Typed | Complaint] = {}
+        self._typed: dict[tuple, Typed | Complaint] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._numba, name)
 
-    def resolve_value_type(self, value: Any) -> Any:
+    def resolve_value_type(self, value: Any) -> types.Type:
         if path := builtin_path(value):
             if path in REGISTERS:
                 return REGISTERS[path]
@@ -136,7 +101,7 @@ class Typing:
             not known_to_numba(function)
         )
 
-    def resolve_getattr(self, owner: Any, name: str) -> Any:
+    def resolve_getattr(self, owner: types.Type, name: str) -> types.Type:
         if isinstance(owner, Named | types.Module):
             value = attribute_of(owner, name)
             return self._constant_type(f"{complaints.described(owner)}.{name}", value)
@@ -144,7 +109,7 @@ class Typing:
             raise complaints.no_attribute(owner, name)
         return kind
 
-    def _constant_type(self, name: str, value: Any) -> Any:
+    def _constant_type(self, name: str, value: object) -> types.Type:
         try:
             return self.resolve_value_type(value)
         except Complaint:
@@ -160,7 +125,7 @@ class Typing:
                 f"A kernel cannot use `{name}`, which is a {type(value).__name__}.{way_out}"
             ) from None
 
-    def resolve_setitem(self, target: Any, index: Any, value: Any) -> Any:
+    def resolve_setitem(self, target: types.Type, index: types.Type, value: types.Type) -> Signature:
         try:
             signature = self._numba.resolve_setitem(target, _without_none(index), value)
         except TypingError:
@@ -169,7 +134,9 @@ class Typing:
             raise complaints.bad_store(target, index, value)
         return signature
 
-    def resolve_function_type(self, function: Any, args: Sequence[Any], kws: dict[str, Any]) -> Any:
+    def resolve_function_type(
+        self, function: types.Type, args: Sequence[types.Type], kws: dict[str, types.Type]
+    ) -> Signature:
         if isinstance(function, DeviceFunction):
             return self._call(function.source, args, kws)
         if isinstance(function, Named) and function.name in BUILTINS:
@@ -192,7 +159,9 @@ class Typing:
             raise complaints.bad_call(function, [*args, *kws.values()], error)
         return signature
 
-    def _call(self, source: Any, args: Sequence[Any], kws: dict[str, Any]) -> Call:
+    def _call(
+        self, source: FunctionType, args: Sequence[types.Type], kws: dict[str, types.Type]
+    ) -> DeviceCall:
         function = python_function(source) or _implementation(source, args, kws)
         _bound(function.__name__, function, args, kws)
         parameters = inspect.signature(function)
@@ -203,12 +172,18 @@ class Typing:
         callee = self.typed(source, function, tuple(folded), result)
         self.met_recursion |= callee.inferer is not None
         if callee.inferer is None or callee.result is not None:
-            return Call(callee.result, callee, parameters)
+            return DeviceCall(callee.result, callee, parameters)
         if not (known := internals.known_return_types(callee.inferer)):
             raise Complaint(f"{function.__name__} calls itself on every path, so it would never return.")
-        return Call(self.unify_types(*map(types.unliteral, known)), callee, parameters)
+        return DeviceCall(self.unify_types(*map(types.unliteral, known)), callee, parameters)
 
-    def typed(self, source: Any, function: FunctionType, args: tuple[Any, ...], result: Any = None) -> Typed:
+    def typed(
+        self,
+        source: Callable,
+        function: FunctionType,
+        args: tuple[types.Type, ...],
+        result: types.Type | None = None,
+    ) -> Typed:
         key = (id(source), function, args)
         if key not in self._typed:
             self._typed[key] = typed = Typed(source, function, args, result)
@@ -246,7 +221,7 @@ class Typing:
         typed.cooperates = any(
             signature.cooperates
             for signature in typed.calltypes.values()
-            if isinstance(signature, Call | Native)
+            if isinstance(signature, DeviceCall | Native)
         )
 
     def _check_globals(self, typed: Typed) -> None:
@@ -265,7 +240,7 @@ class Typing:
                     raise
 
 
-def _without_none(index: Any) -> Any:
+def _without_none(index: types.Type) -> types.Type:
     """An index that might be None is taken as an integer, and raises if it is None after all."""
     if isinstance(index, types.BaseAnonymousTuple) and any(
         isinstance(part, types.Optional) for part in index
@@ -278,7 +253,9 @@ def _line_of(error: Exception) -> int | None:
     return getattr(getattr(error, "loc", None), "line", None)
 
 
-def _bound(name: str, function: Any, args: Sequence[Any], kws: dict[str, Any]) -> inspect.BoundArguments:
+def _bound(
+    name: str, function: Callable, args: Sequence[types.Type], kws: dict[str, types.Type]
+) -> inspect.BoundArguments:
     parameters = inspect.signature(function)
     try:
         return parameters.bind(*args, **kws)
@@ -286,11 +263,14 @@ def _bound(name: str, function: Any, args: Sequence[Any], kws: dict[str, Any]) -
         raise Complaint(f"{name}({', '.join(parameters.parameters)}) is called wrongly: {error}.") from None
 
 
-def _implementation(function: FunctionType, args: Sequence[Any], kws: dict[str, Any]) -> FunctionType:
+def _implementation(
+    function: FunctionType, args: Sequence[types.Type], kws: dict[str, types.Type]
+) -> FunctionType:
     """What a plain function's `@overload` gives for these arguments, or the function if it has none."""
     overloads = overloads_of(function)
+    conversions: list[Callable[[types.Type], types.Type]] = [lambda kind: kind, types.unliteral]
     for overload, prefers_literals in overloads:
-        for convert in (lambda kind: kind, types.unliteral)[:: 1 if prefers_literals else -1]:
+        for convert in conversions if prefers_literals else conversions[::-1]:
             found = overload(*map(convert, args), **{name: convert(kind) for name, kind in kws.items()})
             if isinstance(found, FunctionType):
                 return found
@@ -300,6 +280,6 @@ def _implementation(function: FunctionType, args: Sequence[Any], kws: dict[str, 
 
 
 @functools.cache
-def engine_function(function: FunctionType, args: tuple[Any, ...]) -> Typed:
+def engine_function(function: FunctionType, args: tuple[types.Type, ...]) -> Typed:
     """A part of the engine that is written in Python. Its types are found once a process."""
     return Typing().typed(function, function, args)

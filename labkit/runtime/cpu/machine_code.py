@@ -1,11 +1,12 @@
 """From an LLVM module to an object file, and from that to functions that Python can call."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from llvmlite import binding as llvm
 
+from labkit.base.numba_internals.compiler import CodeLibrary
 from labkit.base.numba_internals.machine import host_machine, library_bitcode, use_own_memory_manager
 
 
@@ -19,8 +20,12 @@ class ObjectFile(NamedTuple):
 
 
 def optimised(
-    sources: Sequence[str], libraries: Sequence[Any], exports: Sequence[str], machine: Any, level: int
-) -> Any:
+    sources: Sequence[str],
+    libraries: Sequence[CodeLibrary],
+    exports: Sequence[str],
+    machine: llvm.TargetMachine,
+    level: int,
+) -> llvm.ModuleRef:
     # LLVM frees types and constants only with their context, so each kernel has its own.
     context = llvm.create_context()
     module, *others = (llvm.parse_assembly(source, context) for source in sources)
@@ -40,7 +45,7 @@ def optimised(
 
 
 def compile_object(
-    sources: Sequence[str], libraries: Sequence[Any], exports: Sequence[str], level: int
+    sources: Sequence[str], libraries: Sequence[CodeLibrary], exports: Sequence[str], level: int
 ) -> ObjectFile:
     machine = host_machine(level)
     module = optimised(sources, libraries, exports, machine, level)
@@ -60,6 +65,6 @@ class Loaded:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(file.data))
         self._engine.finalize_object()
 
-    def function(self, name: str, result: Any, *parameters: Any) -> Any:
+    def function(self, name: str, result: type, *parameters: type) -> Callable[..., int]:
         """The function is called with the GIL held, and may leave an exception set."""
         return ctypes.PYFUNCTYPE(result, *parameters)(self._engine.get_function_address(name))

@@ -2,18 +2,19 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.driver import shared_extent
+from labkit.runtime.cpu.hooks import ROW_WORDS, Row
 from labkit.runtime.cpu.host import Host, unravel
 from labkit.runtime.cpu.running import run_in_phases
-from labkit.runtime.cpu.state import ROW_WORDS, Launch, Row, Site, Wait
+from labkit.runtime.cpu.state import Launch, Site, Wait
 from labkit.runtime.geometry import Dim3
 
 _LOG_ROWS = 2**14
@@ -94,7 +95,7 @@ class _Stop(Exception):
     pass
 
 
-def _arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
+def _arrays(name: str, value: object) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, np.ndarray):
         yield name, value
     elif isinstance(value, tuple):
@@ -149,7 +150,7 @@ class Recorder(Host):
         self.branches = [self.record.branches]
         self.accesses = self.branch_tests = self.turns = self.syncs = 0
 
-    def record_launch(self, function: Any, args: tuple[Any, ...]) -> Record:
+    def record_launch(self, function: Callable, args: tuple[object, ...]) -> Record:
         self._number_memories(inspect.signature(function).bind(*args).arguments)
         blocks = math.prod(self.grid)
         try:
@@ -163,7 +164,7 @@ class Recorder(Host):
         self.record.branches = np.concatenate(self.branches)
         return self.record
 
-    def _number_memories(self, arguments: dict[str, Any]) -> None:
+    def _number_memories(self, arguments: dict[str, object]) -> None:
         facts, dynamic_bytes = self.build.facts, self.words[Launch.shared_bytes]
         arrays = [found for name, value in arguments.items() for found in _arrays(name, value)]
         for number, (name, array) in enumerate(arrays, len(facts.allocations) + 1):
@@ -236,7 +237,7 @@ class Recorder(Host):
     def thread_name(self, rank: int | None = None, block: int | None = None) -> str:
         """As `trace` names a thread, without the axes that the launch does not use."""
 
-        def position(number: int, shape: Dim3) -> Any:
+        def position(number: int, shape: Dim3) -> object:
             x, y, z = unravel(number, shape)
             return (x, y, z) if shape[2] > 1 else (x, y) if shape[1] > 1 else x
 
@@ -266,23 +267,23 @@ class Recorder(Host):
             index + shape[axis] * (-shape[axis] <= index < 0)
             for axis, index in zip(axes, indices, strict=True)
         ]
-        element: Any = sum(
-            index * math.prod(shape[axis + 1 :]) for axis, index in zip(axes, wrapped, strict=True)
-        )
+        element = sum(index * math.prod(shape[axis + 1 :]) for axis, index in zip(axes, wrapped, strict=True))
         if layout := self.layouts.get(number or self._number_at(address, thread)):
             memory = layout.memory
             if shape != memory.shape:
                 offset = address - self._start_of(number or self._number_at(address, thread), thread)
                 step = sum(index * strides[axis] for axis, index in zip(axes, wrapped, strict=True))
                 element = (
-                    layout.element(offset + step) if layout.plain else (layout.element(offset) or 0) + element
+                    layout.element(offset + step) or 0
+                    if layout.plain
+                    else (layout.element(offset) or 0) + element
                 )
         else:
             memory = Memory(name or "an array", "constant", shape, 0, address)
         fault = "out of range" if outside else "negative index"
         self.record.bad_indices.append(BadIndex(thread, fault, kind, memory, element, indices, shape, site))
 
-    def raised(self, site: Site, values: Sequence[int], kind: type[BaseException], args: Any) -> NoReturn:
+    def raised(self, site: Site, values: Sequence[int], kind: type[BaseException], args: tuple) -> NoReturn:
         self._read_log()
         self._stop(
             "error", self._running_thread(), site, f"{kind.__name__}: {kind(*args)}".removesuffix(": ")

@@ -1,15 +1,14 @@
 """What numba's CPU target compiles and CUDA's does not. Such kernels run, with a warning and the way out."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from numba import prange, types
 
 from labkit.base.numba_internals.compiler import ir
 from labkit.base.numba_internals.functions import overloads_of, python_function
-from labkit.runtime.cpu.inference import Typed
-from labkit.runtime.cpu.kinds import DIM3, Call, Named
+from labkit.runtime.cpu.kinds import DIM3, DeviceCall, Named, Typed
 
 _CUDA_UFUNCS = """
     sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh deg2rad radians
@@ -53,7 +52,7 @@ _TAKE_KEYWORDS = (
 )
 
 
-def _of_function(function: Any) -> str | None:
+def _of_function(function: Callable) -> str | None:
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     owner = type(getattr(function, "__self__", None)).__module__
     if "random" in module or "random" in owner:
@@ -69,7 +68,7 @@ def _of_function(function: Any) -> str | None:
     return None
 
 
-def _of_builtin(function: Any, given: list[Any]) -> str | None:
+def _of_builtin(function: Callable, given: list[types.Type]) -> str | None:
     if function is float and given == [types.boolean]:
         return "On a GPU, float() takes no bool. Use numba.float32() or numba.float64()."
     if function is bool and given == [types.float16]:
@@ -79,12 +78,12 @@ def _of_builtin(function: Any, given: list[Any]) -> str | None:
     return None
 
 
-def _of_call(typed: Typed, call: Any) -> str | None:
+def _of_call(typed: Typed, call: ir.Expr) -> str | None:
     function, signature = typed.typemap[call.func.name], typed.calltypes[call]
     if isinstance(function, Named):
         if call.kws and not function.name.startswith(_TAKE_KEYWORDS) and not function.name.endswith("_sync"):
             return f"On a GPU, {function.name} takes no keywords. Pass its arguments by position."
-    elif isinstance(signature, Call):
+    elif isinstance(signature, DeviceCall):
         callee, name = signature.callee, function.name
         if callee.is_users and not python_function(callee.source) and not overloads_of(callee.source):
             return f"{name} is a plain Python function. Decorate it with @cuda.jit(device=True)."
@@ -112,7 +111,7 @@ def _returns_new_array(typed: Typed) -> bool:
     )
 
 
-def _of_index(kind: Any) -> str | None:
+def _of_index(kind: types.Type) -> str | None:
     if any(
         isinstance(part, types.Optional) for part in (kind if isinstance(kind, types.BaseTuple) else [kind])
     ):
@@ -120,7 +119,7 @@ def _of_index(kind: Any) -> str | None:
     return None
 
 
-def of_statement(typed: Typed, statement: Any) -> str | None:
+def of_statement(typed: Typed, statement: ir.Stmt) -> str | None:
     if isinstance(statement, ir.SetItem):
         return _of_index(typed.typemap[statement.index.name])
     if not (isinstance(statement, ir.Assign) and isinstance(expr := statement.value, ir.Expr)):

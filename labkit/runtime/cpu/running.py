@@ -5,7 +5,6 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -37,7 +36,7 @@ def warn_of_rejection(name: str, rejection: str, stacklevel: int) -> None:
     )
 
 
-def run(build: Build, grid: Dim3, block: Dim3, shared_bytes: int, args: tuple[Any, ...]) -> None:
+def run(build: Build, grid: Dim3, block: Dim3, shared_bytes: int, args: tuple[object, ...]) -> None:
     if build.syncs_grid:
         run_phase = functools.partial(_run_blocks, build, grid, block, shared_bytes, args)
         run_in_phases(Host(build, grid, block, shared_bytes, {}), run_phase)
@@ -46,7 +45,13 @@ def run(build: Build, grid: Dim3, block: Dim3, shared_bytes: int, args: tuple[An
 
 
 def _run_blocks(
-    build: Build, grid: Dim3, block: Dim3, shared_bytes: int, args: tuple[Any, ...], *phase: Any
+    build: Build,
+    grid: Dim3,
+    block: Dim3,
+    shared_bytes: int,
+    args: tuple[object, ...],
+    workspace: np.ndarray | None = None,
+    resuming: bool = False,
 ) -> None:
     blocks, block_size = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
     failures: dict[int, BaseException] = {}
@@ -55,7 +60,7 @@ def _run_blocks(
     def run_range(first: int, last: int) -> None:
         host, start = Host(build, grid, block, shared_bytes, failures), time.perf_counter()
         try:
-            host.run(first, last, args, *phase)
+            host.run(first, last, args, workspace, resuming)
         except Abandoned:
             return
         paces.append((time.perf_counter() - start) / (last - first))

@@ -4,13 +4,13 @@ Each thread is a coroutine with a slot: a few words through which it and the sch
 the first word of one thread's, and `slots[at + step]` that of the next thread's.
 """
 
-from typing import Any
-
+from llvmlite.ir import Value
 from numba import cuda, types
 
-from labkit.base.numba_internals.compiler import cgutils
+from labkit.base.numba_internals.compiler import Signature, cgutils
 from labkit.runtime.cpu.builtins.table import concrete
-from labkit.runtime.cpu.kinds import Named
+from labkit.runtime.cpu.emitter import Emitter
+from labkit.runtime.cpu.kinds import Generate, Named
 from labkit.runtime.cpu.state import (
     BYTES,
     FAILED,
@@ -30,27 +30,28 @@ from labkit.runtime.cpu.state import (
     word,
 )
 
+Slots = list[int]  # As Python sees it. Compiled, it is a pointer.
 SLOTS = types.CPointer(types.int64)
 _KIND = (1 << WAIT_BITS) - 1
 _GRID, _ACTIVE = Wait.GRID.value, Wait.ACTIVE.value
 
 
-def _primitive(name: str, count: int, generate: Any) -> Any:
+def _primitive(name: str, count: int, generate: Generate) -> Named:
     """A function of `slots` and `count` integers."""
     concrete(f"scheduler.{name}", [types.none(SLOTS, *[types.int64] * count)], generate)
     return Named(f"scheduler.{name}")
 
 
-def _emit_start(code: Any, _: Any, slots: Any, at: Any, *position: Any) -> None:
+def _emit_start(code: Emitter, _: Signature, slots: Value, at: Value, *position: Value) -> None:
     block = code.builder.bitcast(code.thread.pointer, BYTES)
     call(code.builder, "labkit.start", I64, word(code.builder, slots, at), block, *position)
 
 
-def _emit_resume(code: Any, _: Any, slots: Any, at: Any) -> None:
+def _emit_resume(code: Emitter, _: Signature, slots: Value, at: Value) -> None:
     call(code.builder, "labkit.resume", I32, word(code.builder, slots, at))
 
 
-def _emit_deadlock(code: Any, _: Any, slots: Any, *numbers: Any) -> None:
+def _emit_deadlock(code: Emitter, _: Signature, slots: Value, *numbers: Value) -> None:
     with code.builder.if_then(cgutils.true_bit):
         code.fail("deadlock", (), *numbers)
 
@@ -61,7 +62,7 @@ _resume = _primitive("resume", 1, _emit_resume)
 _deadlock = _primitive("deadlock", 4, _emit_deadlock)
 
 
-def _lanes_to_meet(slots: Any, first: int, step: int, lane: int, alive: int) -> int:
+def _lanes_to_meet(slots: Slots, first: int, step: int, lane: int, alive: int) -> int:
     """The lanes that a waiting lane needs and that are not at a matching operation."""
     kind, mask = slots[first + lane * step + WAITS_AT] & _KIND, slots[first + lane * step + MASK] & alive
     missing, rest = ~mask & 1 << lane, mask
@@ -74,7 +75,7 @@ def _lanes_to_meet(slots: Any, first: int, step: int, lane: int, alive: int) -> 
     return missing
 
 
-def _release(slots: Any, first: int, step: int, lanes: int) -> bool:
+def _release(slots: Slots, first: int, step: int, lanes: int) -> bool:
     """Let lanes that have met go on. Their offers are copied first, since each may soon make its next."""
     votes, rest = 0, lanes
     while rest:
@@ -93,7 +94,7 @@ def _release(slots: Any, first: int, step: int, lanes: int) -> bool:
     return True
 
 
-def _settle_warp(slots: Any, step: int, rank: int, count: int) -> bool:
+def _settle_warp(slots: Slots, step: int, rank: int, count: int) -> bool:
     """Run a warp's operations until each lane has returned, spins or is at a barrier. False on a failure."""
     first = rank * step
     while True:
@@ -125,7 +126,7 @@ def _settle_warp(slots: Any, step: int, rank: int, count: int) -> bool:
             return True
 
 
-def run_block(slots: Any, step: int, fresh: bool, warps: Any) -> bool:
+def run_block(slots: Slots, step: int, fresh: bool, warps: bool | None) -> bool:
     """Run a block until it ends or reaches a grid-wide sync. `warps` is None if it has no warp operation."""
     count = cuda.blockDim.x * cuda.blockDim.y * cuda.blockDim.z
     width = 1 if warps is None else 32

@@ -2,9 +2,10 @@
 
 import linecache
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 
 from labkit.base.explaining import quote_line
 from labkit.base.numba_internals.compiler import cgutils
@@ -49,20 +50,6 @@ WAITS_AT, OFFERS, MASK, HANDLE, OFFERED, MET, VOTES = range(7)
 SLOT_BYTES = 64
 
 
-class Row(IntEnum):
-    """The kinds of row in a recording's log: (kind, site, thread, turn, memory, value, size, element)."""
-
-    LOAD = 0
-    STORE = 1
-    ATOMIC = 2
-    ALLOCATE = 3
-    WAIT = 4
-    BRANCH = 5
-
-
-ROW_WORDS = 8
-
-
 class Site(NamedTuple):
     """One expression of a kernel, reached through one chain of calls."""
 
@@ -88,7 +75,7 @@ class Message(NamedTuple):
 
     kind: str
     site: Site
-    detail: tuple[Any, ...]
+    detail: tuple
 
 
 class Allocation(NamedTuple):
@@ -114,56 +101,56 @@ _FIELDS = {
     "slot": WORDS,
     "slot_words": I64,  # From one thread's slot to the next one's.
     "stack_top": I64,
-    "turn": I64,
+    "iteration": I64,  # In a recording: a hash of the counters of the callers' loops.
 }
 THREAD = ir.LiteralStructType(list(_FIELDS.values()))
 _POSITIONS = {name: position for position, name in enumerate(_FIELDS)}
 
 
-def declare(builder: Any, name: str, result: Any, *parameters: Any) -> Any:
+def declare(builder: IRBuilder, name: str, result: ir.Type, *parameters: ir.Type) -> ir.Function:
     return cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, parameters), name)
 
 
-def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call(builder: IRBuilder, name: str, result: ir.Type, *values: Value) -> Value:
     """Call an LLVM intrinsic, a C function, or one of the engine's own."""
     return builder.call(declare(builder, name, result, *(value.type for value in values)), values)
 
 
-def word(builder: Any, words: Any, position: Any) -> Any:
+def word(builder: IRBuilder, words: Value, position: Value | int) -> Value:
     return builder.gep(words, [I64(int(position)) if isinstance(position, int) else position])
 
 
 class Thread:
     """A thread's registers, as generated code sees them. LLVM keeps them in the CPU's own."""
 
-    def __init__(self, builder: Any, pointer: Any) -> None:
+    def __init__(self, builder: IRBuilder, pointer: Value) -> None:
         self.builder, self.pointer = builder, builder.bitcast(pointer, THREAD.as_pointer())
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Value:
         return self.builder.load(cgutils.gep_inbounds(self.builder, self.pointer, 0, _POSITIONS[name]))
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: Value) -> None:
         self.builder.store(value, cgutils.gep_inbounds(self.builder, self.pointer, 0, _POSITIONS[name]))
 
-    def wide(self, name: str) -> Any:
+    def wide(self, name: str) -> Value:
         return self.builder.sext(self[name], I64)
 
-    def position(self, axis: str) -> Any:
+    def position(self, axis: str) -> Value:
         """One axis of `cuda.grid`."""
         start = self.builder.mul(self.wide(f"blockIdx.{axis}"), self.wide(f"blockDim.{axis}"), flags=["nsw"])
         return self.builder.add(start, self.wide(f"threadIdx.{axis}"), flags=["nsw"])
 
-    def lane(self) -> Any:
+    def lane(self) -> Value:
         return self.builder.and_(self["rank"], I64(31))
 
-    def block_size(self) -> Any:
+    def block_size(self) -> Value:
         x, y, z = (self.wide(f"blockDim.{axis}") for axis in "xyz")
         return self.builder.mul(self.builder.mul(x, y), z)
 
-    def setting(self, field: int) -> Any:
+    def setting(self, field: int) -> Value:
         return self.builder.load(word(self.builder, self["launch"], field))
 
-    def send(self, message: int, *values: Any) -> Any:
+    def send(self, message: int, *values: Value) -> Value:
         """Call Python with a message. The result is true if that raised."""
         launch = self["launch"]
         for position, value in enumerate(
@@ -172,7 +159,7 @@ class Thread:
             self.builder.store(value, word(self.builder, launch, position))
         return call(self.builder, "labkit.call_host", I1, launch)
 
-    def stop_if(self, failed: Any) -> None:
+    def stop_if(self, failed: Value) -> None:
         with self.builder.if_then(failed, likely=False):
             self.builder.ret(I32(FAILED))
 
@@ -181,7 +168,7 @@ class Thread:
         with self.builder.if_then(suspended):
             self.builder.ret(I32(place))
 
-    def burn(self, amount: Any, message: int, may_pause: Any = cgutils.true_bit) -> None:
+    def burn(self, amount: Value, message: int, may_pause: Value = cgutils.true_bit) -> None:
         """Use up fuel, and visit Python for more when it runs out."""
         builder, fuel = self.builder, self["fuel"]
         left = builder.sub(builder.load(fuel), amount)

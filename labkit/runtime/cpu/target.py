@@ -1,6 +1,6 @@
 """numba's CPU target, changed to convert numbers as a GPU does and to report through the engine.
 
-numba also compiles its own helpers with it. Their builders have no `code`, so the hooks pass them by.
+numba also compiles its own helpers with it. Their builders have no emitter, and get numba's behaviour.
 """
 
 import copy
@@ -9,27 +9,29 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.extending import models
 
 from labkit.base.numba_internals import compiler as internals
-from labkit.runtime.cpu.state import I32, I64, Row, call
+from labkit.runtime.cpu.emitter import emitter_of
+from labkit.runtime.cpu.state import I32, I64, call
 from labkit_kernels import conversions
 
 _BITS = ir.IntType(16)
 
 
-def real_suffix(value: Any) -> str:
+def real_suffix(value: Value) -> str:
     return "f32" if isinstance(value.type, ir.FloatType) else "f64"
 
 
-def _to_integer(builder: Any, value: Any, target: Any) -> Any:
+def _to_integer(builder: IRBuilder, value: Value, target: types.Type) -> Value:
     """PTX's `cvt.rzi`: it saturates, at 16 bits or more. NaN gives 0, or the top bit if either is 64-bit."""
     width = max(target.bitwidth, 16)
     integer, top_bit = ir.IntType(width), 1 << (width - 1)
     real = real_suffix(value)
 
-    def saturated() -> Any:
+    def saturated() -> Value:
         result = call(
             builder, f"llvm.fpto{'si' if target.signed else 'ui'}.sat.i{width}.{real}", integer, value
         )
@@ -47,7 +49,7 @@ def _to_integer(builder: Any, value: Any, target: Any) -> Any:
     return builder.trunc(result, ir.IntType(target.bitwidth))
 
 
-def _round_to_odd(builder: Any, value: Any) -> Any:
+def _round_to_odd(builder: IRBuilder, value: Value) -> Value:
     """A float64 as a float32 that then rounds to float16 as the float64 itself would."""
     rounded = builder.fptrunc(value, ir.FloatType())
     back, bits = builder.fpext(rounded, value.type), builder.bitcast(rounded, I32)
@@ -61,20 +63,22 @@ class _Convention(internals.CPUCallConv):
     """Sends each exception to Python at once, where the thread and the line are still known."""
 
     def return_user_exc(
-        self, builder: Any, exc: Any, exc_args: Any = None, *place: Any, **where: Any
+        self, builder: IRBuilder, exc: type, exc_args: tuple = (), *place: object, **where: object
     ) -> None:
-        if hasattr(builder, "code"):
-            builder.code.fail("raised", (exc or RuntimeError, exc_args or ()))
+        if code := emitter_of(builder):
+            code.fail("raised", (exc or RuntimeError, exc_args or ()))
         else:
             super().return_user_exc(builder, exc, exc_args, *place, **where)
 
-    def return_dynamic_user_exc(self, builder: Any, exc: Any, exc_args: Any, *_: Any, **where: Any) -> None:
+    def return_dynamic_user_exc(
+        self, builder: IRBuilder, exc: type, exc_args: tuple, *_: object, **__: object
+    ) -> None:
         self.return_user_exc(builder, exc, tuple(arg for arg in exc_args if not isinstance(arg, ir.Value)))
 
-    def return_status_propagate(self, builder: Any, status: Any) -> None:
-        if hasattr(builder, "code"):
+    def return_status_propagate(self, builder: IRBuilder, status: internals.Status) -> None:
+        if code := emitter_of(builder):
             record = builder.select(status.is_user_exc, builder.ptrtoint(status.excinfoptr, I64), I64(0))
-            builder.code.fail("raised_by_numba", (), record)
+            code.fail("raised_by_numba", (), record)
         else:
             super().return_status_propagate(builder, status)
 
@@ -84,15 +88,13 @@ class _Target(internals.CPUContext):
     def call_conv(self) -> _Convention:
         return _Convention(self)
 
-    def cast(self, builder: Any, value: Any, source: Any, target: Any) -> Any:
+    def cast(self, builder: IRBuilder, value: Value, source: types.Type, target: types.Type) -> Value:
         numbers = types.Number | types.Boolean
         if source == target or not (isinstance(source, numbers) and isinstance(target, numbers)):
             return super().cast(builder, value, source, target)
         if source == types.float16:
             value = conversions.widen(self, builder, value, conversions.FLOAT16_BITS)
-            if isinstance(
-                target, types.Integer
-            ):  # numba-cuda rounds a float16, where it truncates the others.
+            if isinstance(target, types.Integer):  # numba-cuda rounds a float16, and truncates the others.
                 value = call(builder, "llvm.rint.f32", value.type, value)
             return self.cast(builder, value, types.float32, target)
         if target == types.float16:
@@ -103,36 +105,40 @@ class _Target(internals.CPUContext):
             return _to_integer(builder, value, target)
         return super().cast(builder, value, source, target)
 
-    def compile_subroutine(self, *args: Any, **options: Any) -> Any:
+    def compile_subroutine(self, *args: object, **options: object) -> internals.CompileResult:
         """So that numba's helpers, such as the one for `x ** -1`, divide by zero without a word too."""
         return super().compile_subroutine(*args[:4], **{**options, "flags": internals.kernel_flags()})
 
-    def get_constant_generic(self, builder: Any, kind: Any, value: Any) -> Any:
+    def get_constant_generic(self, builder: IRBuilder, kind: types.Type, value: Any) -> Value:
         if kind == types.float16:
             return _BITS(int(np.float16(value).view(np.int16)))
         return super().get_constant_generic(builder, kind, value)
 
-    def make_constant_array(self, builder: Any, kind: Any, array: np.ndarray) -> Any:
-        if hasattr(builder, "code"):
+    def make_constant_array(self, builder: IRBuilder, kind: types.Type, array: np.ndarray) -> Value:
+        if code := emitter_of(builder):
             # numba refers to a large array by its address. A copy freezes it, as a GPU's compiler does.
             array = array.copy(order="A")
-            builder.code.program.constants.append(array)
+            code.unit.constants.append(array)
         return super().make_constant_array(builder, kind, array)
 
     # numba reads and writes every element and field through these two.
 
-    def unpack_value(self, builder: Any, kind: Any, pointer: Any, align: Any = None) -> Any:
-        if hasattr(builder, "code") and not isinstance(kind, types.Record):
-            builder.code.log_access(Row.LOAD, kind, pointer)
+    def unpack_value(
+        self, builder: IRBuilder, kind: types.Type, pointer: Value, align: int | None = None
+    ) -> Value:
+        if (code := emitter_of(builder)) and code.hooks and not isinstance(kind, types.Record):
+            code.hooks.accessed("load", kind, pointer)
         return super().unpack_value(builder, kind, pointer, align)
 
-    def pack_value(self, builder: Any, kind: Any, value: Any, pointer: Any, align: Any = None) -> None:
-        if hasattr(builder, "code"):
-            builder.code.log_access(Row.STORE, kind, pointer)
+    def pack_value(
+        self, builder: IRBuilder, kind: types.Type, value: Value, pointer: Value, align: int | None = None
+    ) -> None:
         super().pack_value(builder, kind, value, pointer, align)
+        if (code := emitter_of(builder)) and code.hooks:
+            code.hooks.accessed("store", kind, pointer)
 
 
-def _float_model(manager: Any, kind: Any) -> Any:
+def _float_model(manager: internals.DataModelManager, kind: types.Type) -> models.PrimitiveModel:
     # A float16 is kept as its bits, since some CPUs have no instruction for it at all.
     return (
         models.PrimitiveModel(manager, kind, _BITS)
@@ -142,7 +148,7 @@ def _float_model(manager: Any, kind: Any) -> Any:
 
 
 @functools.cache
-def target() -> Any:
+def target() -> internals.CPUContext:
     context = copy.copy(internals.cpu_target_context())
     context.__class__ = _Target
     internals.isolate(context, {types.Float: _float_model})

@@ -1,32 +1,30 @@
-"""Logging the accesses of a call that takes a whole array, such as `row.sum()`.
+"""The accesses of a call that takes a whole array, such as `row.sum()`.
 
 numba compiles such functions apart from the kernel, so the engine does not see their loads and stores.
 """
 
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from llvmlite.ir import Value
 from numba import types
 
-from labkit.base.numba_internals.compiler import cgutils
-from labkit.runtime.cpu.state import I64, Row
-
-if TYPE_CHECKING:
-    from labkit.runtime.cpu.lowering import Code
+from labkit.base.numba_internals.compiler import cgutils, ir
+from labkit.runtime.cpu.emitter import Action, Emitter
+from labkit.runtime.cpu.state import I64
 
 # These give a number without reading every element.
 _NO_FULL_READ = (np.ndim, np.size, np.searchsorted, np.interp)
 
 
-def _reads_all(function: Any) -> bool:
+def _reads_all(function: object) -> bool:
     """Others, such as an intrinsic, may take an array only for its type or its address."""
     is_numpys = (getattr(function, "__module__", None) or "").startswith("numpy")
     return function in (sum, min, max, any, all) or (is_numpys and function not in _NO_FULL_READ)
 
 
-def _touched(code: "Code", expr: Any, result: Any) -> Iterator[tuple[Row, Any, Any]]:
+def _touched(code: Emitter, expr: ir.Expr, result: types.Type) -> Iterator[tuple[Action, types.Array, Value]]:
     """What is done to each operand that is an array, with its type and its value."""
     if expr.op == "binop" and expr.fn is operator.contains:
         function, variables = None, [expr.lhs, expr.rhs]
@@ -45,14 +43,15 @@ def _touched(code: "Code", expr: Any, result: Any) -> Iterator[tuple[Row, Any, A
     if written < len(operands) or (gives_number and (function is None or is_method or _reads_all(key))):
         for position, (kind, variable) in enumerate(operands):
             if isinstance(kind, types.Array):
-                yield Row.LOAD if position < written else Row.STORE, kind, code.loadvar(variable.name)
+                yield "load" if position < written else "store", kind, code.loadvar(variable.name)
 
 
-def log_whole_arrays(code: "Code", expr: Any, result: Any) -> None:
-    builder, context = code.builder, code.context
+def whole_array_accesses(
+    code: Emitter, expr: ir.Expr, result: types.Type
+) -> Iterator[tuple[Action, types.Type, Value]]:
+    """Emits a loop over each such array, and yields inside it: the action, the dtype and the pointer."""
+    builder = code.builder
     for action, kind, value in _touched(code, expr, result):
-        array = context.make_array(kind)(context, builder, value)
+        array = code.array(kind, value)
         with cgutils.loop_nest(builder, cgutils.unpack_tuple(builder, array.shape, kind.ndim), I64) as index:
-            code.log_access(
-                action, kind.dtype, cgutils.get_item_pointer(context, builder, kind, array, index)
-            )
+            yield action, kind.dtype, cgutils.get_item_pointer(code.context, builder, kind, array, index)

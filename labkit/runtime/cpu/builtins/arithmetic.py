@@ -3,16 +3,18 @@
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
 from llvmlite import ir
+from llvmlite.ir import Value
 from numba import types
 from numba.types import boolean, float16, float32, float64, int32, int64, uint32, uint64
 
-from labkit.base.numba_internals.compiler import cgutils, cpu_typing_context
+from labkit.base.numba_internals.compiler import Signature, cgutils, cpu_typing_context
 from labkit.runtime.cpu.builtins.table import OPERATORS, builtin, concrete, in_python
 from labkit.runtime.cpu.complaints import Complaint, listed
-from labkit.runtime.cpu.kinds import Named, Native
+from labkit.runtime.cpu.emitter import Emitter
+from labkit.runtime.cpu.kinds import Generate, Named, Native
 from labkit.runtime.cpu.state import I32, call, declare
 from labkit.runtime.cpu.target import real_suffix
 
@@ -26,7 +28,7 @@ _LLVM_HAS = (
 _THROUGH_FLOAT64 = ("hypot", "ldexp", "j0", "j1", "y0", "y1")
 
 
-def c_math(code: Any, name: str, *values: Any) -> Any:
+def c_math(code: Emitter, name: str, *values: Value) -> Value:
     """A function of C's math library, in the precision of its first argument."""
     builder, real = code.builder, values[0].type
     if name in _LLVM_HAS.split():
@@ -40,10 +42,10 @@ def c_math(code: Any, name: str, *values: Any) -> Any:
     return builder.call(function, values)
 
 
-def from_c_math(name: str) -> Any:
+def from_c_math(name: str) -> Generate:
     """The `generate` of a builtin that is such a function of its arguments, taken in its result's type."""
 
-    def generate(code: Any, signature: Any, *values: Any) -> Any:
+    def generate(code: Emitter, signature: Signature, *values: Value) -> Value:
         real = float32 if signature.return_type == float16 else signature.return_type
         converted = [code.cast(value, kind, real) for value, kind in zip(values, signature.args, strict=True)]
         return code.cast(c_math(code, name, *converted), real, signature.return_type)
@@ -51,13 +53,13 @@ def from_c_math(name: str) -> Any:
     return generate
 
 
-def rounded_alone(instruction: str) -> Any:
+def rounded_alone(instruction: str) -> Generate:
     """The `generate` of `fadd` or its like, where LLVM must not fuse it with another.
 
     float16 is exact in float32, which has more than twice its digits.
     """
 
-    def generate(code: Any, signature: Any, *values: Any) -> Any:
+    def generate(code: Emitter, signature: Signature, *values: Value) -> Value:
         real = float32 if signature.return_type == float16 else signature.return_type
         converted = [code.cast(value, kind, real) for value, kind in zip(values, signature.args, strict=True)]
         # `allow` skips an instruction that has a flag, and this one means nothing here.
@@ -67,7 +69,7 @@ def rounded_alone(instruction: str) -> Any:
     return generate
 
 
-def _cases(count: int, *, integers: bool = True, halves: bool = False) -> list[Any]:
+def _cases(count: int, *, integers: bool = True, halves: bool = False) -> list[Signature]:
     """In numba-cuda's order, which settles ties."""
     from_integers = [float64(*[kind] * count) for kind in (int64, uint64) if integers]
     return from_integers + [kind(*[kind] * count) for kind in (*REALS, *[float16] * halves)]
@@ -90,7 +92,7 @@ concrete("cuda.fma", _cases(3, integers=False), from_c_math("fma"))
 concrete("math.ldexp", [real(real, int32) for real in REALS], lambda code, _, *xs: c_math(code, "ldexp", *xs))
 
 
-def _scaled(factor: float, code: Any, signature: Any, x: Any) -> Any:
+def _scaled(factor: float, code: Emitter, signature: Signature, x: Value) -> Value:
     x = code.cast(x, signature.args[0], signature.return_type)
     return code.builder.fmul(x, x.type(factor))
 
@@ -99,7 +101,7 @@ concrete("math.degrees", _cases(1), functools.partial(_scaled, 180 / math.pi))
 concrete("math.radians", _cases(1), functools.partial(_scaled, math.pi / 180))
 
 
-def _classify(comparison: str, code: Any, signature: Any, x: Any) -> Any:
+def _classify(comparison: str, code: Emitter, signature: Signature, x: Value) -> Value:
     if isinstance(signature.args[0], types.Integer):
         return ir.IntType(1)(comparison == "<")
     return code.builder.fcmp_ordered(comparison, c_math(code, "fabs", x), x.type(math.inf))
@@ -110,14 +112,14 @@ for _name, _comparison in {"isnan": "uno", "isinf": "==", "isfinite": "<"}.items
     concrete(f"math.{_name}", _tested, functools.partial(_classify, _comparison))
 
 
-def _frexp(code: Any, signature: Any, x: Any) -> Any:
+def _frexp(code: Emitter, signature: Signature, x: Value) -> Value:
     builder, real, exponent = code.builder, signature.args[0], cgutils.alloca_once_value(code.builder, I32(0))
     fraction = call(builder, "frexp", ir.DoubleType(), code.cast(x, real, float64), exponent)
     parts = [code.cast(fraction, float64, real), builder.load(exponent)]
     return code.context.make_tuple(builder, signature.return_type, parts)
 
 
-def _modf(x: Any) -> Any:
+def _modf(x: float) -> tuple[float, float]:
     whole = math.trunc(x)
     return math.copysign(float32(0) if math.isinf(x) else x - whole, x), whole
 
@@ -126,7 +128,7 @@ concrete("math.frexp", [types.Tuple([real, int32])(real) for real in REALS], _fr
 in_python("math.modf", [types.UniTuple(real, 2)(real) for real in REALS[::-1]], _modf)
 
 
-def _first_set(code: Any, _: Any, x: Any) -> Any:
+def _first_set(code: Emitter, _: Signature, x: Value) -> Value:
     builder = code.builder
     if x.type.width < 32:
         raise Complaint("cuda.ffs takes a 32-bit or 64-bit integer, here and on a GPU.")
@@ -143,7 +145,7 @@ concrete("cuda.ffs", [uint32(kind) for kind in _INTEGERS], _first_set)
 
 
 @builtin("cuda.selp")
-def _select(predicate: Any, a: Any, b: Any) -> Native:
+def _select(predicate: types.Type, a: types.Type, b: types.Type) -> Native:
     a, b = types.unliteral(a), types.unliteral(b)
     if (kind := cpu_typing_context().unify_types(a, b)) is None:
         raise Complaint(f"cuda.selp chooses between two numbers, but got ({listed([a, b])}).")
@@ -157,14 +159,14 @@ def _select(predicate: Any, a: Any, b: Any) -> Native:
     )
 
 
-def _extreme(comparison: str, *args: Any) -> Native | None:
+def _extreme(comparison: str, *args: types.Type) -> Native | None:
     if len(args) < 2 or not all(isinstance(arg, types.Integer | types.Float) for arg in args):
         return None
     kind = functools.reduce(cpu_typing_context().unify_types, args)
     # Only two floats go to CUDA's fmax, which drops a NaN. With an integer or a third, a leading NaN stays.
     drops_nan = len(args) == 2 and (all(arg in REALS for arg in args) or kind == float16)
 
-    def generate(code: Any, *values: Any) -> Any:
+    def generate(code: Emitter, *values: Value) -> Value:
         builder, real = code.builder, float32 if kind == float16 else kind
         best, *others = (code.cast(value, kind, real) for value in values)
         if drops_nan:
@@ -180,13 +182,13 @@ def _extreme(comparison: str, *args: Any) -> Native | None:
     return Native(kind, [kind] * len(args), generate)
 
 
-def _shift(function: Any, value: Any, amount: Any) -> Native | None:
+def _shift(function: Callable, value: types.Type, amount: types.Type) -> Native | None:
     """A GPU shifts every bit out when the amount passes the width. To LLVM that has no meaning."""
     if not isinstance(value, types.Integer) or not isinstance(amount, types.Integer):
         return None
     kind = cpu_typing_context().resolve_function_type(function, (value, amount), {}).return_type
 
-    def generate(code: Any, x: Any, count: Any) -> Any:
+    def generate(code: Emitter, x: Value, count: Value) -> Value:
         builder, last = code.builder, I32(kind.bitwidth - 1)
         fits = builder.icmp_unsigned("<=", count, last)
         count = builder.zext(builder.select(fits, count, last), x.type)
@@ -199,7 +201,7 @@ def _shift(function: Any, value: Any, amount: Any) -> Native | None:
     return Native(kind, [kind, uint32], generate)
 
 
-def _round_to(x: Any, digits: int) -> Any:
+def _round_to(x: float, digits: int) -> float:
     """Scales in float64, and in two steps past 1e22, the last power of ten that is exact."""
     first, second = math.pow(10.0, abs(digits) - 22 * (digits > 22)), 1e22 if digits > 22 else 1.0
     scaled = x * first * second if digits >= 0 else x / first
@@ -208,7 +210,7 @@ def _round_to(x: Any, digits: int) -> Any:
     return RINT(scaled) / second / first if digits >= 0 else RINT(scaled) * first
 
 
-def _round(*args: Any) -> Native | None:
+def _round(*args: types.Type) -> Native | None:
     if len(args) == 2 and args[0] in REALS and isinstance(args[1], types.Integer):
         kinds = args[0], int64
         return Native(args[0], kinds, lambda code, *xs: code.call_python(_round_to, kinds, xs, args[0]))
@@ -217,7 +219,7 @@ def _round(*args: Any) -> Native | None:
     return Native(int64, [float64], lambda code, x: code.cast(c_math(code, "rint", x), float64, int64))
 
 
-def _conversion(family: Any, otherwise: Any, *args: Any) -> Native | None:
+def _conversion(family: type, otherwise: types.Type, *args: types.Type) -> Native | None:
     """`int` and `float`. numba would compile its own, with a CPU's idea of a value that does not fit."""
     if len(args) != 1 or not isinstance(args[0], types.Integer | types.Float):
         return None

@@ -2,20 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
-from labkit.base.numba_internals.compiler import cgutils, variable_name
+from labkit.base.numba_internals.compiler import Signature, cgutils, variable_name
 from labkit.runtime.cpu.accesses import checked
 from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint, described, listed
+from labkit.runtime.cpu.emitter import Action, Emitter
 from labkit.runtime.cpu.kinds import Native
-from labkit.runtime.cpu.state import I64, Row
+from labkit.runtime.cpu.state import I64
 
 
-def _fence(code: Any, _: Any) -> None:
+def _fence(code: Emitter, _: Signature) -> None:
     code.builder.fence("seq_cst")
 
 
@@ -24,10 +25,10 @@ for _scope in ("", "_block", "_system"):
 concrete("cuda.nanosleep", [types.none(types.uint32)], lambda code, _, nanoseconds: None)
 
 
-def _exchange_if(comparison: str) -> Callable[..., Any]:
+def _exchange_if(comparison: str) -> Callable[..., Value]:
     """A float maximum or minimum that never replaces a NaN and never stores one, as numba-cuda's does."""
 
-    def update(builder: Any, pointer: Any, value: Any) -> Any:
+    def update(builder: IRBuilder, pointer: Value, value: Value) -> Value:
         bits = ir.IntType(32 if isinstance(value.type, ir.FloatType) else 64)
         pointer = builder.bitcast(pointer, bits.as_pointer())
         look, swap, done = (builder.append_basic_block(name) for name in ("look", "swap", "done"))
@@ -45,12 +46,12 @@ def _exchange_if(comparison: str) -> Callable[..., Any]:
     return update
 
 
-def _compare_and_swap(builder: Any, pointer: Any, old: Any, value: Any) -> Any:
+def _compare_and_swap(builder: IRBuilder, pointer: Value, old: Value, value: Value) -> Value:
     return builder.extract_value(builder.cmpxchg(pointer, old, value, "seq_cst", "seq_cst"), 0)
 
 
 # LLVM's operation for (signed, unsigned, floating) elements. None where CUDA has none.
-_ATOMICS: dict[str, tuple[Any, Any, Any]] = {
+_ATOMICS: dict[str, tuple[str | Callable[..., Value] | None, ...]] = {
     "add": ("add", "add", "fadd"),
     "sub": ("sub", "sub", "fsub"),
     "max": ("max", "umax", _exchange_if(">")),
@@ -67,7 +68,7 @@ _ATOMICS: dict[str, tuple[Any, Any, Any]] = {
 }
 
 
-def _index_type(path: str, array: Any, index: Any) -> Any:
+def _index_type(path: str, array: types.Type, index: types.Type) -> types.Type:
     if isinstance(index, types.BaseTuple):
         if len(index) == array.ndim and all(map(_is_number, index)):
             return types.UniTuple(types.int64, array.ndim)
@@ -76,30 +77,27 @@ def _index_type(path: str, array: Any, index: Any) -> Any:
     raise Complaint(f"{path} needs {array.ndim} integer indices, but got {listed([index])}.")
 
 
-def _is_number(kind: Any) -> bool:
+def _is_number(kind: types.Type) -> bool:
     plain = kind.type if isinstance(kind, types.Optional) else kind
     return isinstance(plain, types.Integer | types.Float | types.Boolean)
 
 
 def _at_element(
-    action: str, result: Any, kinds: list[Any], act: Callable[..., Any], rejected: str = ""
+    action: Action, result: types.Type, kinds: list[types.Type], act: Callable[..., Value], rejected: str = ""
 ) -> Native:
     """A builtin `(array, index, *numbers)` that is `act(code, pointer, *numbers)`, after a bounds check."""
     array, index = kinds[:2]
 
-    def generate(code: Any, values: Any, position: Any, *numbers: Any) -> Any:
+    def generate(code: Emitter, values: Value, position: Value, *numbers: Value) -> Value:
         builder, context = code.builder, code.context
 
-        def perform() -> Any:
+        def perform() -> Value:
             indices = (
                 [position] if index == types.int64 else cgutils.unpack_tuple(builder, position, array.ndim)
             )
-            view = context.make_array(array)(context, builder, values)
-            return act(
-                code,
-                cgutils.get_item_pointer(context, builder, array, view, indices, wraparound=True),
-                *numbers,
-            )
+            view = code.array(array, values)
+            pointer = cgutils.get_item_pointer(context, builder, array, view, indices, wraparound=True)
+            return act(code, pointer, *numbers)
 
         name = variable_name(code.operands(code.statement.value)[0])
         return checked(code, action, name, (array, index), (values, position), result, perform)
@@ -111,7 +109,7 @@ def _at_element(
 
 
 @builtin("cuda.ldca", "cuda.ldcg", "cuda.ldcs", "cuda.ldlu", "cuda.ldcv")
-def _hinted_load(array: Any, i: Any) -> Native:
+def _hinted_load(array: types.Type, i: types.Type) -> Native:
     if not isinstance(array, types.Array):
         raise Complaint(f"A load with a cache hint takes (array, index), but got ({listed([array, i])}).")
     kinds = [array, _index_type("A load", array, i)]
@@ -121,7 +119,7 @@ def _hinted_load(array: Any, i: Any) -> Native:
 
 
 @builtin("cuda.stcg", "cuda.stcs", "cuda.stwb", "cuda.stwt")
-def _hinted_store(array: Any, i: Any, value: Any) -> Native:
+def _hinted_store(array: types.Type, i: types.Type, value: types.Type) -> Native:
     if not (isinstance(array, types.Array) and array.mutable):
         raise Complaint(f"A store with a cache hint needs a writable array, but got {listed([array])}.")
     kinds = [array, _index_type("A store", array, i), array.dtype]
@@ -133,7 +131,7 @@ def _hinted_store(array: Any, i: Any, value: Any) -> Native:
     )
 
 
-def _atomic(name: str, array: Any, index: Any, *operands: Any) -> Native:
+def _atomic(name: str, array: types.Type, index: types.Type, *operands: types.Type) -> Native:
     path = f"cuda.atomic.{name}"
     if not isinstance(array, types.Array) or operands[-1] is None:
         shown = "old, value" if name == "cas" else "value"
@@ -152,11 +150,14 @@ def _atomic(name: str, array: Any, index: Any, *operands: Any) -> Native:
     if unfit := [kind for kind in operands if not _is_number(kind)]:
         raise Complaint(f"{path} needs a single number as its value, but got {listed(unfit)}.")
 
-    def update(code: Any, pointer: Any, *numbers: Any) -> Any:
-        code.log_access(Row.ATOMIC, element, pointer)
+    def update(code: Emitter, pointer: Value, *numbers: Value) -> Value:
         if callable(operation):
-            return operation(code.builder, pointer, *numbers)
-        return code.builder.atomic_rmw(operation, pointer, *numbers, "monotonic")
+            old = operation(code.builder, pointer, *numbers)
+        else:
+            old = code.builder.atomic_rmw(operation, pointer, *numbers, "monotonic")
+        if code.hooks:
+            code.hooks.accessed("atomic", element, pointer)
+        return old
 
     kinds = [array, _index_type(path, array, index), *[element] * len(operands)]
     rejected = f"On a GPU, {path} takes a 1-D array and a plain integer, or more axes and a tuple."
@@ -165,7 +166,7 @@ def _atomic(name: str, array: Any, index: Any, *operands: Any) -> Native:
     )
 
 
-def _with_one_value(name: str, ary: Any, idx: Any, val: Any = None) -> Native:
+def _with_one_value(name: str, ary: types.Type, idx: types.Type, val: types.Type | None = None) -> Native:
     return _atomic(name, ary, idx, val)
 
 
@@ -173,12 +174,12 @@ BUILTINS.update({f"cuda.atomic.{name}": functools.partial(_with_one_value, name)
 
 
 @builtin("cuda.atomic.cas")
-def _cas(ary: Any, idx: Any, old: Any, val: Any = None) -> Native:
+def _cas(ary: types.Type, idx: types.Type, old: types.Type, val: types.Type | None = None) -> Native:
     return _atomic("cas", ary, idx, old, val)
 
 
 @builtin("cuda.atomic.compare_and_swap")
-def _cas_first(ary: Any, old: Any, val: Any) -> Native:
+def _cas_first(ary: types.Type, old: types.Type, val: types.Type) -> Native:
     cas = _atomic("cas", ary, types.int64, old, val)
     return Native(
         cas.return_type,

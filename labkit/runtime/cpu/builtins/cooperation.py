@@ -2,45 +2,35 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 
-from labkit.base.numba_internals.compiler import cgutils
+from labkit.base.numba_internals.compiler import Signature, cgutils
 from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint, listed
+from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Named, Native
-from labkit.runtime.cpu.state import (
-    I32,
-    I64,
-    MASK,
-    MET,
-    OFFERED,
-    OFFERS,
-    VOTES,
-    WAIT_BITS,
-    Row,
-    Wait,
-    word,
-)
+from labkit.runtime.cpu.state import I32, I64, MASK, MET, OFFERED, OFFERS, VOTES, WAIT_BITS, Wait, word
 
 _EXCHANGED = (types.int32, types.int64, types.float32, types.float64)
 
 
-def _wait(code: Any, kind: Wait, offer: Any = None, mask: Any = None) -> None:
+def _wait(code: Emitter, kind: Wait, offer: Value | None = None, mask: Value | None = None) -> None:
     builder, slot = code.builder, code.thread["slot"]
-    site = code.program.site(("wait", code.lines), code.users_site())
-    code.program.facts.waits.add(kind)
+    site = code.unit.site(("wait", code.lines), code.users_site())
+    code.unit.facts.waits.add(kind)
     if offer is not None:
         builder.store(offer, word(builder, slot, OFFERS))
     if mask is not None:
         builder.store(builder.zext(mask, I64), word(builder, slot, MASK))
     code.thread.suspend(site.number << WAIT_BITS | kind)
-    code.log(Row.WAIT, _read(code, MET), size=kind.value)
+    if code.hooks:
+        code.hooks.waited(kind)
 
 
-def _read(code: Any, field: int, lane: Any = None) -> Any:
+def _read(code: Emitter, field: int, lane: Value | None = None) -> Value:
     """A word of this thread's slot, or of another lane's."""
     builder, thread = code.builder, code.thread
     slot = thread["slot"]
@@ -49,25 +39,25 @@ def _read(code: Any, field: int, lane: Any = None) -> Any:
     return builder.load(word(builder, slot, field))
 
 
-def _to_word(builder: Any, value: Any) -> Any:
+def _to_word(builder: IRBuilder, value: Value) -> Value:
     if not isinstance(value.type, ir.IntType):
         value = builder.bitcast(value, I32 if isinstance(value.type, ir.FloatType) else I64)
     return builder.zext(value, I64)
 
 
-def _truth(builder: Any, value: Any) -> Any:
+def _truth(builder: IRBuilder, value: Value) -> Value:
     return builder.zext(cgutils.is_not_null(builder, value), I64)
 
 
 concrete("cuda.syncthreads", [types.none()], lambda code, _: _wait(code, Wait.BLOCK), cooperates=True)
 
 
-def _counting_barrier(path: str, decide: Callable[..., Any], predicate: Any) -> Native:
+def _counting_barrier(path: str, decide: Callable[..., Value], predicate: types.Type) -> Native:
     if not isinstance(predicate, types.Number | types.Boolean):
         raise Complaint(f"{path} takes an integer, but got {listed([predicate])}.")
     valid = isinstance(predicate, types.Integer)
 
-    def generate(code: Any, vote: Any) -> Any:
+    def generate(code: Emitter, vote: Value) -> Value:
         _wait(code, Wait.BLOCK, _truth(code.builder, vote))
         result = decide(code.builder, _read(code, VOTES), _read(code, MET))
         return code.builder.trunc(code.builder.zext(result, I64), I32)
@@ -78,15 +68,15 @@ def _counting_barrier(path: str, decide: Callable[..., Any], predicate: Any) -> 
     )
 
 
-def _all(builder: Any, votes: Any, met: Any) -> Any:
+def _all(builder: IRBuilder, votes: Value, met: Value) -> Value:
     return builder.icmp_signed("==", votes, met)
 
 
-def _any(builder: Any, votes: Any, met: Any) -> Any:
+def _any(builder: IRBuilder, votes: Value, met: Value) -> Value:
     return cgutils.is_not_null(builder, votes)
 
 
-def _same(builder: Any, votes: Any, met: Any) -> Any:
+def _same(builder: IRBuilder, votes: Value, met: Value) -> Value:
     return builder.or_(_all(builder, votes, met), cgutils.is_null(builder, votes))
 
 
@@ -100,7 +90,7 @@ def _this_grid() -> Native:
     return Native(Named("grid_group"), [], lambda code: None)
 
 
-def _sync_grid(code: Any, _: Any) -> Any:
+def _sync_grid(code: Emitter, _: Signature) -> Value:
     _wait(code, Wait.GRID)
     return I32(0)
 
@@ -108,14 +98,14 @@ def _sync_grid(code: Any, _: Any) -> Any:
 concrete("grid_group.sync", [types.int32()], _sync_grid, cooperates=True)
 
 
-def _syncwarp(code: Any, _: Any, mask: Any = None) -> None:
+def _syncwarp(code: Emitter, _: Signature, mask: Value | None = None) -> None:
     _wait(code, Wait.SYNCWARP, mask=mask or I32(-1))
 
 
 concrete("cuda.syncwarp", [types.none(), types.none(types.int32)], _syncwarp, cooperates=True)
 
 
-def _active_mask(code: Any, _: Any) -> Any:
+def _active_mask(code: Emitter, _: Signature) -> Value:
     _wait(code, Wait.ACTIVE)
     return code.builder.trunc(_read(code, MET), I32)
 
@@ -123,16 +113,18 @@ def _active_mask(code: Any, _: Any) -> Any:
 concrete("cuda.activemask", [types.uint32()], _active_mask, cooperates=True)
 
 
-def _need_integers(path: str, **arguments: Any) -> None:
+def _need_integers(path: str, **arguments: types.Type) -> None:
     for name, kind in arguments.items():
         if not isinstance(kind, types.Integer | (types.Boolean if name == "predicate" else types.Integer)):
             raise Complaint(f"The {name} of {path} must be an integer, but is {listed([kind])}.")
 
 
-def _vote(path: str, decide: Any, mask_type: Any, predicate_type: Any) -> Native:
+def _vote(
+    path: str, decide: Callable[..., Value] | None, mask_type: types.Type, predicate_type: types.Type
+) -> Native:
     _need_integers(path, mask=mask_type, predicate=predicate_type)
 
-    def generate(code: Any, mask: Any, vote: Any) -> Any:
+    def generate(code: Emitter, mask: Value, vote: Value) -> Value:
         _wait(code, Wait.VOTE, _truth(code.builder, vote), mask)
         votes = _read(code, VOTES)
         return decide(code.builder, votes, _read(code, MET)) if decide else code.builder.trunc(votes, I32)
@@ -146,19 +138,21 @@ for _name, _decide in {"all": _all, "any": _any, "eq": _same, "ballot": None}.it
     BUILTINS[f"cuda.{_name}_sync"] = functools.partial(_vote, f"cuda.{_name}_sync", _decide)
 
 
-def _offered_by(code: Any, lane: Any) -> tuple[Any, Any]:
+def _offered_by(code: Emitter, lane: Value) -> tuple[Value, Value]:
     """Whether a lane took part, and what it offered. One that did not may have no slot at all."""
     builder = code.builder
     present = builder.trunc(builder.lshr(_read(code, MET), lane), ir.IntType(1))
     return present, _read(code, OFFERED, builder.select(present, lane, code.thread.lane()))
 
 
-def _shuffle(path: str, mask: Any, value: Any, operand: Any, source_of: Callable[..., Any]) -> Native:
+def _shuffle(
+    path: str, mask: types.Type, value: types.Type, operand: types.Type, source_of: Callable[..., Value]
+) -> Native:
     _need_integers(path, mask=mask, lane=operand)
     if (value := types.unliteral(value)) not in _EXCHANGED:
         raise Complaint(f"{path} takes int32, int64, float32 and float64 values, but got {listed([value])}.")
 
-    def generate(code: Any, lanes: Any, own: Any, distance: Any) -> Any:
+    def generate(code: Emitter, lanes: Value, own: Value, distance: Value) -> Value:
         builder = code.builder
         _wait(code, Wait.SHUFFLE, _to_word(builder, own), lanes)
         lane = code.thread.lane()
@@ -174,26 +168,26 @@ def _shuffle(path: str, mask: Any, value: Any, operand: Any, source_of: Callable
 
 
 @builtin("cuda.shfl_sync")
-def _shuffle_from(mask: Any, value: Any, src_lane: Any) -> Native:
+def _shuffle_from(mask: types.Type, value: types.Type, src_lane: types.Type) -> Native:
     return _shuffle("cuda.shfl_sync", mask, value, src_lane, lambda builder, lane, source: source)
 
 
 @builtin("cuda.shfl_up_sync")
-def _shuffle_up(mask: Any, value: Any, delta: Any) -> Native:
+def _shuffle_up(mask: types.Type, value: types.Type, delta: types.Type) -> Native:
     return _shuffle("cuda.shfl_up_sync", mask, value, delta, ir.IRBuilder.sub)
 
 
 @builtin("cuda.shfl_down_sync")
-def _shuffle_down(mask: Any, value: Any, delta: Any) -> Native:
+def _shuffle_down(mask: types.Type, value: types.Type, delta: types.Type) -> Native:
     return _shuffle("cuda.shfl_down_sync", mask, value, delta, ir.IRBuilder.add)
 
 
 @builtin("cuda.shfl_xor_sync")
-def _shuffle_xor(mask: Any, value: Any, lane_mask: Any) -> Native:
+def _shuffle_xor(mask: types.Type, value: types.Type, lane_mask: types.Type) -> Native:
     return _shuffle("cuda.shfl_xor_sync", mask, value, lane_mask, ir.IRBuilder.xor)
 
 
-def _match_any(code: Any, _: Any, mask: Any, value: Any) -> Any:
+def _match_any(code: Emitter, _: Signature, mask: Value, value: Value) -> Value:
     builder = code.builder
     _wait(code, Wait.MATCH, own := _to_word(builder, value), mask)
     matches = cgutils.alloca_once_value(builder, I64(0))
@@ -204,7 +198,7 @@ def _match_any(code: Any, _: Any, mask: Any, value: Any) -> Any:
     return builder.trunc(builder.load(matches), I32)
 
 
-def _match_all(code: Any, signature: Any, mask: Any, value: Any) -> Any:
+def _match_all(code: Emitter, signature: Signature, mask: Value, value: Value) -> Value:
     builder, matches = code.builder, _match_any(code, signature, mask, value)
     same = builder.icmp_signed("==", matches, builder.trunc(_read(code, MET), I32))
     return code.context.make_tuple(

@@ -3,15 +3,17 @@
 import functools
 import math
 import operator
-from typing import Any
+from collections.abc import Callable
 
+from llvmlite.ir import Value
 from numba import types
 from numba.types import boolean, float16, float32, float64, int16, uint16
 
-from labkit.base.numba_internals.compiler import cpu_typing_context
+from labkit.base.numba_internals.compiler import Signature, cpu_typing_context
 from labkit.runtime.cpu.builtins.arithmetic import WITH_FLOAT16, c_math, from_c_math, rounded_alone
 from labkit.runtime.cpu.builtins.table import OPERATORS, concrete, in_python
-from labkit.runtime.cpu.kinds import Native
+from labkit.runtime.cpu.emitter import Emitter
+from labkit.runtime.cpu.kinds import Generate, Native
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -20,7 +22,7 @@ _WIDENING = ("floordiv", "mod", "pow")
 _FIT_IN_HALF = (float16, types.int8, boolean)
 
 
-def _in_float32(function: Any, code: Any, signature: Any, *values: Any) -> Any:
+def _in_float32(function: Callable, code: Emitter, signature: Signature, *values: Value) -> Value:
     wide = [code.cast(value, float16, float32) for value in values]
     typing = cpu_typing_context()
     wide_signature = typing.resolve_function_type(function, (float32,) * len(wide), {})
@@ -30,7 +32,9 @@ def _in_float32(function: Any, code: Any, signature: Any, *values: Any) -> Any:
     return code.cast(result, wide_signature.return_type, signature.return_type)
 
 
-def _operator(function: Any, result: Any, generate: Any, *args: Any) -> Any:
+def _operator(
+    function: Callable, result: types.Type, generate: Generate, *args: types.Type
+) -> Signature | None:
     if float16 not in args:
         return None
     if result and all(arg in _FIT_IN_HALF for arg in args):
@@ -40,7 +44,7 @@ def _operator(function: Any, result: Any, generate: Any, *args: Any) -> Any:
     return cpu_typing_context().resolve_function_type(function, widened, {})
 
 
-def _enter(name: str, result: Any, generate: Any = None) -> Any:
+def _enter(name: str, result: types.Type, generate: Generate | None = None) -> Generate:
     function = getattr(operator, name)
     generate = generate or functools.partial(_in_float32, function)
     for key in function, getattr(operator, f"i{name}", function):
@@ -48,7 +52,7 @@ def _enter(name: str, result: Any, generate: Any = None) -> Any:
     return generate
 
 
-def _fp16(name: str, count: int, generate: Any, result: Any = float16) -> None:
+def _fp16(name: str, count: int, generate: Generate, result: types.Type = float16) -> None:
     concrete(f"cuda.fp16.h{name}", [result(*[float16] * count)], generate)
 
 
@@ -64,7 +68,9 @@ for _name in _WIDENING:
 _enter("pos", float16)
 OPERATORS[abs] = functools.partial(_operator, abs, float16, from_c_math("fabs"))
 for _function in bool, operator.not_:
-    OPERATORS[_function] = functools.partial(_operator, _function, None, None)
+    OPERATORS[_function] = functools.partial(
+        _operator, _function, None, functools.partial(_in_float32, _function)
+    )
 
 for _name in *WITH_FLOAT16.split(), "rint":
     _fp16(_name, 1, from_c_math(_name))
@@ -74,7 +80,7 @@ _fp16("max", 2, from_c_math("maxnum"))
 _fp16("min", 2, from_c_math("minnum"))
 
 
-def _fused(code: Any, _: Any, *values: Any) -> Any:
+def _fused(code: Emitter, _: Signature, *values: Value) -> Value:
     return code.cast(c_math(code, "fma", *(code.cast(x, float16, float64) for x in values)), float64, float16)
 
 

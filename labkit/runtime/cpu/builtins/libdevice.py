@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import Value
 from numba import cuda, types
 from numba.types import float32, float64, int32, int64, uint32, uint64
 
+from labkit.base.numba_internals.compiler import Signature
 from labkit.runtime.cpu.builtins.arithmetic import RINT, c_math, from_c_math, rounded_alone
 from labkit.runtime.cpu.builtins.table import BUILTINS, concrete, in_python
-from labkit.runtime.cpu.kinds import Named
+from labkit.runtime.cpu.emitter import Emitter
+from labkit.runtime.cpu.kinds import Generate, Named
 
 _FORMS = {"": float64, "f": float32}
 _round = Named("cuda.libdevice.round")
 
 
-def _like(name: str, case: Any, path: str) -> None:
+def _like(name: str, case: Signature, path: str) -> None:
     """The builtin at `path`, held to one signature."""
 
-    def generate(code: Any, _: Any, *values: Any) -> Any:
+    def generate(code: Emitter, _: Signature, *values: Value) -> Value:
         builtin = BUILTINS[path](*case.args)
         converted = map(code.cast, values, case.args, builtin.args)
         return code.cast(builtin.generate(code, *converted), builtin.return_type, case.return_type)
@@ -27,20 +29,20 @@ def _like(name: str, case: Any, path: str) -> None:
     concrete(f"cuda.libdevice.{name}", [case], generate)
 
 
-def _python(name: str, case: Any, function: Callable[..., Any]) -> None:
+def _python(name: str, case: Signature, function: Callable) -> None:
     in_python(f"cuda.libdevice.{name}", [case], function)
 
 
-def _sinpi(x: Any) -> Any:
+def _sinpi(x: float) -> float:
     whole = RINT(x)
     return math.sin((x - whole) * math.pi) * (1 - 2 * math.fabs(math.fmod(whole, 2.0)))
 
 
-def _cospi(x: Any) -> Any:
+def _cospi(x: float) -> float:
     return _sinpi(0.5 - math.fabs(x - 2 * RINT(x / 2)))
 
 
-def _erfcinv(y: Any) -> Any:
+def _erfcinv(y: float) -> float:
     """Newton's method on log(erfc), which is close to a parabola."""
     tail = min(float64(y), 2.0 - y)
     if not 0 < y < 2:
@@ -59,7 +61,7 @@ def _erfcinv(y: Any) -> Any:
     return x if y <= 1 else -x
 
 
-def _erfinv(y: Any) -> Any:
+def _erfinv(y: float) -> float:
     x = math.copysign(_erfcinv(1.0 - math.fabs(y)), y)
     if math.fabs(y) < 0.5:  # 1 - y has lost the last digits of a small y.
         x -= (math.erf(x) - y) * math.exp(x * x) * math.sqrt(math.pi) / 2
@@ -72,7 +74,7 @@ _UNARY = """
 """
 _BINARY = "atan2 copysign fdim fmod hypot nextafter pow remainder"
 _RENAMED = {"nearbyint": ("rint", 1), "fmax": ("maxnum", 2), "fmin": ("minnum", 2), "fma": ("fma", 3)}
-_IN_PYTHON: dict[str, Callable[..., Any]] = {
+_IN_PYTHON: dict[str, Callable] = {
     "rsqrt": lambda x: 1 / math.sqrt(x),
     "rcbrt": lambda x: 1 / cuda.cbrt(x),
     "exp10": lambda x: math.pow(10.0, float64(x)),
@@ -126,8 +128,8 @@ for _letter, _real in {"f": float32, "d": float64}.items():
 concrete("cuda.libdevice.fsub_rn", [float32(float32, float32)], rounded_alone("fsub"))
 
 
-def _rounded_to(integer: Any, rounding: str) -> Callable[..., Any]:
-    def generate(code: Any, signature: Any, x: Any) -> Any:
+def _rounded_to(integer: types.Type, rounding: str) -> Generate:
+    def generate(code: Emitter, signature: Signature, x: Value) -> Value:
         return code.cast(c_math(code, rounding, x), signature.args[0], integer)
 
     return generate
@@ -148,7 +150,7 @@ for _name, _integer in {"int": int32, "uint": uint32, "ll": int64, "ull": uint64
 _python("double2float_rn", float32(float64), lambda x: x)
 
 
-def _same_bits(code: Any, signature: Any, x: Any) -> Any:
+def _same_bits(code: Emitter, signature: Signature, x: Value) -> Value:
     return code.builder.bitcast(x, code.context.get_value_type(signature.return_type))
 
 
@@ -161,8 +163,8 @@ for _name, _case in {
     concrete(f"cuda.libdevice.{_name}", [_case], _same_bits)
 
 
-def _high_half(extend: Callable[..., Any]) -> Callable[..., Any]:
-    def generate(code: Any, _: Any, x: Any, y: Any) -> Any:
+def _high_half(extend: Callable[..., Value]) -> Generate:
+    def generate(code: Emitter, _: Signature, x: Value, y: Value) -> Value:
         builder, wide = code.builder, ir.IntType(2 * x.type.width)
         product = builder.mul(extend(builder, x, wide), extend(builder, y, wide))
         return builder.trunc(builder.lshr(product, wide(x.type.width)), x.type)

@@ -1,17 +1,17 @@
 """Shared, local and constant arrays."""
 
 import math
-from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import Value
 from numba import types
 
 from labkit.base.numba_internals.compiler import array_value, cgutils, parse_dtype, populate_array
-from labkit.runtime.cpu.accesses import with_memory_number
 from labkit.runtime.cpu.builtins.table import builtin
 from labkit.runtime.cpu.complaints import Complaint, described
+from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Native
-from labkit.runtime.cpu.state import I8, I64, Allocation, Launch, Row
+from labkit.runtime.cpu.state import I8, I64, Allocation, Launch
 from labkit.runtime.geometry import MAX_SHARED_BYTES
 
 # Local arrays live on a worker's stack, which is as small as 1 MiB on Windows.
@@ -23,7 +23,9 @@ _MAX_INVALID_SHARED_BYTES = 16 * 2**20
 UNSET, _MAX_MARKED_BYTES = 0xFF, 256
 
 
-def _array_request(path: str, shape: Any, dtype: Any, alignment: Any) -> tuple[list[int], Any, int]:
+def _array_request(
+    path: str, shape: types.Type, dtype: types.Type, alignment: types.Type
+) -> tuple[list[int], types.Type, int]:
     extents = list(shape) if isinstance(shape, types.BaseTuple) else [shape]
     if not all(isinstance(extent, types.IntegerLiteral) for extent in extents):
         dynamic = " For a size that the launch chooses, use shape 0 and shared_bytes." * ("shared" in path)
@@ -42,38 +44,33 @@ def _array_request(path: str, shape: Any, dtype: Any, alignment: Any) -> tuple[l
     return sizes, element, boundary
 
 
-def _itemsize(code: Any, element: Any) -> int:
-    return code.context.get_abi_sizeof(code.context.get_data_type(element))
-
-
-def _array_at(code: Any, kind: Any, data: Any, shape: list[Any], sizes: list[int], number: int) -> Any:
-    itemsize, array = _itemsize(code, kind.dtype), code.context.make_array(kind)(code.context, code.builder)
+def _array_at(
+    code: Emitter, kind: types.Type, data: Value, shape: list[Value], sizes: list[int], number: int
+) -> Value:
+    itemsize, array = code.itemsize(kind.dtype), code.array(kind)
     strides = [I64(itemsize * math.prod(sizes[axis + 1 :])) for axis in range(len(sizes))]
     data = code.builder.bitcast(data, array.data.type)
     populate_array(array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
-    if not code.recording:
-        return array_value(array)
-    code.log(Row.ALLOCATE, code.builder.ptrtoint(data, I64), I64(number))
-    return with_memory_number(code, kind, array_value(array), number)
+    return code.hooks.allocated(kind, array_value(array), number) if code.hooks else array_value(array)
 
 
 @builtin("cuda.shared.array")
-def _shared_array(shape: Any, dtype: Any, alignment: Any = None) -> Native:
+def _shared_array(shape: types.Type, dtype: types.Type, alignment: types.Type | None = None) -> Native:
     sizes, element, boundary = _array_request("cuda.shared.array", shape, dtype, alignment)
     kind, dynamic = types.Array(element, len(sizes), "C"), sizes == [0]
 
-    def generate(code: Any, *_: Any) -> Any:
-        program, facts, itemsize = code.program, code.program.facts, _itemsize(code, element)
+    def generate(code: Emitter, *_: Value) -> Value:
+        unit, facts, itemsize = code.unit, code.unit.facts, code.itemsize(element)
         # As on a GPU, all calls of a device function share its array, unless it is inlined.
         key = code.path if code.typed.inlined else id(code.statement)
-        if key not in program.numbers:
+        if key not in unit.shared_arrays:
             start = None if dynamic else facts.shared_bytes + -facts.shared_bytes % min(boundary, 64)
             name = code.assigned_name() or "shared"
-            program.numbers[key] = program.allocate(Allocation(name, "shared", tuple(sizes), itemsize, start))
+            unit.shared_arrays[key] = unit.allocate(Allocation(name, "shared", tuple(sizes), itemsize, start))
             if start is not None:
                 facts.shared_bytes = start + math.prod(sizes) * itemsize
                 _check_shared_size(code, facts.shared_bytes)
-        number = program.numbers[key]
+        number = unit.shared_arrays[key]
         if dynamic:
             count = code.builder.udiv(code.thread.setting(Launch.shared_bytes), I64(itemsize))
             return _array_at(code, kind, code.thread["dynamic_shared"], [count], sizes, number)
@@ -83,7 +80,7 @@ def _shared_array(shape: Any, dtype: Any, alignment: Any = None) -> Native:
     return Native(kind, [], generate, cooperates=True)
 
 
-def _check_shared_size(code: Any, total: int) -> None:
+def _check_shared_size(code: Emitter, total: int) -> None:
     reason = (
         f"This brings a block's shared memory to {total:,} bytes, but a GPU allows {MAX_SHARED_BYTES:,}. "
         "Use smaller tiles."
@@ -91,16 +88,16 @@ def _check_shared_size(code: Any, total: int) -> None:
     if total > _MAX_INVALID_SHARED_BYTES:
         raise Complaint(reason)
     if total > MAX_SHARED_BYTES:
-        code.program.reject(reason, code.users_site())
+        code.unit.reject(reason, code.users_site())
 
 
 @builtin("cuda.local.array")
-def _local_array(shape: Any, dtype: Any, alignment: Any = None) -> Native:
+def _local_array(shape: types.Type, dtype: types.Type, alignment: types.Type | None = None) -> Native:
     sizes, element, boundary = _array_request("cuda.local.array", shape, dtype, alignment)
     kind = types.Array(element, len(sizes), "C")
 
-    def generate(code: Any, *_: Any) -> Any:
-        facts, itemsize = code.program.facts, _itemsize(code, element)
+    def generate(code: Emitter, *_: Value) -> Value:
+        facts, itemsize = code.unit.facts, code.itemsize(element)
         size = math.prod(sizes) * itemsize
         facts.local_bytes += size
         if size > MAX_LOCAL_BYTES or facts.local_bytes > _MAX_LOCAL_BYTES_IN_ALL:
@@ -109,22 +106,22 @@ def _local_array(shape: Any, dtype: Any, alignment: Any = None) -> Native:
                 f"{_MAX_LOCAL_BYTES_IN_ALL:,}, but this one needs {size:,}."
             )
         if code.typed.returns_array:  # It may outlive this function, so it lies in the thread's own space.
-            data = code.builder.gep(code.thread["returned_locals"], [I64(code.program.returned_local_bytes)])
-            code.program.returned_local_bytes += size + -size % 64
+            data = code.builder.gep(code.thread["returned_locals"], [I64(code.unit.returned_local_bytes)])
+            code.unit.returned_local_bytes += size + -size % 64
         else:
             layout = ir.ArrayType(code.context.get_data_type(element), math.prod(sizes))
             data = cgutils.alloca_once(code.builder, layout)
             data.align = min(boundary, 64)
         # LLVM may do anything with a value that it knows to be unset, even drop its bounds check.
-        if code.recording or size <= _MAX_MARKED_BYTES:
-            cgutils.memset(code.builder, data, I64(size), I8(0 if code.recording else UNSET))
+        if code.hooks or size <= _MAX_MARKED_BYTES:
+            cgutils.memset(code.builder, data, I64(size), I8(0 if code.hooks else UNSET))
         name = code.assigned_name() or "local"
-        number = code.program.allocate(Allocation(name, "local", tuple(sizes), itemsize, 0))
+        number = code.unit.allocate(Allocation(name, "local", tuple(sizes), itemsize, 0))
         return _array_at(code, kind, data, [I64(size) for size in sizes], sizes, number)
 
     return Native(kind, [], generate)
 
 
 @builtin("cuda.const.array_like")
-def _constant_array(ndarray: Any) -> Native:
+def _constant_array(ndarray: types.Type) -> Native:
     return Native(ndarray, [ndarray], lambda code, array: array)

@@ -2,12 +2,13 @@
 
 import struct
 from collections.abc import Sequence
-from typing import Any
 
+from llvmlite.ir import Value
 from numba import types
 
 from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.complaints import Complaint, listed
+from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.state import I64, MAX_VALUES
 
 _READERS = {
@@ -18,10 +19,10 @@ _READERS = {
 }
 
 
-def emit(code: Any, kinds: Sequence[Any], values: Sequence[Any]) -> None:
+def emit(code: Emitter, kinds: Sequence[types.Type], values: Sequence[Value]) -> None:
     readers, words = [], []
 
-    def pattern(kind: Any, value: Any) -> str:
+    def pattern(kind: types.Type, value: Value) -> str:
         if isinstance(kind, types.StringLiteral):
             return kind.literal_value.replace("%", "%%")
         if isinstance(kind, types.BaseTuple):

@@ -1,19 +1,18 @@
 """The tables of builtins. Each entry takes a call's argument types, and gives a `Native` or complains."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from numba import types
 
-from labkit.base.numba_internals.compiler import cpu_typing_context
+from labkit.base.numba_internals.compiler import Signature, cpu_typing_context
 from labkit.runtime.cpu.complaints import Complaint, listed
-from labkit.runtime.cpu.kinds import Native
+from labkit.runtime.cpu.kinds import Generate, Native
 
-Typer = Callable[..., Any]
+Typer = Callable[..., Signature]
 
 BUILTINS: dict[str, Typer] = {}
 # By Python's own function. These may give None, which leaves the call to numba.
-OPERATORS: dict[Any, Typer] = {}
+OPERATORS: dict[object, Typer] = {}
 NAMESPACES = {
     "cuda",
     *(f"cuda.{name}" for name in ("atomic", "cg", "const", "fp16", "libdevice", "local", "shared")),
@@ -29,7 +28,7 @@ def builtin(*paths: str) -> Callable[[Typer], Typer]:
     return enter
 
 
-def choose(name: str, cases: Sequence[Any], args: Sequence[Any]) -> Any:
+def choose(name: str, cases: Sequence[Signature], args: Sequence[types.Type]) -> Signature:
     """The signature that fits best, by numba's own rating."""
     plain = [types.unliteral(arg) for arg in args]
     if chosen := cpu_typing_context().resolve_overload(name, cases, plain, {}):
@@ -38,19 +37,22 @@ def choose(name: str, cases: Sequence[Any], args: Sequence[Any]) -> Any:
     raise Complaint(f"{name} does not take ({listed(args)}). It takes {taken}.")
 
 
-def concrete(path: str, cases: Sequence[Any], generate: Callable[..., Any], **traits: Any) -> None:
+def concrete(path: str, cases: Sequence[Signature], generate: Generate, cooperates: bool = False) -> None:
     """A builtin with fixed signatures. `generate(code, signature, *values)` emits the chosen one."""
 
-    def typer(*args: Any) -> Native:
+    def typer(*args: types.Type) -> Native:
         chosen = choose(path, cases, args)
         return Native(
-            chosen.return_type, chosen.args, lambda code, *values: generate(code, chosen, *values), **traits
+            chosen.return_type,
+            chosen.args,
+            lambda code, *values: generate(code, chosen, *values),
+            cooperates=cooperates,
         )
 
     BUILTINS[path] = typer
 
 
-def in_python(path: str, cases: Sequence[Any], function: Callable[..., Any]) -> None:
+def in_python(path: str, cases: Sequence[Signature], function: Callable) -> None:
     """A builtin that is written as a device function."""
     concrete(
         path,

@@ -2,22 +2,23 @@
 
 import functools
 from collections import namedtuple
-from typing import Any
 
+from llvmlite.ir import Value
 from numba import types
 
 from labkit.base.numba_internals.compiler import cgutils
 from labkit.runtime.cpu.builtins.table import BUILTINS
 from labkit.runtime.cpu.complaints import Complaint, listed
+from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Native
 
 
 @functools.cache
-def _vector_type(element: Any, count: int) -> Any:
+def _vector_type(element: types.Type, count: int) -> types.Type:
     return types.NamedUniTuple(element, count, namedtuple(f"{element}x{count}", list("xyzw"[:count])))
 
 
-def _construct(element: Any, count: int, *parts: Any) -> Native:
+def _construct(element: types.Type, count: int, *parts: types.Type) -> Native:
     """From numbers, shorter vectors, or both."""
     sizes = [len(part) if isinstance(part, types.NamedUniTuple) else 1 for part in parts]
     numbers = [part.dtype if isinstance(part, types.NamedUniTuple) else part for part in parts]
@@ -26,7 +27,7 @@ def _construct(element: Any, count: int, *parts: Any) -> Native:
     ):
         raise Complaint(f"cuda.{element}x{count} is made of {count} numbers, but got ({listed(parts)}).")
 
-    def generate(code: Any, *values: Any) -> Any:
+    def generate(code: Emitter, *values: Value) -> Value:
         items = [
             code.cast(item, number, element)
             for part, number, value in zip(parts, numbers, values, strict=True)

@@ -1,0 +1,81 @@
+"""One kernel's LLVM module while it is being generated, and the tables that Python will need to run it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+from llvmlite.ir import Function, Module
+
+from labkit.base.numba_internals.compiler import CodeLibrary, CPUContext
+from labkit.runtime.cpu.kinds import DeviceCall, Typed
+from labkit.runtime.cpu.state import Allocation, Message, Site, Wait
+
+
+@dataclass
+class Facts:
+    """What the code generator found out. It is stored with the machine code."""
+
+    sites: list[Site] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    waits: set[Wait] = field(default_factory=set)
+    shared_bytes: int = 0
+    local_bytes: int = 0
+    # What a GPU's compiler would say, with the line.
+    rejections: list[str] = field(default_factory=list)
+
+    @property
+    def needs_workspace(self) -> bool:
+        return bool(self.waits) or any(array.space == "shared" for array in self.allocations)
+
+
+class CompilationUnit:
+    """Also stands in for numba's code library, so that all functions go into one module."""
+
+    def __init__(self, context: CPUContext, recording: bool) -> None:
+        self.recording, self.context, self.facts = recording, context, Facts()
+        self.module = self.context.create_module("kernel")
+        # Only a kernel that cooperates anyway pays for letting its threads wait on each other's atomics.
+        self.may_suspend = False
+        self.returned_local_bytes = 0
+        self.libraries: list[CodeLibrary] = []
+        self.constants: list[np.ndarray] = []
+        self.functions: dict[Hashable, Function] = {}
+        self.being_lowered: dict[Typed, Function] = {}
+        self.shared_arrays: dict[Hashable, int] = {}
+        self._sites: dict[Hashable, Site] = {}
+        self._has_loops: dict[Typed, bool] = {}
+
+    def create_ir_module(self, name: str) -> Module:
+        return self.module
+
+    def add_linking_library(self, library: CodeLibrary) -> None:
+        if library not in self.libraries:
+            self.libraries.append(library)
+
+    def site(self, key: Hashable, place: Site) -> Site:
+        if key not in self._sites:
+            self._sites[key] = place._replace(number=len(self.facts.sites))
+            self.facts.sites.append(self._sites[key])
+        return self._sites[key]
+
+    def message(self, kind: str, site: Site, detail: tuple = ()) -> int:
+        self.facts.messages.append(Message(kind, site, detail))
+        return len(self.facts.messages) - 1
+
+    def allocate(self, allocation: Allocation) -> int:
+        """Number an array, from 1. A kernel's arguments get the numbers after these."""
+        self.facts.allocations.append(allocation)
+        return len(self.facts.allocations)
+
+    def reject(self, reason: str, site: Site) -> None:
+        if (text := f"{reason}\n{site.quoted}") not in self.facts.rejections:
+            self.facts.rejections.append(text)
+
+    def has_loops(self, typed: Typed) -> bool:
+        if typed not in self._has_loops:
+            self._has_loops[typed] = True  # Recursion is a loop too.
+            callees = [call.callee for call in typed.calltypes.values() if isinstance(call, DeviceCall)]
+            found = bool(typed.loops) or any(map(self.has_loops, callees))
+            self._has_loops[typed] = found
+        return self._has_loops[typed]
