@@ -275,7 +275,7 @@ class Driver:
         padded = builder.add(thread.setting(Launch.shared_bytes), I64(dynamic_start + _CACHE_LINE - 1))
         size = builder.and_(padded, I64(-_CACHE_LINE))
         with builder.if_then(cgutils.is_null(builder, thread.setting(Launch.resuming))):
-            cgutils.memset(builder, start, size, I8(0 if self.unit.recording else UNSET))
+            cgutils.memset(builder, start, size, I8(UNSET))
         return builder.bitcast(builder.gep(start, [size]), WORDS)
 
     def _run_as_coroutines(self, thread: Thread, slots: Value) -> None:

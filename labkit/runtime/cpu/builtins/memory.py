@@ -114,7 +114,7 @@ def _local_array(shape: types.Type, dtype: types.Type, alignment: types.Type | N
             data.align = min(boundary, 64)
         # LLVM may do anything with a value that it knows to be unset, even drop its bounds check.
         if code.hooks or size <= _MAX_MARKED_BYTES:
-            cgutils.memset(code.builder, data, I64(size), I8(0 if code.hooks else UNSET))
+            cgutils.memset(code.builder, data, I64(size), I8(UNSET))
         name = code.assigned_name() or "local"
         number = code.unit.allocate(Allocation(name, "local", tuple(sizes), itemsize, 0))
         return _array_at(code, kind, data, [I64(size) for size in sizes], sizes, number)
