@@ -12,12 +12,12 @@ import torch
 
 import labkit
 from labkit.base.comparing import compare, identical
-from labkit.base.explaining import explain
 from labkit.base.numba_internals.functions import python_function
 from labkit.base.trees import tensors_in
 from labkit.lessons.budgets import Limit, require_within
-from labkit.lessons.task import GAP_MESSAGE, Check, WrongAnswer
+from labkit.lessons.task import Check, WrongAnswer
 from labkit.widgets import figures
+from labkit.wiring import Op
 
 Cases = Callable[[], Iterable[tuple]]
 
@@ -196,42 +196,55 @@ def function_check(
                 if gradients:
                     weights = [torch.randn_like(result) for result in _floats(expected)]
                     wanted = _gradients(expected, theirs, weights)
-                    try:
+                    with noting("The values are right, but backward fails."):
                         actual = _gradients(got, mine, weights)
-                    except Exception as error:
-                        if str(error) == GAP_MESSAGE:
-                            raise
-                        raise WrongAnswer(
-                            f"The values are right, but backward fails: {explain(error)}"
-                        ) from None
-                    for gradient in zip(parameters, actual, wanted, strict=True):
-                        _require_gradient(*gradient, rtol, atol)
+                    for position, gradient in actual.items():
+                        name = parameters[position]
+                        require(gradient.any() or not wanted[position].any(), f"No gradient reaches {name}.")
+                        require_close(f"the gradient of {name}", gradient, wanted[position], rtol, atol)
 
     return check
-
-
-def _require_gradient(name: str, got: Any, expected: Any, rtol: float, atol: float) -> None:
-    if expected is not None:
-        require(got is not None or not expected.any(), f"No gradient reaches {name}.")
-        got = torch.zeros_like(expected) if got is None else got
-        require_close(f"the gradient of {name}", got, expected, rtol, atol)
 
 
 def _floats(result: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
 
 
-def _gradients(result: Any, args: list[Any], weights: list[torch.Tensor]) -> list[torch.Tensor | None]:
+def _gradients(result: Any, args: list[Any], weights: list[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Of a randomly weighted result: under a plain sum, a backward that ignores its input would pass."""
-    pairs = [(out, weight) for out, weight in zip(_floats(result), weights, strict=True) if out.requires_grad]
-    leaves = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
-    if not pairs or not leaves:
-        return [None] * len(args)
-    outs, upstream = zip(*pairs, strict=True)
-    found = dict(
-        zip(map(id, leaves), torch.autograd.grad(outs, leaves, upstream, allow_unused=True), strict=True)
-    )
-    return [found.get(id(arg)) for arg in args]
+    leaves = {position: arg for position, arg in enumerate(args) if getattr(arg, "requires_grad", False)}
+    terms = [(out * weight).sum() for out, weight in zip(_floats(result), weights, strict=True)]
+    loss = sum(terms, torch.zeros((), requires_grad=True))
+    found = torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
+    return dict(zip(leaves, found, strict=True))
+
+
+def op_check(cases: Cases, **options: Any) -> Check:
+    """For an answer that takes nothing and returns a `labkit.op`. `options` are `function_check`'s."""
+
+    def check(make: Any, specification: Callable[..., Any]) -> None:
+        op = make()
+        require(isinstance(op, Op), f"It must return what labkit.op makes, but returns {describe(op)}.")
+        with empty_is_nan():
+            starts = op.starting_outputs(next(iter(cases())))
+        require(
+            all((start.abs() < 2**31 - 1).all() for start in starts),
+            "An output starts as whatever was in memory, but the kernel does not set all of it.",
+        )
+        function_check(cases, **options)(op, specification)
+
+    return check
+
+
+@contextmanager
+def empty_is_nan() -> Iterator[None]:
+    """Fresh memory often happens to hold zeros. In this mode torch fills it with NaN or a huge int."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 def audit_check(cases: Cases, **options: Any) -> Check:
@@ -279,6 +292,11 @@ def noting(note: str) -> Iterator[None]:
     except Exception as error:
         error.add_note(note)
         raise
+
+
+def digits(*shape: int) -> torch.Tensor:
+    """Whole numbers, so that a complaint in a saved notebook reads the same on every machine."""
+    return torch.randint(1, 10, shape).float()
 
 
 def describe(value: Any) -> str:

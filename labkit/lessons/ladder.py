@@ -70,7 +70,7 @@ class Rung:
         return out.T if self.points_last else out
 
 
-FORUM = Rung("1 forum float32", kernels.first_draft, torch.float32)
+FORUM = Rung("1 forum float32", kernels.planar, torch.float32)
 HALF = replace(FORUM, name="2 in half", storage=torch.float16)
 NO_FLOAT64 = replace(HALF, name="3 no float64", kernel=kernels.no_float64)
 COALESCED = replace(NO_FLOAT64, name="4 coalesced", kernel=kernels.coalesced, points_last=True)

@@ -7,6 +7,7 @@ One thread handles point `n` in grid `g`. The lesson prints the differences, so 
 
 from numba import cuda
 
+from labkit.lessons.task import edited
 from labkit_kernels.encode import ZERO, cell_at, corner
 from labkit_kernels.storage import narrow, widen, widen_pair
 
@@ -21,7 +22,7 @@ def find_cell(point, affine, shape):
 
 
 @cuda.jit
-def first_draft(points, affines, grids, out):
+def planar(points, affines, grids, out):
     n, g = cuda.grid(2)
     if n >= points.shape[0]:
         return
@@ -37,38 +38,8 @@ def first_draft(points, affines, grids, out):
         out[n, g * channels + c] = narrow(total, out)
 
 
-@cuda.jit
-def no_float64(points, affines, grids, out):
-    n, g = cuda.grid(2)
-    if n >= points.shape[0]:
-        return
-    point = points[n, 0], points[n, 1], points[n, 2]
-    channels, shape = grids.shape[1], grids.shape[2:]
-    near, cell, place = find_cell(point, affines[g], shape)
-    for c in range(channels):
-        total = ZERO  # np.float32(0)
-        for k in range(8):
-            exists, (z, y, x), wz, wy, wx = corner(k, cell, place, shape)
-            if near & exists:
-                total += wz * wy * wx * widen(grids[g, c, z, y, x])
-        out[n, g * channels + c] = narrow(total, out)
-
-
-@cuda.jit
-def coalesced(points, affines, grids, out):
-    n, g = cuda.grid(2)
-    if n >= points.shape[0]:
-        return
-    point = points[n, 0], points[n, 1], points[n, 2]
-    channels, shape = grids.shape[1], grids.shape[2:]
-    near, cell, place = find_cell(point, affines[g], shape)
-    for c in range(channels):
-        total = ZERO  # np.float32(0)
-        for k in range(8):
-            exists, (z, y, x), wz, wy, wx = corner(k, cell, place, shape)
-            if near & exists:
-                total += wz * wy * wx * widen(grids[g, c, z, y, x])
-        out[g * channels + c, n] = narrow(total, out)
+no_float64 = edited(planar, "total = 0.0", "total = ZERO  # np.float32(0)")
+coalesced = edited(no_float64, "out[n, g * channels + c]", "out[g * channels + c, n]")
 
 
 @cuda.jit

@@ -99,13 +99,7 @@ class Task:
 
     def answer_from(self, source: str) -> Any:
         """Run `source` as a notebook would run the exercise's cell, and return the answer it defines."""
-        answer = _plain(self.parts[-1])
-        module = sys.modules.get(answer.__module__)
-        namespace = dict(vars(module) if module else {})
-        filename = f"<{self.name} cell {next(_cell_numbers)}>"
-        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-        exec(compile(source, filename, "exec"), namespace)
-        return namespace[answer.__name__]
+        return redefined(self.parts[-1], source)
 
     def unfinished(self, answer: Any) -> str | None:
         """The name of a function that still holds the stub's gap. Compiled kernels ignore `raise`."""
@@ -133,6 +127,22 @@ def _plain(definition: Any) -> Any:
 
 def source_of(definition: Any) -> str:
     return textwrap.dedent(inspect.getsource(_plain(definition)))
+
+
+def redefined(definition: Any, source: str) -> Any:
+    """Run `source` as a cell that sees the globals of `definition`, and return what now has its name."""
+    definition = _plain(definition)
+    module = sys.modules.get(definition.__module__)
+    namespace = dict(vars(module) if module else {})
+    filename = f"<cell {next(_cell_numbers)}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace[definition.__name__]
+
+
+def edited(definition: Any, old: str, new: str) -> Any:
+    """A function or kernel like `definition`, with one piece of its source replaced."""
+    return redefined(definition, _Edit(old, new).apply(source_of(definition)))
 
 
 def functions_in(answer: Any) -> Iterator[FunctionType]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.func import grad, jacrev, jvp, vmap
 
+from labkit.base.comparing import compare
 from labkit.base.torch_internals import vmap_fallback_is_quiet
 
 Op = Callable[[Tensor, Tensor], Tensor]
@@ -110,13 +111,5 @@ def survival(
                 except Exception as error:
                     outcomes[name][wiring], errors[name][wiring] = RAISES, error
                 else:
-                    outcomes[name][wiring] = RIGHT if _close(got, expected) else WRONG
+                    outcomes[name][wiring] = RIGHT if compare(got, expected, 1e-4, margin=1e-4).ok else WRONG
     return Survival(outcomes, errors)
-
-
-def _close(got: object, expected: object) -> bool:
-    try:
-        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    except AssertionError:
-        return False
-    return True

@@ -123,12 +123,8 @@ TASKS = [
         wrong=[
             Wrong("2 * x * grad", "2 * x", "Wrong values in the gradient of x"),
             Wrong("2 * x * grad", "None", "No gradient reaches x"),
-            Wrong(
-                "2 * x * grad", "2 * x @ grad", "The values are right, but backward fails: RuntimeError: mat1"
-            ),
-            Wrong(
-                "2 * x * grad", "2 * x * grd", "of its cell:\n    return 2 * x * grd\nInput: x=float32 (3, 5)"
-            ),
+            Wrong("2 * x * grad", "2 * x @ grad", "RuntimeError: mat1"),
+            Wrong("2 * x * grad", "2 * x * grd", "cell:\n    return 2 * x * grd\nThe values are right, but"),
             Wrong("launch_square(x)", "launch_square(x).double()", "has dtype float64 instead of float32"),
             Wrong("Square.apply(x)", "torch.stack([Square.apply(row) for row in x])", "took 3 launches"),
             Wrong("in_dims[0]", "0", "labkit.check fails at"),

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
+from labkit.lessons.pictures.canvas import canvas
 from labkit.widgets.figures import BLUE, GREY, GRID, INK, MUTED, ORANGE, VERMILION, new_figure, show
 
 
@@ -25,8 +26,7 @@ def draw_lookup(table: Tensor, x: Tensor, values: Tensor) -> None:
 def draw_threads(count: int, threads: int) -> None:
     """The blocks that cover `count` elements, with an arrow from each thread to its element."""
     blocks, gap = math.ceil(count / threads), 0.5
-    figure, axes = new_figure(size=(8, 2.3), grid=False)
-    axes.set_axis_off()
+    figure, axes = canvas((8, 2.3), xlim=(-2.4, blocks * (threads + gap) - 0.8), ylim=(-0.1, 3.1))
     centred = {"ha": "center", "va": "center"}
     for block in range(blocks):
         left = block * (threads + gap)
@@ -45,7 +45,6 @@ def draw_threads(count: int, threads: int) -> None:
             axes.text(x, 0.35, f"out[{i}]", color=INK, **centred)
     for y, label in ((2, "cuda.grid(1)"), (0.35, "writes")):
         axes.text(-0.8, y, label, ha="right", va="center", color=MUTED)
-    axes.set(xlim=(-2.4, blocks * (threads + gap) - 0.8), ylim=(-0.1, 3.1))
     show(figure, "Blocks of threads over an array")
 
 

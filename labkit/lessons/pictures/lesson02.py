@@ -4,18 +4,12 @@ from typing import Any
 
 from matplotlib.patches import Rectangle
 
-from labkit.widgets.figures import GREEN, GRID, INK, MUTED, PINK, SKY, new_figure, show
+from labkit.lessons.pictures.canvas import canvas
+from labkit.widgets.figures import GREEN, GRID, INK, MUTED, PINK, SKY, show
 
 _ITEMS = (SKY, PINK, GREEN)
 _SHARED = "#bbbbbb"
 _CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "color": INK}
-
-
-def _canvas(size: tuple[float, float], width: float, height: float) -> tuple[Any, Any]:
-    figure, axes = new_figure(size=size, grid=False)
-    axes.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
-    axes.set_axis_off()
-    return figure, axes
 
 
 def _cells(axes: Any, x: float, y: float, rows: list[list[str]]) -> None:
@@ -28,7 +22,7 @@ def _cells(axes: Any, x: float, y: float, rows: list[list[str]]) -> None:
 
 def draw_in_dims() -> None:
     """Three ways in which a table of five entries can reach a rule, and what `batch_first` makes of each."""
-    figure, axes = _canvas((8, 3.5), 35, 14)
+    figure, axes = canvas((8, 3.5), xlim=(0, 35), ylim=(14, 0), aspect="equal")
     stacked = [[colour] * 5 for colour in _ITEMS]
     cases = [
         ("in_dim = 0", stacked, "as it is", stacked),
@@ -50,7 +44,7 @@ def draw_in_dims() -> None:
 
 def draw_folding() -> None:
     """Three items of five positions, in blocks of four threads: as three launches, and as one."""
-    figure, axes = _canvas((8, 2.3), 32, 8.6)
+    figure, axes = canvas((8, 2.3), xlim=(0, 32), ylim=(8.6, 0), aspect="equal")
     count, threads = 5, 4
 
     def launch(left: float, y: float, items: range, label: str) -> None:
@@ -77,11 +71,6 @@ def draw_folding() -> None:
         (7.4, "i = t % N", "normal"),
     ):
         axes.text(4.8, y, label, **_CENTRED | {"ha": "right"}, weight=weight)
-    axes.text(
-        23,
-        6,
-        "a square is thread t\na colour is an item\ngrey threads are spare",
-        va="center",
-        color=MUTED,
-    )
+    key = "a square is thread t\na colour is an item\ngrey threads are spare"
+    axes.text(23, 6, key, va="center", color=MUTED)
     show(figure, "Three launches folded into one")

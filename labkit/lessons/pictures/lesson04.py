@@ -11,6 +11,7 @@ from matplotlib.patches import Rectangle
 from torch import Tensor
 
 from labkit.batching import batch_index_from
+from labkit.lessons.pictures.canvas import canvas
 from labkit.widgets import figures
 from labkit.widgets.figures import INK, MUTED, new_figure, show
 
@@ -36,10 +37,7 @@ def _draw_pointers(axes: Any, row: float, offsets: Tensor) -> None:
 
 
 def _canvas(columns: int, rows: int) -> tuple[Figure, Any]:
-    figure, axes = new_figure(size=(0.5 * columns + 2.8, 0.45 * rows + 0.2), grid=False)
-    axes.set(xlim=(-4.5, columns + 0.5), ylim=(rows, -0.2))
-    axes.set_axis_off()
-    return figure, axes
+    return canvas((0.5 * columns + 2.8, 0.45 * rows + 0.2), xlim=(-4.5, columns + 0.5), ylim=(rows, -0.2))
 
 
 def draw_layout(values: Tensor, offsets: Tensor) -> None:

@@ -14,6 +14,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.transforms import Affine2D
 from torch import Tensor
 
+from labkit.lessons.pictures.canvas import canvas
 from labkit.lessons.scoring import Run, take_turns
 from labkit.measuring import device_label
 from labkit.widgets import LivePlot, Progress, Steps, Viewer
@@ -28,9 +29,7 @@ LEVELS = [0.001, 0.002, 0.005, *(i / 100 for i in range(1, 20)), *(i / 20 for i 
 
 
 def show_model() -> None:
-    figure, axes = new_figure(size=(8, 2.5), grid=False)
-    axes.set(xlim=(-1.7, 10.3), ylim=(-1.85, 1.6), aspect="equal")
-    axes.axis("off")
+    figure, axes = canvas((8, 2.5), xlim=(-1.7, 10.3), ylim=(-1.85, 1.6), aspect="equal")
     for turn, shift, colour in ((9, 0.04, BLUE), (-7, -0.05, ORANGE)):
         pose = Affine2D().scale(1.2).rotate_deg(turn).translate(shift, 0) + axes.transData
         ticks = np.linspace(-1, 1, 7)

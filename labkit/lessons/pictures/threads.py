@@ -8,16 +8,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
+from labkit.lessons.pictures.canvas import canvas
 from labkit.widgets import figures
+from labkit.widgets.figures import WIDTH
 
 _BLOCK_COLOURS = ("#bfdcf0", "#fbdca6", "#b5e3d3", "#efcde0", "#d3cdf0", "#e3e3b0")
 _IDLE, _WRITTEN = "#f0f0f0", _BLOCK_COLOURS[1]
-
-
-def _canvas(title: str, height: float) -> tuple[Figure, Any]:
-    figure, axes = figures.new_figure(size=(figures.WIDTH, height), title=title, grid=False)
-    axes.set_axis_off()
-    return figure, axes
 
 
 def _cell(axes: Any, x: float, y: float, colour: str, label: object, height: float = 1) -> None:
@@ -34,7 +30,7 @@ def writers_figure(trace: Any, array: str, block_size: int, wrap: int = 20) -> F
     height = math.ceil(size / width)
     writers = {a.element: a.thread for a in trace.accesses if a.array == array and a.kind != "load"}
     title = f"Who wrote each element of {array}: the thread's number within its block"
-    figure, axes = _canvas(title, 0.9 + 0.33 * height)
+    figure, axes = canvas((WIDTH, 0.9 + 0.33 * height), title, xlim=(0, width), ylim=(height, 0), aspect=1)
     blocks = {}
     for element in range(size):
         colour, label = _IDLE, ""
@@ -42,7 +38,6 @@ def writers_figure(trace: Any, array: str, block_size: int, wrap: int = 20) -> F
             block, label = divmod(writers[element], block_size)
             colour = blocks[block] = _BLOCK_COLOURS[block % len(_BLOCK_COLOURS)]
         _cell(axes, element % width, element // width, colour, label)
-    axes.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     legend = [Patch(color=colour, label=f"block {block}") for block, colour in sorted(blocks.items())]
     figure.legend(handles=legend, loc="outside lower center", ncols=6, frameon=False, fontsize=10)
     return figure
@@ -73,7 +68,7 @@ def rounds_figure(trace: Any, block_size: int, arrays: tuple[str, ...] = ()) -> 
     width = max(block_size, *(1 + cell for cells in writers.values() for cell in cells))
     what = ", ".join(sorted(names))
     title = f"{what} in block 0: numbers are the threads that wrote, lines are what they read"
-    figure, axes = _canvas(title, 0.35 + 0.62 * len(rows))
+    figure, axes = canvas((WIDTH, 0.35 + 0.62 * len(rows)), title)
     for passed, row in rows.items():
         label = {-1: "at the start", 0: "before any barrier"}.get(passed, f"after barrier {passed}")
         axes.text(-0.2, row + 0.22, label, ha="right", va="center", color=figures.INK, size=10)
@@ -90,7 +85,7 @@ def workload_figure(trace: Any) -> Figure:
     """How many values each thread read from global memory."""
     reads = trace.counts(kind="load")
     title = f"One thread makes {reads.most:,} of the launch's {reads.total:,} reads (counted, not timed)"
-    figure, axes = figures.new_figure(size=(figures.WIDTH, 2.3), title=title)
+    figure, axes = figures.new_figure(size=(WIDTH, 2.3), title=title)
     bars = axes.bar(range(len(reads.per_thread)), reads.per_thread, color=figures.BLUE)
     axes.bar_label(
         bars, [f"{count:,}" if count else "" for count in reads.per_thread], size=figures.FONT_SIZE
@@ -101,7 +96,7 @@ def workload_figure(trace: Any) -> Figure:
 
 def precision_figure(lines: list[tuple[str, list[str]]]) -> Figure:
     """Source lines, each beside the floating types of what it computes."""
-    figure, axes = _canvas("The type that each line computes in", 0.5 + 0.26 * len(lines))
+    figure, axes = canvas((WIDTH, 0.5 + 0.26 * len(lines)), "The type that each line computes in")
     for row, (source, types) in enumerate(lines):
         widest = max(types, default="")
         colour = {"": "white", "float64": _WRITTEN}.get(widest, _BLOCK_COLOURS[0])

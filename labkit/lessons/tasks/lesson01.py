@@ -3,10 +3,9 @@
 
 import torch
 from numba import cuda
-from torch.overrides import TorchFunctionMode
 
 import labkit
-from labkit.lessons.checks import EMPTY, ZEROS, function_check, kernel_check, require
+from labkit.lessons.checks import EMPTY, ZEROS, kernel_check, op_check
 from labkit.lessons.table_lookup import THREADS, blocks_for, locate
 from labkit.lessons.task import Right, Task, Wrong
 
@@ -84,24 +83,6 @@ def splat(x, size):
     return (1 - distances.abs()).relu().sum(0)
 
 
-class _EmptyIsNaN(TorchFunctionMode):
-    """Fresh memory often happens to hold zeros, which would let `empty` pass."""
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        return result.fill_(torch.nan) if "empty" in func.__name__ else result
-
-
-def _check_splat(make, specification):
-    op = make()
-    require(hasattr(op, "outputs"), f"make_splat must return what labkit.op makes, but returns {op!r}.")
-    with _EmptyIsNaN():
-        start = op.outputs(torch.rand(3), 5)
-    require(not start.isnan().any(), "The kernel adds to out, but out starts as whatever was in memory.")
-    cases = [(1.4 * torch.rand(count) - 0.2, size) for count, size in ((3, 5), (2501, 7))]
-    function_check(lambda: cases)(op, specification)
-
-
 TASKS = [
     Task(
         name="01-nearest",
@@ -141,7 +122,7 @@ TASKS = [
         name="01-splat",
         solution=(splat_kernel, make_splat),
         specification=splat,
-        check=_check_splat,
+        check=op_check(lambda: [(1.4 * torch.rand(n) - 0.2, size) for n, size in ((3, 5), (2501, 7))]),
         hints=[
             "Return labkit.op(outputs=..., grid=...)(splat_kernel). Both functions take (x, size).",
             "The kernel adds to out, so outputs must return `size` zeros.",

@@ -5,8 +5,8 @@ import torch
 from numba import cuda
 from torch.func import grad_and_value, vmap
 
-import labkit
-from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
+from labkit.lessons import budgets
+from labkit.lessons.checks import EMPTY, function_check, kernel_check
 from labkit.lessons.task import Right, Task, Wrong
 from labkit.workloads.lattices import random_lattices
 
@@ -93,22 +93,11 @@ def find_pieces(x, labels, knots):
 
 
 def _search_cases():
-    for samples, rows, count in ((13, 3, 7), (2, 2, 2), (37, 4, 16)):
+    for samples, rows, count in ((8, 1, 1000), (13, 3, 7), (2, 2, 2), (37, 4, 16)):
         knots, _ = random_lattices(rows, count)
         labels, x = torch.randint(rows, (samples,)), 6 * torch.rand(samples) - 3
         x[::3] = knots[labels, torch.randint(count, (samples,))][::3]
         yield (samples + 7) // 8, 8, x, labels, knots, EMPTY
-
-
-def _check_few_reads(kernel, specification):
-    knots, _ = random_lattices(1, 1000)
-    zeros = torch.zeros(8, dtype=torch.int64)
-    accesses = len(labkit.trace(kernel, 1, 8, torch.linspace(-2, 2, 8), zeros, knots, zeros.clone()).accesses)
-    require(
-        accesses <= 8 * 80,
-        f"The pieces are right, but with 1,000 knots a thread makes about {accesses // 8} memory accesses. "
-        "Halve the range at each step, and ten steps are enough.",
-    )
 
 
 TASKS = [
@@ -152,7 +141,7 @@ TASKS = [
         name="03-search",
         solution=search_kernel,
         specification=find_pieces,
-        check=all_of(kernel_check(_search_cases), _check_few_reads),
+        check=kernel_check(_search_cases, budget=[budgets.reads_each(80)]),
         hints=[
             "Start from scan_kernel, guard included. Only its while loop changes.",
             "Keep two knot numbers, low = 0 and high = K - 1. The answer is at least low and less than high.",
@@ -162,7 +151,7 @@ TASKS = [
             Wrong("i < x.size", "True", "out of range"),
             Wrong("<= value", "< value", "Wrong values"),
             Wrong("knots.shape[1] - 1", "knots.shape[1]", "Wrong values"),
-            Wrong("(low + high) // 2", "low + 1", "memory accesses"),
+            Wrong("(low + high) // 2", "low + 1", "over budget"),
         ],
     ),
 ]

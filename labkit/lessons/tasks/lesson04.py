@@ -3,11 +3,12 @@
 
 import torch
 from numba import cuda
-from torch.overrides import TorchFunctionMode
 
 import labkit
-from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
+from labkit.lessons import budgets
+from labkit.lessons.checks import EMPTY, function_check, kernel_check
 from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.torch_work import with_budget
 
 
 @cuda.jit
@@ -56,28 +57,8 @@ def centre_in_a_loop(positions, offsets):
     return torch.cat([atoms - atoms.mean(0) for atoms in positions.split(offsets.diff().tolist())])
 
 
-def _centre_cases():
-    for lengths in ((3, 1, 5), (4, 0, 2, 0), (7,)):
-        yield torch.randn(sum(lengths), 3), _offsets(*lengths)
-
-
-class _CallCounter(TorchFunctionMode):
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += 1
-        return func(*args, **(kwargs or {}))
-
-
-def _check_no_loop(answer, specification):
-    molecules = 1000
-    positions, offsets = torch.randn(5 * molecules // 2, 3), _offsets(*(2, 3) * (molecules // 2))
-    with _CallCounter() as calls:
-        answer(positions, offsets)
-    require(
-        calls.count < molecules,
-        f"The values are right, but {molecules} molecules took {calls.count} torch calls. Remove the loop.",
-    )
+def _molecules(*lengths):
+    return torch.randn(sum(lengths), 3), _offsets(*lengths)
 
 
 @cuda.jit
@@ -131,7 +112,13 @@ TASKS = [
         name="04-centre",
         solution=centre,
         specification=centre_in_a_loop,
-        check=all_of(function_check(_centre_cases, gradients=True), _check_no_loop),
+        check=with_budget(
+            function_check(
+                lambda: [_molecules(3, 1, 5), _molecules(4, 0, 2, 0), _molecules(7)], gradients=True
+            ),
+            lambda: _molecules(*(2, 3) * 150),
+            [budgets.operations(100)],
+        ),
         hints=[
             'labkit.ops.segment_reduce(positions, offsets, "mean") has a row for each molecule.',
             "You need that row once for each of the molecule's atoms. That is a gather by the batch index.",
@@ -151,7 +138,7 @@ TASKS = [
             Wrong(
                 _MEANS,
                 "torch.stack([atoms.mean(0) for atoms in positions.split(offsets.diff().tolist())])",
-                "Remove the loop",
+                "torch operations",
             ),
         ],
     ),

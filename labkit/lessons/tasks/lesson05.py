@@ -4,9 +4,10 @@
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from labkit.lessons.checks import all_of, function_check, require
+from labkit.lessons import budgets
+from labkit.lessons.checks import function_check
 from labkit.lessons.task import Right, Task, Wrong
-from labkit.measuring import peak_bytes
+from labkit.lessons.torch_work import with_budget
 
 
 def nearest_neighbour(points, block_size):
@@ -34,18 +35,13 @@ def _neighbour_cases():
         yield points, block_size
 
 
-def _require_less_memory(call, whole_bytes, advice):
-    peak = peak_bytes(call)
-    require(
-        peak < whole_bytes / 2,
-        f"The values are right, but memory peaks at {peak / 1e6:.1f} MB, and the limit is "
-        f"{whole_bytes / 2e6:.1f} MB. {advice}",
+def _in_less_memory(cases, large_case, most, gradients=False):
+    def through(answer):
+        return lambda *args: answer(*args).sum().backward() if gradients else answer(*args)
+
+    return with_budget(
+        function_check(cases, gradients=gradients), large_case, [budgets.peak_bytes(most)], through
     )
-
-
-def _check_forward_memory(answer, specification):
-    points = torch.randn(1000, 3)
-    _require_less_memory(lambda: answer(points, 20), 1000 * 1000 * 4, "Keep only each block's result.")
 
 
 def streamed_density(rows, data, block_size):
@@ -65,12 +61,6 @@ def density_all_at_once(rows, data, block_size):
 def _density_cases():
     for rows, count, block_size in ((3, 12, 4), (5, 23, 10), (2, 3, 8)):
         yield 0.5 * torch.randn(rows, 4), 0.5 * torch.randn(count, 4), block_size
-
-
-def _check_streaming(answer, specification):
-    rows, data = torch.randn(8, 4), torch.randn(100_000, 4)
-    # Less than one row against all the data takes.
-    _require_less_memory(lambda: answer(rows, data, 1000), data.nbytes, "Cut data, and keep only a sum.")
 
 
 def dense_lookup(table, x):
@@ -101,13 +91,8 @@ def _lookup_cases():
         yield torch.randn(entries), 0.02 + 0.96 * torch.rand(rows), block_size
 
 
-def _check_backward_memory(answer, specification):
-    table, x = torch.randn(500, requires_grad=True), torch.rand(4000, requires_grad=True)
-    _require_less_memory(
-        lambda: torch.autograd.grad(answer(table, x, 100).sum(), (table, x)),
-        4000 * 500 * 4,
-        "Autograd must not hold every block's weights at once.",
-    )
+def _large_lookup():
+    return torch.randn(500, requires_grad=True), torch.rand(4000, requires_grad=True), 100
 
 
 _CHECKPOINTED = "checkpoint(dense_lookup, table, b, use_reentrant=False)"
@@ -117,7 +102,7 @@ TASKS = [
         name="05-neighbour",
         solution=nearest_neighbour,
         specification=nearest_all_at_once,
-        check=all_of(function_check(_neighbour_cases), _check_forward_memory),
+        check=_in_less_memory(_neighbour_cases, lambda: (torch.randn(1000, 3), 20), 2_000_000),
         hints=[
             "Loop over range(0, len(points), block_size). A slice that runs past the end is just shorter.",
             "Row r of a block is point start + r, so its distance to itself is in column start + r.",
@@ -132,36 +117,39 @@ TASKS = [
                 "Wrong values",
             ),
             Wrong("len(points), block_size)", "max(1, len(points) - block_size + 1), block_size)", "shape"),
-            Wrong("results = []", "results, block_size = [], len(points)", "memory peaks"),
+            Wrong("results = []", "results, block_size = [], len(points)", "bytes held at once"),
         ],
     ),
     Task(
         name="05-streamed",
         solution=streamed_density,
         specification=density_all_at_once,
-        check=all_of(function_check(_density_cases), _check_streaming),
+        # Less than one row against all the data takes.
+        check=_in_less_memory(
+            _density_cases, lambda: (torch.randn(8, 4), torch.randn(100_000, 4), 1000), 800_000
+        ),
         hints=[
             "Loop over data.split(block_size), and compare all the rows with each block.",
             "The last block may be shorter, so a mean of means is wrong. Add up sums, and divide once.",
         ],
         wrong=[
             Wrong((".sum(1)", "len(data)"), (".mean(1)", "len(data.split(block_size))"), "Wrong values"),
-            Wrong("data.split(block_size)", "[data]", "memory peaks"),
+            Wrong("data.split(block_size)", "[data]", "bytes held at once"),
         ],
     ),
     Task(
         name="05-backward",
         solution=(dense_lookup, frugal_lookup),
         specification=lookup,
-        check=all_of(function_check(_lookup_cases, gradients=True), _check_backward_memory),
+        check=_in_less_memory(_lookup_cases, _large_lookup, 4_000_000, gradients=True),
         hints=[
             "Split x into blocks, and concatenate the results. That bounds the forward pass only.",
             "Wrap each block's call: checkpoint(dense_lookup, table, block, use_reentrant=False).",
         ],
         wrong=[
             Wrong("=False", "=True", "values are right, but backward fails"),
-            Wrong(_CHECKPOINTED, "dense_lookup(table, b)", "memory peaks"),
-            Wrong("x.split(block_size)", "[x]", "memory peaks"),
+            Wrong(_CHECKPOINTED, "dense_lookup(table, b)", "bytes held at once"),
+            Wrong("x.split(block_size)", "[x]", "bytes held at once"),
             Wrong(_CHECKPOINTED, "dense_lookup(table, b.detach())", "No gradient reaches x"),
         ],
     ),

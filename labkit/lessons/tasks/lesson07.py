@@ -4,8 +4,8 @@
 import torch
 from numba import cuda
 
-import labkit
 from labkit.inspecting import SECTOR_BYTES
+from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
 from labkit.lessons.task import Right, Task, Wrong
 
@@ -48,18 +48,8 @@ def rows_at(table, x):
 
 
 def _row_launches():
-    for count, channels in ((2, 3), (13, 5), (37, 8)):
+    for count, channels in ((32, 8), (2, 3), (13, 5)):
         yield count * channels // 32 + 1, 32, torch.randn(16, channels), torch.rand(count), EMPTY
-
-
-def _check_stores(kernel, specification):
-    arrays = torch.randn(16, 8), torch.rand(32), torch.empty(32, 8)
-    stores = labkit.trace(kernel, 8, 32, *arrays).sectors.total(kind="store")
-    require(
-        stores.sectors <= 32,
-        f"The values are right, but the stores touch {stores.sectors} sectors where 32 would do. "
-        "Neighbouring threads must write neighbouring elements of out.",
-    )
 
 
 def channels_last(grids):
@@ -116,7 +106,7 @@ TASKS = [
         name="07-coalesce",
         solution=nearest_rows,
         specification=rows_at,
-        check=all_of(kernel_check(_row_launches), _check_stores),
+        check=kernel_check(_row_launches, budget=[budgets.sectors(32, "store")]),
         hints=[
             "out[n, c] and out[n, c + 1] are neighbours in memory, so threads i and i + 1 should write them.",
             "divmod(cuda.grid(1), channels) gives a row and a column. The last block has spare threads.",
@@ -125,7 +115,7 @@ TASKS = [
             Wrong(
                 ("n, c = divmod(cuda.grid(1), channels)", "n < count"),
                 ("c, n = divmod(cuda.grid(1), count)", "c < channels"),
-                "256 sectors where 32 would do",
+                "sectors written: 256",
             ),
             Wrong("n < count", "True", "out of range"),
         ],

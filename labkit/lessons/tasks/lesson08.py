@@ -7,14 +7,9 @@ from numba import cuda
 
 import labkit
 from labkit.lessons import budgets
-from labkit.lessons.checks import EMPTY, kernel_check
+from labkit.lessons.checks import EMPTY, digits, kernel_check
 from labkit.lessons.pictures.threads import rounds_figure, writers_figure
 from labkit.lessons.task import Right, Task, Wrong
-
-
-def _digits(*shape):
-    """Whole numbers, so that a complaint in a saved notebook reads the same on every machine."""
-    return torch.randint(1, 10, shape).float()
 
 
 @cuda.jit(device=True)
@@ -50,7 +45,7 @@ TWICE = Task(
     solution=(sum_of_eight, standardise),
     specification=standard_scores,
     check=kernel_check(
-        lambda: [(rows, 8, _digits(rows, 8), EMPTY) for rows in (1, 3)],
+        lambda: [(rows, 8, digits(rows, 8), EMPTY) for rows in (1, 3)],
         budget=[budgets.reads_each(1), budgets.barriers(10)],
         draw=lambda trace: rounds_figure(trace, 8),
     ),
@@ -90,7 +85,7 @@ BANKS = Task(
     solution=moments,
     specification=sum_and_sum_of_squares,
     check=kernel_check(
-        lambda: [(1, 64, _digits(n), EMPTY) for n in (64, 1, 37)],
+        lambda: [(1, 64, digits(n), EMPTY) for n in (64, 1, 37)],
         budget=[budgets.reads_each(1), budgets.bank_conflicts(0)],
         draw=lambda trace: trace.banks.figure(kind="store"),
     ),

@@ -7,9 +7,9 @@ import torch
 from numba import cuda
 
 import labkit
-from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
+from labkit.lessons.budgets import Limit
+from labkit.lessons.checks import EMPTY, function_check, kernel_check, op_check, require
 from labkit.lessons.task import Task, Wrong
-from labkit.wiring import Op
 
 
 @cuda.jit
@@ -52,32 +52,15 @@ def _rays():
         yield (torch.rand(shape),)
 
 
-def _starts_are_set(op, density):
-    """Fresh memory often happens to hold zeros. In this mode torch fills it with NaN or a huge int."""
-    was_on = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        starts = op.starting_outputs([density])
-    finally:
-        torch.use_deterministic_algorithms(was_on)
-    for name, start in zip(("weights", "stop"), starts, strict=True):
-        require(
-            (start.abs() < 2**31 - 1).all(),
-            f"`{name}` starts empty, but the kernel leaves some of it unwritten. Give it a starting value.",
-        )
-    return starts
-
-
 def _check_surface(make, specification):
-    op, density = make(), torch.rand(2000, 9)
-    require(isinstance(op, Op), "surface_op must return labkit.op(...)(surface_kernel).")
-    blocks, threads, _ = op.launch_shape([density], _starts_are_set(op, density)[0])
+    op_check(_rays, gradients=True, names=["weights", "stop"])(make, specification)
+    density = torch.rand(2000, 9)
+    blocks, threads, _ = make().launch_shape([density], density)
     count = int(torch.tensor(blocks).prod() * torch.tensor(threads).prod())
     require(
         len(density) <= count < len(density) + 1024,
         f"For {len(density):,} rays it starts {count:,} threads. Give it a `grid` with one for each ray.",
     )
-    function_check(_rays, gradients=True, names=["weights", "stop"])(op, specification)
 
 
 @cuda.jit
@@ -122,17 +105,14 @@ def shadow_backward(passes, grad):
 
 
 def _shadows():
-    for rays, steps in [(5, 7), (11, 3)]:
-        passes = 0.3 + torch.rand(rays, steps)
+    for rays, steps in [(4, 40), (5, 7), (11, 3)]:
+        passes = 0.5 + torch.rand(rays, steps)
         passes[1, 1] = passes[3, 0] = passes[3, 2] = 0
         yield math.ceil(rays / 4), 4, passes, torch.randn(rays), EMPTY
 
 
-def _check_shadow_budget(kernel, specification):
-    passes = torch.rand(2, 40)
-    traced = labkit.trace(kernel, 1, 2, passes, torch.rand(2), torch.zeros_like(passes))
-    reads = traced.counts(kernel.py_func.__code__.co_varnames[0], "load").most
-    require(reads <= 80, f"The values are right, but a thread reads {reads:,} samples for 40 steps. Use 80.")
+def _reads_of_passes(trace):
+    return trace.counts(next(iter(trace.shapes)), "load").most
 
 
 _READ_BACK = Wrong(
@@ -154,9 +134,9 @@ TASKS = [
             "`grid` returns (blocks, threads). With 128 threads, take len(density) / 128 blocks, rounded up.",
         ],
         wrong=[
-            Wrong("zeros_like", "empty_like", "`weights` starts empty"),
+            Wrong("zeros_like", "empty_like", "whatever was in memory"),
             Wrong(", grid=grid", "", "Give it a `grid`"),
-            Wrong("math.ceil(len(density) / 128)", "len(density) // 128", "starts 1,920 threads"),
+            Wrong("math.ceil(len(density) / 128)", "len(density) // 128", "Wrong values"),
             Wrong("-1, dtype", "0, dtype", "Wrong values in stop"),
         ],
     ),
@@ -183,7 +163,7 @@ TASKS = [
         name="09-shadow",
         solution=shadow_backward_kernel,
         specification=shadow_backward,
-        check=all_of(kernel_check(_shadows), _check_shadow_budget),
+        check=kernel_check(_shadows, budget=[Limit("reads of a ray's 40 samples", 80, _reads_of_passes)]),
         hints=[
             "The slope by passes[r, k] is the product of all the others: those in front times those behind.",
             "Dividing the whole product by passes[r, k] gives NaN where that is 0.",
@@ -198,7 +178,7 @@ TASKS = [
             Wrong(
                 "grad_passes[r, k] *= behind\n            behind *= passes[r, k]",
                 "for j in range(k + 1, steps):\n                grad_passes[r, k] *= passes[r, j]",
-                "reads 820 samples",
+                "samples: 820",
             ),
         ],
     ),

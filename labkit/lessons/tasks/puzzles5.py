@@ -7,15 +7,10 @@ from numba import cuda
 from torch.func import grad
 
 from labkit.lessons import budgets
-from labkit.lessons.checks import EMPTY, ZEROS, function_check, kernel_check
+from labkit.lessons.checks import EMPTY, ZEROS, digits, function_check, kernel_check
 from labkit.lessons.pictures.threads import rounds_figure, writers_figure
 from labkit.lessons.task import Right, Task, Wrong
 from labkit.lessons.torch_work import with_budget
-
-
-def _digits(*shape):
-    """Whole numbers, so that a complaint in a saved notebook reads the same on every machine."""
-    return torch.randint(1, 10, shape).float()
 
 
 @cuda.jit
@@ -35,7 +30,7 @@ PACK = Task(
     solution=pack,
     specification=flattened,
     check=kernel_check(
-        lambda: [((2, 2), (4, 4), _digits(*size), EMPTY) for size in ((5, 7), (8, 3), (1, 1))],
+        lambda: [((2, 2), (4, 4), digits(*size), EMPTY) for size in ((5, 7), (8, 3), (1, 1))],
         budget=[budgets.writes_each(1)],
         draw=lambda trace: writers_figure(trace, "out", 16, wrap=7),
     ),
@@ -71,7 +66,7 @@ BLOCK_SUMS = Task(
     solution=block_sums,
     specification=sum_of_each_eight,
     check=kernel_check(
-        lambda: [((n + 7) // 8, 8, _digits(n), EMPTY) for n in (21, 1, 16)],
+        lambda: [((n + 7) // 8, 8, digits(n), EMPTY) for n in (21, 1, 16)],
         budget=[budgets.reads_each(1), budgets.shared_reads_each(7)],
         draw=lambda trace: rounds_figure(trace, 8),
     ),
@@ -106,7 +101,7 @@ COUNT = Task(
     solution=count_above,
     specification=how_many_above,
     check=kernel_check(
-        lambda: [((n + 7) // 8, 8, _digits(n), 4.0, ZEROS) for n in (22, 3)],
+        lambda: [((n + 7) // 8, 8, digits(n), 4.0, ZEROS) for n in (22, 3)],
         budget=[budgets.reads_each(1)],
         draw=lambda trace: trace.figure(),
     ),
@@ -154,7 +149,7 @@ SHARES = Task(
     solution=shares,
     specification=share_of_each_row,
     check=kernel_check(
-        lambda: [(rows, 8, _digits(rows, 8), EMPTY) for rows in (2, 5)],
+        lambda: [(rows, 8, digits(rows, 8), EMPTY) for rows in (2, 5)],
         budget=[budgets.reads_each(1), budgets.shared_reads_each(7)],
         draw=lambda trace: rounds_figure(trace, 8),
     ),
@@ -195,7 +190,7 @@ CROWDING = Task(
     solution=crowding,
     specification=how_many_within_one,
     check=kernel_check(
-        lambda: [((n + 7) // 8, 8, _digits(n), EMPTY) for n in (21, 3, 16)],
+        lambda: [((n + 7) // 8, 8, digits(n), EMPTY) for n in (21, 3, 16)],
         budget=[budgets.reads_each(4), budgets.barriers(6)],
         draw=lambda trace: trace.thread_figure(2),
     ),
@@ -220,7 +215,7 @@ def over_distinct_pairs(points):
 
 
 def _points():
-    points = _digits(6, 2)
+    points = digits(6, 2)
     points[4] = points[1]
     return (points,)
 
