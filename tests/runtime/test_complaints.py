@@ -7,10 +7,11 @@ import threading
 import numpy as np
 import pytest
 import torch
-from numba import cuda, float32
+from numba import cuda, float32, types
 
 from labkit import launch
 from labkit.runtime import CompileError, InvalidKernelWarning
+from labkit.runtime.cpu.inference import infer_types
 
 TABLE, SIZES, TENSOR, TILE = np.ones(3), [1, 2], torch.ones(2), 4
 
@@ -122,3 +123,17 @@ def test_one_that_fails_there_too_leaves_nothing_behind():
     with pytest.raises(CompileError, match="'tabel' is not defined"):
         launch(kernel, 1, 8, torch.ones(8), out := torch.zeros(8))
     assert not out.any() and set(threading.enumerate()) <= before
+
+
+def test_types_can_be_had_without_compiling():
+    @cuda.jit(device=True)
+    def scaled(x):
+        y = cuda.grid(1)
+        y = cuda.fma(x, x, x)
+        return y * 0.5
+
+    found = [(value.name, value.operation, str(value.type)) for value in infer_types(scaled, [types.float32])]
+    assert [kind for name, _, kind in found if name == "y"] == ["int64", "float32"]
+    assert ("", "binop", "float64") in found
+    with pytest.raises(CompileError, match=r"(?s)cuda.fma does not take.*y = cuda.fma"):
+        infer_types(scaled, [types.float32[:]])

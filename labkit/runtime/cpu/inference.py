@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda, types
 
@@ -39,6 +39,7 @@ from labkit.runtime.cpu.builtins.methods import METHODS, own_method
 from labkit.runtime.cpu.complaints import Complaint, suggestion
 from labkit.runtime.cpu.kinds import DeviceCall, DeviceFunction, Named, Native, Typed
 from labkit.runtime.cpu.shapes import fold_array_shapes
+from labkit.runtime.errors import CompileError
 
 
 def attribute_of(owner: types.Type, name: str) -> object:
@@ -283,3 +284,35 @@ def _implementation(
 def engine_function(function: FunctionType, args: tuple[types.Type, ...]) -> Typed:
     """A part of the engine that is written in Python. Its types are found once a process."""
     return Typing().typed(function, function, args)
+
+
+class Assignment(NamedTuple):
+    name: str  # As the source has it, or "" for an intermediate value.
+    line: int
+    operation: str  # "binop", "call", "getitem" and so on. "" for an argument, a constant or a copy.
+    type: types.Type
+
+
+def infer_types(function: FunctionType, args: Sequence[types.Type]) -> list[Assignment]:
+    """The type that CUDA gives each value of a function, jitted or plain, for these types of arguments.
+
+    A variable has an entry for each assignment, and for each place where paths with different ones join.
+    """
+    plain = python_function(function) or function
+    try:
+        with internals.compiling(), internals.generating(internals.cpu_target_context(), None):
+            typed = Typing().typed(function, plain, tuple(args))
+    except Complaint as complaint:
+        raise CompileError(
+            complaint.reason + (f"\n{complaint.site.quoted}" if complaint.site else "")
+        ) from None
+    return [
+        Assignment(
+            internals.variable_name(statement.target),
+            statement.loc.line,
+            statement.value.op if isinstance(statement.value, ir.Expr) else "",
+            types.unliteral(typed.typemap[statement.target.name]),
+        )
+        for statement in typed.statements()
+        if isinstance(statement, ir.Assign)
+    ]
