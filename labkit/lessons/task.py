@@ -71,7 +71,7 @@ class Task:
     specification: Callable[..., Any]
     check: Check
     hints: Sequence[str]
-    wrong: Sequence[Wrong]
+    wrong: Sequence[Wrong] = ()
     right: Sequence[Right] = ()
     given: Wrong | None = None
 

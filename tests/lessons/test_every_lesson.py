@@ -8,7 +8,9 @@ import pytest
 
 from labkit.lessons.exercises import lessons_with_tasks, tasks_of
 from labkit.lessons.solving import stub_cells
+from labkit.lessons.task import Right, Wrong
 from tests.lessons import expectations
+from tests.lessons.answers import answers_to
 
 NOTEBOOKS = {
     re.sub("^puzzles_", "p", path.name)[:2]: path
@@ -31,26 +33,26 @@ def test_the_stub_is_not_attempted(task, capsys):
 
 @each_task
 def test_it_has_stepped_hints_and_a_wrong_answer(task):
-    assert not isinstance(task.hints, str) and len(task.hints) >= 2 and task.wrong
+    assert not isinstance(task.hints, str) and len(task.hints) >= 2 and answers_to(task, Wrong)
 
 
 def each_answer(kind):
     answers = [
         pytest.param(task, answer, id=f"{task.name}-{i}")
         for task in TASKS
-        for i, answer in enumerate(getattr(task, kind))
+        for i, answer in enumerate(answers_to(task, kind))
     ]
-    return pytest.mark.parametrize(("task", kind), answers)
+    return pytest.mark.parametrize(("task", kind.__name__.lower()), answers)
 
 
 @pytest.mark.slow
-@each_answer("right")
+@each_answer(Right)
 def test_another_right_answer_passes(task, right, capsys):
     expectations.assert_solution_passes(task, capsys, right)
 
 
 @pytest.mark.slow
-@each_answer("wrong")
+@each_answer(Wrong)
 def test_the_wrong_answer_is_rejected(task, wrong):
     expectations.assert_rejected(task, wrong)
 

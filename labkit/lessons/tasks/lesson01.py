@@ -7,7 +7,7 @@ from numba import cuda
 import labkit
 from labkit.lessons.checks import EMPTY, ZEROS, kernel_check, op_check
 from labkit.lessons.table_lookup import THREADS, blocks_for, locate
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 
 
 @cuda.jit
@@ -94,13 +94,6 @@ TASKS = [
             "locate(x[i], table.size) gives the entry on the left, and how far x[i] is towards the next.",
             "Store table[left] if that weight is under 0.5, and table[left + 1] otherwise.",
         ],
-        right=[Right("table[left] if weight < 0.5 else table[left + 1]", "table[left + round(weight)]")],
-        wrong=[
-            Wrong("i < x.size", "True", "out of range"),
-            Wrong("i < x.size", "i <= x.size", "out of range"),
-            Wrong("cuda.grid(1)", "cuda.threadIdx.x", "race"),
-            Wrong(" if weight < 0.5 else table[left + 1]", "", "Wrong values"),
-        ],
     ),
     Task(
         name="01-nearest-backward",
@@ -112,11 +105,6 @@ TASKS = [
             "Several threads may pick the same entry, so = and += both lose contributions.",
             "Choose between left and left + 1 as before, then cuda.atomic.add(grad_table, entry, grad[i]).",
         ],
-        wrong=[
-            Wrong("cuda.atomic.add(grad_table, entry, grad[i])", "grad_table[entry] += grad[i]", "race"),
-            Wrong("grad_table, entry, ", "grad_table[entry], ", "the array and the index"),
-            Wrong("entry, grad[i])", "entry, 1.0)", "Wrong values"),
-        ],
     ),
     Task(
         name="01-splat",
@@ -127,12 +115,6 @@ TASKS = [
             "Return labkit.op(outputs=..., grid=...)(splat_kernel). Both functions take (x, size).",
             "The kernel adds to out, so outputs must return `size` zeros.",
             "It needs a thread for each position, not each bin: grid returns blocks_for(len(x)), THREADS.",
-        ],
-        right=[Right("blocks_for(len(x)), THREADS", "len(x) // 32 + 1, 32")],
-        wrong=[
-            Wrong("new_zeros", "new_empty", "whatever was in memory"),
-            Wrong(", grid=grid", "", "Wrong values"),
-            Wrong("x.new_zeros(size)", "torch.zeros_like(x)", "out of range"),
         ],
     ),
 ]

@@ -7,7 +7,7 @@ from numba import cuda
 import labkit
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
 from labkit.lessons.table_lookup import UnbatchedLookup, locate, lookup_reference
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 
 
 @cuda.jit
@@ -67,12 +67,6 @@ TASKS = [
             "Each axis was rounded up to whole blocks, so each needs its own guard.",
             "Under `if b < x.shape[0] and i < x.shape[1]`, use the last three lines of folded_kernel.",
         ],
-        wrong=[
-            Wrong("b < x.shape[0] and i < x.shape[1]", "True", "out of range"),
-            Wrong("b < x.shape[0] and ", "", "out of range"),
-            Wrong(" and i < x.shape[1]", "", "out of range"),
-            Wrong("i, b = ", "b, i = ", "never written"),
-        ],
     ),
     Task(
         name="02-shared-table",
@@ -89,24 +83,6 @@ TASKS = [
             "With one table, B rows of N positions are just B * N positions. Flatten x.",
             "Call SharedTableLookup.apply, not the kernel, and give the result the shape of x.",
             "Return the result and its batch axis. If you moved nothing, that is where x had it: in_dims[1].",
-        ],
-        right=[
-            Right(
-                ("x.flatten()", "x.shape), in_dims[1]"),
-                ("(x := x.movedim(in_dims[1], 0)).flatten()", "x.shape), 0"),
-            )
-        ],
-        wrong=[
-            Wrong("x.flatten()", "xx.flatten()", "name 'xx' is not defined"),
-            Wrong("x.flatten()", "x.view(-1)", "view size is not compatible"),
-            Wrong("SharedTableLookup.apply(", "lookup_reference(", "the kernel never ran"),
-            Wrong("flat.view(x.shape), in_dims[1]", "flat.view(x.shape), 0", "Wrong values"),
-            Wrong("SharedTableLookup.apply(", "SharedTableLookup.forward(", "No gradient"),
-            Wrong(
-                "SharedTableLookup.apply(table, x.flatten())",
-                "torch.stack([SharedTableLookup.apply(table, row) for row in x])",
-                "launches",
-            ),
         ],
     ),
 ]

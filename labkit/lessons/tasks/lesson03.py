@@ -7,7 +7,7 @@ from torch.func import grad_and_value, vmap
 
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, function_check, kernel_check
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 from labkit.workloads.lattices import random_lattices
 
 
@@ -111,15 +111,6 @@ TASKS = [
             "`label[None]` has shape (1,), so it stays a tensor. Index both axes of `tables` that way.",
             "`tables[label[None], left[None]]` has shape (1,). Take its element [0].",
         ],
-        right=[
-            Right(
-                "tables[label[None], left[None]][0]", "tables.flatten().gather(0, label * (last + 1) + left)"
-            )
-        ],
-        wrong=[
-            Wrong("tables[label[None], left[None]][0]", "tables[label, left]", ".item()"),
-            Wrong("tables[label[None], left[None] + 1][0]", "tables[0, left[None] + 1][0]", "Wrong values"),
-        ],
     ),
     Task(
         name="03-where",
@@ -129,12 +120,6 @@ TASKS = [
         hints=[
             "Selecting the result is too late: by then, log has met a sample where it has no slope.",
             "Select twice. First give log a harmless 1.0 wherever the label is 0, then pick the result.",
-        ],
-        right=[Right("torch.where(label == 1, harmless.log(), x**2)", "harmless.log() + (1 - label) * x**2")],
-        wrong=[
-            Wrong("harmless.log()", "x.log()", "the gradient of x"),
-            Wrong("harmless.log()", "x.abs().log()", "the gradient of x"),
-            Wrong("harmless.log()", "x.clamp(min=1e-9).log()", "Wrong values in the result"),
         ],
     ),
     Task(
@@ -146,12 +131,6 @@ TASKS = [
             "Start from scan_kernel, guard included. Only its while loop changes.",
             "Keep two knot numbers, low = 0 and high = K - 1. The answer is at least low and less than high.",
             "While high - low > 1, read the middle knot. If it is <= x[i], move low there; else high.",
-        ],
-        wrong=[
-            Wrong("i < x.size", "True", "out of range"),
-            Wrong("<= value", "< value", "Wrong values"),
-            Wrong("knots.shape[1] - 1", "knots.shape[1]", "Wrong values"),
-            Wrong("(low + high) // 2", "low + 1", "over budget"),
         ],
     ),
 ]

@@ -7,7 +7,7 @@ from numba import cuda
 import labkit
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, function_check, kernel_check
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 from labkit.lessons.torch_work import with_budget
 
 
@@ -85,8 +85,6 @@ def _fill_cases():
         yield (count + 7) // 8, 8, rows, labkit.offsets_from_lengths((rows > 0).sum(1)), EMPTY
 
 
-_MEANS = 'labkit.ops.segment_reduce(positions, offsets, "mean")'
-
 TASKS = [
     Task(
         name="04-lookup",
@@ -97,15 +95,6 @@ TASKS = [
             "One thread takes one x. Its table starts at offsets[labels[i]], and ends where the next starts.",
             "With K entries, position = (x clamped to [0, 1]) * (K - 1), and left = int(position).",
             "At x = 1, left + 1 would be in the next table. Keep left at most K - 2, then add the start.",
-        ],
-        wrong=[
-            Wrong("i < x.size", "True", "out of range"),
-            Wrong("min(int(position), last - 1)", "int(position)", "out of range"),
-            Wrong(
-                "tables[start + left], tables[start + left + 1]",
-                "tables[left], tables[left + 1]",
-                "Wrong values",
-            ),
         ],
     ),
     Task(
@@ -123,24 +112,6 @@ TASKS = [
             'labkit.ops.segment_reduce(positions, offsets, "mean") has a row for each molecule.',
             "You need that row once for each of the molecule's atoms. That is a gather by the batch index.",
         ],
-        right=[
-            Right(
-                "positions - means[labkit.batch_index_from(offsets)]",
-                "labkit.ragged_vmap(lambda a: a - a.mean(0), ragged_output=True)(positions, offsets)",
-            )
-        ],
-        wrong=[
-            Wrong(
-                _MEANS, "labkit.to_jagged(positions, offsets).mean(1)", "values are right, but backward fails"
-            ),
-            Wrong('"mean"', '"sum"', "Wrong values"),
-            Wrong("means[labkit", "means.detach()[labkit", "the gradient of positions"),
-            Wrong(
-                _MEANS,
-                "torch.stack([atoms.mean(0) for atoms in positions.split(offsets.diff().tolist())])",
-                "torch operations",
-            ),
-        ],
     ),
     Task(
         name="04-fill",
@@ -151,11 +122,6 @@ TASKS = [
             "Thread r owns out[offsets[r]:offsets[r + 1]]. Guard against threads that have no row.",
             "Start with slot = offsets[r], and walk along the row. Add 1 to slot after each write.",
             "Use the test that counted, > 0. With >= 0, a zero would spill into the next row's slots.",
-        ],
-        wrong=[
-            Wrong("r < rows.shape[0]", "True", "out of range"),
-            Wrong("> 0", ">= 0", "write-write race"),
-            Wrong("out[slot]", "out[offsets[r] + k]", "The tracer found"),
         ],
     ),
 ]

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from labkit.lessons import budgets
 from labkit.lessons.checks import function_check
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 from labkit.lessons.torch_work import with_budget
 
 
@@ -95,8 +95,6 @@ def _large_lookup():
     return torch.randn(500, requires_grad=True), torch.rand(4000, requires_grad=True), 100
 
 
-_CHECKPOINTED = "checkpoint(dense_lookup, table, b, use_reentrant=False)"
-
 TASKS = [
     Task(
         name="05-neighbour",
@@ -107,17 +105,6 @@ TASKS = [
             "Loop over range(0, len(points), block_size). A slice that runs past the end is just shorter.",
             "Row r of a block is point start + r, so its distance to itself is in column start + r.",
             "squared.diagonal(start) is a view of those entries. Fill it with infinity, then take argmin(1).",
-        ],
-        right=[Right("(block[:, None] - points).square().sum(-1)", "torch.cdist(block, points)")],
-        wrong=[
-            Wrong("diagonal(start)", "diagonal()", "Wrong values"),
-            Wrong(
-                "squared.diagonal(start).fill_(torch.inf)",
-                "squared[squared == 0] = torch.inf",
-                "Wrong values",
-            ),
-            Wrong("len(points), block_size)", "max(1, len(points) - block_size + 1), block_size)", "shape"),
-            Wrong("results = []", "results, block_size = [], len(points)", "bytes held at once"),
         ],
     ),
     Task(
@@ -132,10 +119,6 @@ TASKS = [
             "Loop over data.split(block_size), and compare all the rows with each block.",
             "The last block may be shorter, so a mean of means is wrong. Add up sums, and divide once.",
         ],
-        wrong=[
-            Wrong((".sum(1)", "len(data)"), (".mean(1)", "len(data.split(block_size))"), "Wrong values"),
-            Wrong("data.split(block_size)", "[data]", "bytes held at once"),
-        ],
     ),
     Task(
         name="05-backward",
@@ -145,12 +128,6 @@ TASKS = [
         hints=[
             "Split x into blocks, and concatenate the results. That bounds the forward pass only.",
             "Wrap each block's call: checkpoint(dense_lookup, table, block, use_reentrant=False).",
-        ],
-        wrong=[
-            Wrong("=False", "=True", "values are right, but backward fails"),
-            Wrong(_CHECKPOINTED, "dense_lookup(table, b)", "bytes held at once"),
-            Wrong("x.split(block_size)", "[x]", "bytes held at once"),
-            Wrong(_CHECKPOINTED, "dense_lookup(table, b.detach())", "No gradient reaches x"),
         ],
     ),
 ]

@@ -9,7 +9,7 @@ import torch
 
 from labkit.lessons.checks import require, require_close
 from labkit.lessons.float_types import float_types
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 
 _FLOAT64_INSTRUCTION = re.compile(r"= f(add|sub|mul|div)[ a-z]* double ")
 
@@ -85,9 +85,6 @@ def _check_scaling(answer, specification):
         )
 
 
-_POSITION = "(u + np.float32(1)) * np.float32(0.5) * np.float32(size - 1)"
-_GRADIENT = "(gradient,) = torch.autograd.grad(loss_of(table) * scale, table)"
-
 TASKS = [
     Task(
         name="06-float32",
@@ -97,14 +94,6 @@ TASKS = [
         hints=[
             "In a kernel, 0.5 is a float64 and 1 is an int64. Either one turns a float32 into a float64.",
             "Wrap each of the three in np.float32(...). Wrapping only the result is too late.",
-        ],
-        right=[Right("* np.float32(0.5) * np.float32(size - 1)", "* np.float32(size - 1) / np.float32(2)")],
-        wrong=[
-            Wrong("np.float32(0.5)", "0.5", "in float64"),
-            Wrong("np.float32(size - 1)", "(size - 1)", "in float64"),
-            Wrong("(u + np.float32(1))", "np.float32(u + 1)", "in float64"),
-            Wrong(_POSITION, "np.float32(np.multiply(np.add(u, 1), np.divide(size - 1, 2)))", "in float64"),
-            Wrong("np.float32(size - 1)", "np.float32(size)", "Wrong values"),
         ],
     ),
     Task(
@@ -116,12 +105,6 @@ TASKS = [
             "In float16 the square of 300 is infinite, and the square of 0.0001 is zero. Widen first.",
             "x.float() would narrow a float64. torch.promote_types(x.dtype, torch.float32) never does.",
         ],
-        right=[Right("wide.square().mean().sqrt()", "(wide.norm() / len(x) ** 0.5)")],
-        wrong=[
-            Wrong("wide.square()", "x.square().float()", "float16 values near 30000"),
-            Wrong("torch.promote_types(x.dtype, torch.float32)", "torch.float32", "float64 values"),
-            Wrong(".to(x.dtype)", "", "dtype float32 instead of float16"),
-        ],
     ),
     Task(
         name="06-scaling",
@@ -131,16 +114,6 @@ TASKS = [
         hints=[
             "A loss that is `scale` times larger has gradients that are `scale` times larger, all the way.",
             "Take torch.autograd.grad of loss_of(table) * scale, and divide the gradient by scale.",
-        ],
-        right=[
-            Right(_GRADIENT, "gradient = torch.func.grad(lambda t: loss_of(t) * scale)(table)"),
-            Right(_GRADIENT, "(loss_of(table) * scale).backward(); gradient = table.grad"),
-        ],
-        wrong=[
-            Wrong(" / scale", "", "Wrong values"),
-            Wrong((" * scale", " / scale"), ("", ""), "got 0 and"),
-            Wrong(("(table) * scale", " / scale"), ("(table.double())", ""), "got 0 and"),
-            Wrong((" * scale", " / scale"), (" * 2**28", " / 2**28"), "got inf and"),
         ],
     ),
 ]

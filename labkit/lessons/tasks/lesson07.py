@@ -7,7 +7,7 @@ from numba import cuda
 from labkit.inspecting import SECTOR_BYTES
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 
 
 def sectors_touched(indices, itemsize):
@@ -87,20 +87,6 @@ TASKS = [
             "Element i starts at byte i * itemsize. Which sector holds that byte?",
             "Threads can share a sector, so collect the sectors in a set.",
         ],
-        right=[
-            Right(
-                "len({index * itemsize // 32 for index in indices})",
-                "(torch.tensor(indices) // (32 // itemsize)).unique().numel()",
-            )
-        ],
-        wrong=[
-            Wrong("{index * itemsize // 32 for index in indices}", "indices", "32 sectors where there are 2"),
-            Wrong(
-                "len({index * itemsize // 32 for index in indices})",
-                "itemsize",
-                "2 sectors where there are 3",
-            ),
-        ],
     ),
     Task(
         name="07-coalesce",
@@ -111,14 +97,6 @@ TASKS = [
             "out[n, c] and out[n, c + 1] are neighbours in memory, so threads i and i + 1 should write them.",
             "divmod(cuda.grid(1), channels) gives a row and a column. The last block has spare threads.",
         ],
-        wrong=[
-            Wrong(
-                ("n, c = divmod(cuda.grid(1), channels)", "n < count"),
-                ("c, n = divmod(cuda.grid(1), count)", "c < channels"),
-                "sectors written: 256",
-            ),
-            Wrong("n < count", "True", "out of range"),
-        ],
     ),
     Task(
         name="07-channels-last",
@@ -128,14 +106,6 @@ TASKS = [
         hints=[
             "movedim and permute change only the strides. contiguous() copies, in the order of the axes.",
             "Move the channels to the end, copy, and move them back.",
-        ],
-        right=[
-            Right("movedim(1, -1).contiguous().movedim(-1, 1)", "clone(memory_format=torch.channels_last_3d)")
-        ],
-        wrong=[
-            Wrong(".contiguous()", "", "120 elements apart"),
-            Wrong(".movedim(-1, 1)", "", "shape"),
-            Wrong(".movedim(-1, 1)", ".view(grids.shape)", "Wrong values"),
         ],
     ),
 ]

@@ -9,7 +9,7 @@ import labkit
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, digits, kernel_check
 from labkit.lessons.pictures.threads import rounds_figure, writers_figure
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task, Wrong
 
 
 @cuda.jit(device=True)
@@ -55,8 +55,6 @@ TWICE = Task(
         "Thread 0 can start the second call and overwrite tile[0] before the others have read the total.",
         "Add a barrier after the total has been read.",
     ],
-    wrong=[Wrong(_READ, "cuda.syncthreads()\n    total = tile[0]", "race")],
-    right=[Right((_READ, "tile[t] = value"), ("total = tile[0]", "cuda.syncthreads()\n    tile[t] = value"))],
 )
 
 
@@ -94,7 +92,6 @@ BANKS = Task(
         "sums[t] is word 2 * t of the tile, so lanes 0 and 16 meet in bank 0, and half the banks stand idle.",
         "Lay the tile out so that neighbouring sums are neighbouring words. Two lines change.",
     ],
-    wrong=[Wrong("(2, 64)", "(64, 2)", "out of range")],
 )
 
 
@@ -131,8 +128,6 @@ SCAN = Task(
         "Every lane must call the shuffle, even one that adds nothing.",
         "A lane with nobody that far below gets its own value back. Add only if lane >= reach.",
     ],
-    wrong=[Wrong("lane >= reach", "True", "Wrong values")],
-    right=[Right("(1, 2, 4, 8, 16)", "(16, 8, 4, 2, 1)")],
 )
 
 
@@ -182,7 +177,6 @@ BACKWARD = Task(
         "Each thread adds y[i] * grad[i] over range(start + t, end, cuda.blockDim.x).",
         "Call block_sum once, outside the loops, so that every thread reaches it.",
     ],
-    wrong=[Wrong("    total = block_sum(total)\n", "", "Wrong values")],
 )
 
 TASKS = [TWICE, BANKS, SCAN, BACKWARD]

@@ -133,12 +133,6 @@ TASKS = [
             "density.new_full([len(density)], -1, dtype=torch.int64) makes stop, on the right device.",
             "`grid` returns (blocks, threads). With 128 threads, take len(density) / 128 blocks, rounded up.",
         ],
-        wrong=[
-            Wrong("zeros_like", "empty_like", "whatever was in memory"),
-            Wrong(", grid=grid", "", "Give it a `grid`"),
-            Wrong("math.ceil(len(density) / 128)", "len(density) // 128", "Wrong values"),
-            Wrong("-1, dtype", "0, dtype", "Wrong values in stop"),
-        ],
     ),
     Task(
         name="09-shares",
@@ -151,13 +145,6 @@ TASKS = [
             "Both `total += out[r, k]` and `out[r, k] /= total` read it.",
             "Let the first loop only add up. Compute each term again in the second, and store it once.",
         ],
-        wrong=[
-            Wrong(
-                "out[r, k] = (1 - math.exp(-density[r, k])) / total",
-                "out[r, k] = 1 - math.exp(-density[r, k])\n            out[r, k] /= total",
-                "reads its output `out` back",
-            )
-        ],
     ),
     Task(
         name="09-shadow",
@@ -168,18 +155,6 @@ TASKS = [
             "The slope by passes[r, k] is the product of all the others: those in front times those behind.",
             "Dividing the whole product by passes[r, k] gives NaN where that is 0.",
             "Going forwards, store grad[r] times the product so far. Going back, multiply in the rest.",
-        ],
-        wrong=[
-            Wrong(
-                ("grad[r] * in_front", "*= behind"),
-                ("grad[r]", "*= in_front / passes[r, k]"),
-                "got nan",
-            ),
-            Wrong(
-                "grad_passes[r, k] *= behind\n            behind *= passes[r, k]",
-                "for j in range(k + 1, steps):\n                grad_passes[r, k] *= passes[r, j]",
-                "samples: 820",
-            ),
         ],
     ),
 ]

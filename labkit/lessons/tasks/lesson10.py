@@ -9,7 +9,7 @@ from numba import cuda
 import labkit
 from labkit import ops
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
-from labkit.lessons.task import Task, Wrong
+from labkit.lessons.task import Task
 
 
 def xray(field, rays, step, block_size):
@@ -104,15 +104,6 @@ TASKS = [
             "An integral along a ray is the sum of its samples, times the distance between them.",
             'ops.segment_reduce(field(points), offsets, "sum") gives 0 for a ray that misses.',
         ],
-        wrong=[
-            Wrong('"sum"', '"mean"', "Wrong values"),
-            Wrong("return step * ops", "return ops", "Wrong values"),
-            Wrong(
-                'ops.segment_reduce(field(points), offsets, "sum")',
-                "torch.stack([field(part).sum() for part in points.split(offsets.diff().tolist())])",
-                "once a block",
-            ),
-        ],
     ),
     Task(
         name="10-first-above",
@@ -123,12 +114,6 @@ TASKS = [
             "One thread takes one ray, and the last block has threads to spare.",
             "The ray's samples are values[j] for j in range(offsets[ray], offsets[ray + 1]).",
             "Write -1 first. At the first value above level, write j and break.",
-        ],
-        wrong=[
-            Wrong("ray < out.size", "True", "out of range"),
-            Wrong("> level", ">= level", "Wrong values"),
-            Wrong("break", "continue", "Wrong values"),
-            Wrong("out[ray] = -1", "pass", "never"),
         ],
     ),
 ]

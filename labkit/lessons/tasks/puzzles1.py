@@ -7,7 +7,7 @@ from numba import cuda
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, ZEROS, InPlace, kernel_check
 from labkit.lessons.pictures.threads import writers_figure
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 
 
 @cuda.jit
@@ -35,11 +35,6 @@ MIRROR = Task(
         "Write what one thread does, with no loop. Thread i fills out[i].",
         "Thread 0 needs the last element, which is x[x.size - 1]. Thread 1 needs the one before.",
     ],
-    wrong=[
-        Wrong("x.size - 1 - i", "x.size - i", "out of range"),
-        Wrong("x.size - 1 - i", "-i", "wraps round"),
-    ],
-    right=[Right("x.size - 1 - i", "-1 - i")],
 )
 
 
@@ -69,7 +64,6 @@ CHANGES = Task(
         "cuda.grid(1) is cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x: this thread's element of out.",
         "The last block has spare threads, which must do nothing. Is it x.size or out.size that counts them?",
     ],
-    wrong=[Wrong("out.size", "x.size", "out of range"), Wrong("cuda.grid(1)", "cuda.threadIdx.x", "race")],
 )
 
 
@@ -104,15 +98,6 @@ CLIP = Task(
         "Each thread needs a loop. min and max work in a kernel.",
         "Deal the elements out like cards: one to each thread, then round again.",
         "range(first, x.size, threads) gives this thread's elements, and is its guard too.",
-    ],
-    wrong=[
-        Wrong("x.size, threads", "x.size, cuda.blockDim.x", "race"),
-        Wrong(
-            "for i in range(first, x.size, threads):",
-            "share = -(-x.size // threads)\n"
-            "    for i in range(first * share, min(x.size, (first + 1) * share)):",
-            "sectors written",
-        ),
     ],
 )
 
@@ -149,10 +134,6 @@ DISTANCES = Task(
     hints=[
         "cuda.grid(2) gives x and then y. x runs along a row, so it is the column.",
         "Both axes were rounded up to whole blocks, so each needs a guard.",
-    ],
-    wrong=[
-        Wrong("column, row =", "row, column =", "never written"),
-        Wrong(" and column < wells.size", "", "out of range"),
     ],
 )
 
@@ -191,10 +172,6 @@ SPREAD = Task(
         "Work out the neighbours' rows and columns first, and keep them on the plate.",
         "The row above is max(r - 1, 0). On the top edge that is the cell itself, as wanted.",
     ],
-    wrong=[
-        Wrong("max(r - 1, 0)", "r - 1", "wraps round"),
-        Wrong("min(c + 1, columns - 1)", "min(c + 1, columns)", "out of range"),
-    ],
 )
 
 
@@ -222,8 +199,6 @@ FLIP = Task(
         "So let one thread own both ends of a pair, and swap them.",
         "There are only x.size // 2 pairs. The other threads must do nothing.",
     ],
-    wrong=[Wrong("x.size // 2", "x.size", "race"), Wrong("i < x.size // 2", "i <= x.size // 2", "race")],
-    right=[Right("x.size // 2", "(x.size + 1) // 2")],
 )
 
 
@@ -261,14 +236,6 @@ BILLS = Task(
         "A thread loops over the goods in its own row. out starts as garbage, so do not add to it.",
         "Keep the sum in a variable, which lives in a register. Store it once, after the loop.",
     ],
-    wrong=[
-        Wrong(
-            ("total = 0.0", "total +=", "        out[row] = total"),
-            ("out[row] = 0", "out[row] +=", ""),
-            "global writes by the busiest thread: 10",
-        ),
-        Wrong("range(prices.size)", "range(out.size)", "Wrong values"),
-    ],
 )
 
 
@@ -304,11 +271,6 @@ TALLY = Task(
         "Two threads can read the same count, and one vote is lost.",
         "cuda.atomic.add(counts, b, 1) does both in one step. It takes the array and the index apart.",
         "Test the value before you make it a bin: int(-0.5) is 0.",
-    ],
-    wrong=[
-        Wrong("cuda.atomic.add(counts, int(x[i]), 1)", "counts[int(x[i])] += 1", "race"),
-        Wrong("0 <= x[i]", "0 <= int(x[i])", "Wrong values"),
-        Wrong("counts, int(x[i]), 1", "counts[int(x[i])], 1", "the array and the index"),
     ],
 )
 

@@ -10,7 +10,7 @@ from numba import cuda
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, ZEROS, InPlace, kernel_check
 from labkit.lessons.pictures.threads import rounds_figure, writers_figure
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task
 
 
 @cuda.jit
@@ -40,7 +40,6 @@ ROTATE = Task(
         "Nobody may write until everybody has read.",
         "Read x[t] into a variable, wait at cuda.syncthreads(), and then store it at (t + shift) % x.size.",
     ],
-    wrong=[Wrong("    cuda.syncthreads()\n", "", "race"), Wrong("t + shift", "t - shift", "Wrong values")],
 )
 
 
@@ -78,10 +77,6 @@ PLACES = Task(
         "Each thread copies one score into tile. After a barrier, all of them can read the whole row there.",
         "Guard the copying and the counting, and leave the barrier outside both guards.",
         "Count only the first `players` cells: the rest of tile was never set.",
-    ],
-    wrong=[
-        Wrong("    cuda.syncthreads()\n", "", "race"),
-        Wrong("tile[k] >", "scores[row, k] >", "global reads by the busiest thread: 14"),
     ],
 )
 
@@ -123,16 +118,6 @@ WINDOWS = Task(
         "A thread with no sum of its own may still have a value to load. "
         "Guard loads by x.size, not out.size.",
     ],
-    wrong=[
-        Wrong("if i < x.size", "if i < out.size", "uninitialised"),
-        Wrong(" and i + 16 < x.size", "", "out of range"),
-    ],
-    right=[
-        Right(
-            "if t < 4 and i + 16 < x.size:\n        tile[t + 16] = x[i + 16]",
-            "if t >= 12 and i + 4 < x.size:\n        tile[t + 4] = x[i + 4]",
-        )
-    ],
 )
 
 
@@ -171,15 +156,6 @@ PEAKS = Task(
         "between rounds, where every thread reaches it.",
         "Spare threads must fill their cell with something that always loses: -math.inf, not 0.",
     ],
-    wrong=[
-        Wrong("-math.inf", "0", "Wrong values"),
-        Wrong(
-            ("for half in (8, 4, 2, 1):\n        cuda.syncthreads()", "t < half"),
-            ("cuda.syncthreads()\n    for half in range(1, 16):", "t == 0"),
-            "shared reads by the busiest thread",
-        ),
-    ],
-    right=[Right(("(8, 4, 2, 1)", "t < half"), ("(1, 2, 4, 8)", "t % (2 * half) == 0"))],
 )
 
 
@@ -219,10 +195,6 @@ BALANCES = Task(
         "A thread with t < reach adds nothing.",
         "As in p2-rotate, a round reads, waits and writes. It must also wait before the next round reads.",
     ],
-    wrong=[
-        Wrong("        cuda.syncthreads()\n        tile[t] +=", "        tile[t] +=", "race"),
-        Wrong("t >= reach", "t > reach", "Wrong values"),
-    ],
 )
 
 
@@ -260,11 +232,6 @@ CENSUS = Task(
         "Shared memory does not start at zero. "
         "Threads 0 to 3 can each clear a bin, and later hand that bin in.",
         "Both additions need cuda.atomic.add: threads share `ours`, and blocks share `counts`.",
-    ],
-    wrong=[
-        Wrong("    if t < 4:\n        ours[t] = 0\n", "", "uninitialised"),
-        Wrong("cuda.atomic.add(counts, t, ours[t])", "counts[t] += ours[t]", "race"),
-        Wrong("add(ours, labels", "add(counts, labels", "global atomics"),
     ],
 )
 
@@ -311,10 +278,6 @@ MATMUL = Task(
         "Where that lies outside the matrix, store 0. A thread with no output may still have a cell to load.",
         "After a barrier, add left[y, k] * right[k, x] for k in range(4). Wait again before the next turn.",
     ],
-    wrong=[
-        Wrong("cuda.syncthreads()  #", "#", "race"),
-        Wrong("k_a < inner", "k_a < inner and c < columns", "Wrong values"),
-    ],
 )
 
 
@@ -358,10 +321,6 @@ CLOSE_UP = Task(
         "Every lane must vote, so call cuda.ballot_sync(0xFFFFFFFF, value > 0) outside any `if`.",
         "(1 << lane) - 1 has a bit for each lower lane. "
         "Combine it with the votes by &, and count with cuda.popc.",
-    ],
-    wrong=[
-        Wrong("(1 << lane) - 1", "(2 << lane) - 1", "Wrong values"),
-        Wrong("& ((1 << lane) - 1)", "", "race"),
     ],
 )
 

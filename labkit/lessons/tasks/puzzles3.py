@@ -14,7 +14,7 @@ from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, ZEROS, kernel_check, require, require_close, show_picture
 from labkit.lessons.float_types import float_types
 from labkit.lessons.pictures.threads import precision_figure
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task, Wrong
 
 
 @cuda.jit
@@ -42,7 +42,6 @@ SIDEWAYS = Task(
         "Neighbouring lanes differ in x, the first number from cuda.grid(2).",
         "Neighbours in memory differ in the last index. Make x the column.",
     ],
-    wrong=[Wrong("out[row, column]", "out[column, row]", "out of range")],
 )
 
 
@@ -90,11 +89,6 @@ LAYOUT = Task(
         ".T only swaps the strides. .contiguous() is what moves the data.",
         "Transpose, make that contiguous, and transpose back.",
     ],
-    wrong=[
-        Wrong(".T.contiguous().T", ".contiguous()", "sectors read: 128"),
-        Wrong(".T.contiguous().T", ".T.contiguous().view(-1, 8)", "Wrong values"),
-    ],
-    right=[Right("particles.T.contiguous().T", "torch.stack(particles.unbind(1)).T")],
 )
 
 
@@ -131,11 +125,6 @@ PAIRS = Task(
         "Read words[i] into a variable, once. word >> 16 is the high half, with its sign.",
         "word & 0xFFFF is the low half, but is never negative. np.int16(word) keeps the sign.",
     ],
-    wrong=[
-        Wrong("np.int16(word)", "(word & 0xFFFF)", "Wrong values"),
-        Wrong("np.int16(word)", "samples[2 * i]", "global reads by the busiest thread: 2"),
-    ],
-    right=[Right("np.int16(word)", "(((word & 0xFFFF) ^ 0x8000) - 0x8000)")],
 )
 
 
@@ -178,16 +167,6 @@ TRANSPOSE = Task(
         "After a barrier, out[left + y, top + x] = tile[x, y]. "
         "That is another element, so it needs its own guard.",
     ],
-    wrong=[
-        Wrong(
-            ("left + y < columns and top + x < rows", "out[left + y, top + x] = tile[x, y]"),
-            ("left + x < columns and top + y < rows", "out[left + x, top + y] = tile[y, x]"),
-            "sectors written",
-        ),
-        Wrong(
-            "left + y < columns and top + x < rows", "top + y < rows and left + x < columns", "out of range"
-        ),
-    ],
 )
 
 
@@ -225,11 +204,6 @@ BANKS = Task(
         "Or let each lane start at another column.",
         "One unused column does it: a tile of shape (32, 33).",
     ],
-    wrong=[
-        Wrong("(32, 33)", "(32, 34)", "bank conflicts: 32"),
-        Wrong("tile[t, k]", "a[t, k]", "sectors read"),
-    ],
-    right=[Right(("(32, 33)", "tile[t, k]"), ("(32, 32)", "tile[t, (t + k) % 32]"))],
 )
 
 
@@ -272,13 +246,6 @@ RAINFALL = Task(
     hints=[
         "float16 has 11 significant bits. The next value after 2048 is 2050, so 2048 + 0.75 is 2048 again.",
         "Add up in a variable that starts as np.float32(0), and round to float16 once, when you store it.",
-    ],
-    wrong=[
-        Wrong(
-            "total += np.float32(days[station, k])",
-            "out[station] = total + days[station, k]\n            total = np.float32(out[station])",
-            "got 2048",
-        )
     ],
 )
 
@@ -334,10 +301,6 @@ STOWAWAYS = Task(
         "A line may be float64 only because an earlier one is. Mend them from the top, with np.float32(...).",
         "row.size is an int64 too.",
     ],
-    wrong=[
-        Wrong("row[k], np.float32(0)", "row[k], 0", "float64:\n    value = max"),
-        Wrong("total / np.float32(row.size)", "np.float32(total / row.size)", "float64:\n    return"),
-    ],
 )
 
 
@@ -378,14 +341,6 @@ VARIANCE = Task(
         "Subtracting one constant from every value leaves the variance alone, and can "
         "make the squares small.",
         "The mean would take a pass of its own. row[0] is near enough.",
-    ],
-    wrong=[
-        Wrong(("row[k] - first", "range(1, "), ("row[k]", "range("), "Wrong values"),
-        Wrong(
-            ("first = row[0]", "range(1, "),
-            ("first = np.float32(0)\n    for value in row:\n        first += value / count", "range("),
-            "global reads by the busiest thread: 48",
-        ),
     ],
 )
 

@@ -10,7 +10,7 @@ import labkit
 from labkit.lessons import budgets
 from labkit.lessons.checks import all_of, function_check, noting
 from labkit.lessons.row_functions import UnbatchedGap, UnbatchedRecords
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task, Wrong
 from labkit.lessons.torch_work import with_budget
 
 
@@ -47,17 +47,6 @@ AXES = Task(
         "vmap(match, in_dims=(1, None)) matches every signal against one tune. Map that over the tunes.",
         "The outer vmap's axis comes first in the result.",
     ],
-    wrong=[
-        Wrong(
-            ("(1, None))\n", "(None, 0))("), ("(None, 0))\n", "(1, None))("), "shape [3, 5] instead of [5, 3]"
-        ),
-        Wrong(
-            "vmap(each_signal, in_dims=(None, 0))(signals, tunes)",
-            "torch.stack([each_signal(signals, tune) for tune in tunes])",
-            "torch operations",
-        ),
-    ],
-    right=[Right(("(1, None))\n", "(None, 0))("), ("(None, 0))\n", "(1, None), out_dims=1)("))],
 )
 
 
@@ -105,12 +94,6 @@ ANY_AXIS = Task(
         "Call Records.apply on it, restore the shape, and return the result with its "
         "batch axis, which is now 0.",
     ],
-    wrong=[
-        Wrong("x.shape), 0", "x.shape), in_dims[0]", "has shape"),
-        Wrong(("x.movedim(in_dims[0], 0)", "x.shape), 0"), ("x", "x.shape), in_dims[0]"), "Wrong values"),
-        Wrong("Records.apply(x.flatten(0, 1))", "torch.stack([Records.apply(m) for m in x])", "launches: 25"),
-    ],
-    right=[Right(("in_dims[0], 0)", "x.shape), 0"), ("in_dims[0], 1)", "x.shape), 1"))],
 )
 
 
@@ -151,10 +134,6 @@ NO_COPIES = Task(
         "Make each argument (B, N), call Gap.apply once, and return the result with its batch axis.",
         "expand repeats a vector with a stride of 0, and movedim only swaps strides. Neither copies.",
     ],
-    wrong=[
-        Wrong("expand(info.batch_size, -1)", "repeat(info.batch_size, 1)", "bytes held at once"),
-        Wrong("x.movedim(axis, 0)", "x", "Wrong values"),
-    ],
 )
 
 
@@ -193,11 +172,6 @@ CLIPPING = Task(
         "grad(loss) is one sample's gradient in w. Map it over xs and ys, and share w.",
         "That gives a row for each sample. Divide each by its length, but only where the length is over 1.",
     ],
-    wrong=[
-        Wrong("lengths.clamp(min=1)", "lengths", "Wrong values"),
-        Wrong("each.norm(dim=1, keepdim=True)", "each.mean(0).norm()", "Wrong values"),
-    ],
-    right=[Right("each / lengths.clamp(min=1)", "each * (1 / lengths).clamp(max=1)")],
 )
 
 
@@ -235,10 +209,6 @@ LENGTHS = Task(
         "Write the sum of their squares as a product.",
         "It is sum(g**2) * sum(x**2). The bias adds sum(g**2), and then comes the square root.",
     ],
-    wrong=[
-        Wrong(" + 1", "", "Wrong values"),
-        Wrong(" + 1).sqrt()", ").sqrt() + grads.norm(dim=1)", "Wrong values"),
-    ],
 )
 
 
@@ -260,10 +230,6 @@ def _routed(count, width, choices):
     return torch.randn(count, width), torch.randint(choices, (count,)), torch.randn(choices, width, width)
 
 
-_EXPERT_LOOP = (
-    "for label, weight in enumerate(weights):\n        chosen = labels == label\n"
-    "        out[chosen] = x[chosen] @ weight"
-)
 EXPERTS = Task(
     name="p4-experts",
     solution=experts,
@@ -278,22 +244,6 @@ EXPERTS = Task(
         "Running every expert on every row wastes as much.",
         "There are few experts and many rows, so loop over the experts.",
         "labels == label picks an expert's rows, both to read from x and to write into the result.",
-    ],
-    wrong=[
-        Wrong(_EXPERT_LOOP, "out = vmap(torch.matmul)(x, weights[labels])", "bytes allocated"),
-        Wrong(
-            "out[chosen] = x[chosen] @ weight",
-            "out = (x @ weight).where(chosen[:, None], out)",
-            "bytes allocated",
-        ),
-        Wrong("@ weight\n", "@ weight.T\n", "Wrong values"),
-    ],
-    right=[
-        Right(
-            f"out = torch.empty_like(x)\n    {_EXPERT_LOOP}",
-            "branches = [lambda row, weight=weight: row @ weight for weight in weights]\n"
-            "    out = vmap(lambda label, row: labkit.switch(label, branches, row))(labels, x)",
-        )
     ],
 )
 
@@ -330,15 +280,6 @@ ODOMETERS = Task(
         "Indexed by offsets[:-1], it then gives the reading at each trip's start.",
         "repeat_interleave(offsets.diff()) turns a value for each trip into one for each leg.",
     ],
-    wrong=[
-        Wrong("so_far[offsets[:-1]]", "legs.cumsum(0)[offsets[:-1] - 1]", "Wrong values"),
-        Wrong(
-            "so_far[1:] - at_start.repeat_interleave(offsets.diff())",
-            "torch.cat([trip.cumsum(0) for trip in legs.split(offsets.diff().tolist())])",
-            "torch operations",
-        ),
-    ],
-    right=[Right("at_start.repeat_interleave(offsets.diff())", "at_start[labkit.batch_index_from(offsets)]")],
 )
 
 
@@ -375,13 +316,6 @@ SOFT_BEST = Task(
         "Each part gives a logsumexp for every query. The logsumexp of those is the whole answer.",
         "torch.logaddexp(a, b) merges two of them without overflow. Start from minus infinity.",
     ],
-    wrong=[
-        Wrong("keys.split(2048)", "keys[:50_000].split(2000)", "Wrong values"),
-        Wrong("-torch.inf", "0.0", "Wrong values"),
-        Wrong("split(2048)", "split(20_000)", "bytes held at once"),
-        Wrong("split(2048)", "split(100)", "torch operations"),
-    ],
-    right=[Right("split(2048)", "chunk(40)")],
 )
 
 TASKS = [AXES, ANY_AXIS, NO_COPIES, CLIPPING, LENGTHS, EXPERTS, ODOMETERS, SOFT_BEST]

@@ -9,7 +9,7 @@ from torch.func import grad
 from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, ZEROS, digits, function_check, kernel_check
 from labkit.lessons.pictures.threads import rounds_figure, writers_figure
-from labkit.lessons.task import Right, Task, Wrong
+from labkit.lessons.task import Task, Wrong
 from labkit.lessons.torch_work import with_budget
 
 
@@ -39,7 +39,6 @@ PACK = Task(
         "Some elements have two writers, and those at the end have none. The rows overlap.",
         "How far apart in out should two rows begin? On a square image, you cannot tell.",
     ],
-    wrong=[Wrong("r * columns + c", "c * rows + r", "Wrong values")],
 )
 
 
@@ -75,13 +74,6 @@ BLOCK_SUMS = Task(
         "The line that the tracer quotes is sound. Who should have set the cell that it reads?",
         "A spare thread has no element of x, but it still has a cell of tile. Let it stay, and store a 0.",
     ],
-    wrong=[Wrong(_FILL, "tile[t] = x[min(i, x.size - 1)]", "Wrong values")],
-    right=[
-        Right(
-            (_FILL, "t < half"),
-            ("if i >= x.size:\n        return\n    tile[t] = x[i]", "t < half and i + half < x.size"),
-        )
-    ],
 )
 
 
@@ -114,13 +106,6 @@ COUNT = Task(
         "Which blocks are the two racing threads in? Whom does cuda.syncthreads() wait for?",
         "Another block may have counted before thread 0 clears the count, and no barrier here can stop that.",
         "Clearing belongs before the launch, and the caller has done it. Take it out.",
-    ],
-    wrong=[
-        Wrong(
-            "    if i < x.size",
-            "    if cuda.threadIdx.x == 0:\n        count[0] = 0\n    cuda.syncthreads()\n    if i < x.size",
-            "race",
-        )
     ],
 )
 
@@ -159,7 +144,6 @@ SHARES = Task(
         "Do threads 4 to 7 ever reach the first?",
         "Idle threads must wait too. Move the barrier out of the `if`, and keep it in the loop.",
     ],
-    wrong=[Wrong(_ROUND, "if t < half:", "race")],
 )
 
 
@@ -200,8 +184,6 @@ CROWDING = Task(
         "A quick thread goes round the loop and refills the tile while a slow one still counts. "
         "Wait once more.",
     ],
-    wrong=[Wrong(_WAIT, "<= 1\n    cuda.syncthreads()", "race")],
-    right=[Right((_WAIT, "x.size, 8):"), ("<= 1", "x.size, 8):\n        cuda.syncthreads()"))],
 )
 
 
@@ -238,12 +220,6 @@ DISTANCE = Task(
         "And two points may coincide off the diagonal too.",
         "Keep zeros out of sqrt with torch.where or clamp. Or use norm, whose backward gives 0 at 0.",
     ],
-    wrong=[
-        Wrong(_NORM, "torch.where(gaps.any(2), gaps.square().sum(2).sqrt(), 0)", "got nan"),
-        Wrong(_NORM, "(gaps.square().sum(2) + torch.eye(len(points))).sqrt().triu(1).mul(2)", "got nan"),
-        Wrong(_NORM, "(gaps.square().sum(2) + 1e-6).sqrt()", "Wrong values"),
-    ],
-    right=[Right(_NORM, "gaps.square().sum(2).clamp(min=1e-30).sqrt()")],
 )
 
 TASKS = [PACK, BLOCK_SUMS, COUNT, SHARES, CROWDING, DISTANCE]

@@ -1,0 +1,26 @@
+from labkit.lessons.task import Right, Wrong
+
+ANSWERS = {
+    "02-two-axes": [
+        Wrong("b < x.shape[0] and i < x.shape[1]", "True", "out of range"),
+        Wrong("b < x.shape[0] and ", "", "out of range"),
+        Wrong(" and i < x.shape[1]", "", "out of range"),
+        Wrong("i, b = ", "b, i = ", "never written"),
+    ],
+    "02-shared-table": [
+        Right(
+            ("x.flatten()", "x.shape), in_dims[1]"),
+            ("(x := x.movedim(in_dims[1], 0)).flatten()", "x.shape), 0"),
+        ),
+        Wrong("x.flatten()", "xx.flatten()", "name 'xx' is not defined"),
+        Wrong("x.flatten()", "x.view(-1)", "view size is not compatible"),
+        Wrong("SharedTableLookup.apply(", "lookup_reference(", "the kernel never ran"),
+        Wrong("flat.view(x.shape), in_dims[1]", "flat.view(x.shape), 0", "Wrong values"),
+        Wrong("SharedTableLookup.apply(", "SharedTableLookup.forward(", "No gradient"),
+        Wrong(
+            "SharedTableLookup.apply(table, x.flatten())",
+            "torch.stack([SharedTableLookup.apply(table, row) for row in x])",
+            "launches",
+        ),
+    ],
+}

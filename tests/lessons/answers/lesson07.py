@@ -1,0 +1,30 @@
+from labkit.lessons.task import Right, Wrong
+
+ANSWERS = {
+    "07-sectors": [
+        Right(
+            "len({index * itemsize // 32 for index in indices})",
+            "(torch.tensor(indices) // (32 // itemsize)).unique().numel()",
+        ),
+        Wrong("{index * itemsize // 32 for index in indices}", "indices", "32 sectors where there are 2"),
+        Wrong(
+            "len({index * itemsize // 32 for index in indices})",
+            "itemsize",
+            "2 sectors where there are 3",
+        ),
+    ],
+    "07-coalesce": [
+        Wrong(
+            ("n, c = divmod(cuda.grid(1), channels)", "n < count"),
+            ("c, n = divmod(cuda.grid(1), count)", "c < channels"),
+            "sectors written: 256",
+        ),
+        Wrong("n < count", "True", "out of range"),
+    ],
+    "07-channels-last": [
+        Right("movedim(1, -1).contiguous().movedim(-1, 1)", "clone(memory_format=torch.channels_last_3d)"),
+        Wrong(".contiguous()", "", "120 elements apart"),
+        Wrong(".movedim(-1, 1)", "", "shape"),
+        Wrong(".movedim(-1, 1)", ".view(grids.shape)", "Wrong values"),
+    ],
+}
