@@ -16,10 +16,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from labkit.workloads.volume_files import SUFFIXES, Unusable, Voxels, are_three_sizes, read_voxels
+from labkit.workloads.volume_files import SUFFIXES, are_three_sizes, read_voxels
+from labkit.workloads.voxels import Unusable, Voxels
 
 # Voxels are scaled in pieces, so that no float64 copy of the whole volume is made.
 _PIECE_VOXELS = 2**20
+# A point that was computed to lie on the box's face may land this far outside it.
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +36,18 @@ class Volume:
     low: Any
     high: Any
     extent: tuple[float, ...] = (1.0, 1.0, 1.0)
+    # For a sheared scan, which leans inside the box: from the box's coordinates to the voxels'.
+    unshear: Tensor | None = None
 
     def __call__(self, points: Tensor) -> Tensor:
         """`(..., 3)` -> `(...)`, trilinear. Corner voxels lie on the box's corners; beside the box is 0."""
-        where = points.to(self.values).clamp(-1, 1) / self.values.new_tensor(self.extent)
+        where = points.to(self.values) / self.values.new_tensor(self.extent)
+        if self.unshear is not None:
+            where = (where[..., None, :] * self.unshear.to(where)).sum(-1)  # Autocast would round a matmul.
         found = F.grid_sample(
             self.values[None, None], where.reshape(1, 1, 1, -1, 3), padding_mode="border", align_corners=True
         )
-        return (found.view(points.shape[:-1]) * (where.abs() <= 1).all(-1)).to(points)
+        return (found.view(points.shape[:-1]) * (where.abs() <= 1 + _ROUNDING).all(-1)).to(points)
 
     def __repr__(self) -> str:
         return f"{' x '.join(map(str, self.values.shape))} voxels, from {self.low!s} to {self.high!s}"
@@ -51,6 +58,7 @@ def load_volume(
     *,
     shape: Sequence[int] | None = None,
     dtype: Any = None,
+    axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
     nan: float | None = None,
 ) -> Volume:
@@ -60,7 +68,8 @@ def load_volume(
         path: A .npy, .nii, .nii.gz, .tif or .tiff file, or raw voxels under any other name.
         shape: For raw voxels: `(z, y, x)`, with x changing fastest in the file.
         dtype: For raw voxels: such as `"uint8"`, or `">i2"` for big-endian int16.
-        voxel_size: `(z, y, x)`, in any unit. A NIfTI file has its own; the others otherwise fill the cube.
+        axes: The order of the file's three axes, such as `"XYZ"`. It overrules what a TIFF calls them.
+        voxel_size: `(z, y, x)`, in any unit. By default the file's own; with none, voxels fill the cube.
         nan: The value that NaN voxels stand for. Without it they are an error.
 
     >>> import pathlib, tempfile
@@ -73,9 +82,11 @@ def load_volume(
     """
     if voxel_size is not None and not are_three_sizes(voxel_size):
         raise ValueError(f"voxel_size must be three positive numbers (z, y, x), but is {voxel_size!r}.")
+    if axes is not None and sorted(str(axes).upper()) != list("XYZ"):
+        raise ValueError(f'axes must be Z, Y and X in the order of the file, such as "ZYX", but is {axes!r}.')
     found = _find(path)
     try:
-        voxels = read_voxels(found, shape, dtype)
+        voxels = read_voxels(found, shape, dtype, axes and axes.upper())
         return _volume_of(voxels if voxel_size is None else voxels._replace(size=voxel_size), nan)
     except Unusable as problem:
         raise ValueError(f"{found.name} {problem}") from None
@@ -130,10 +141,20 @@ def _volume_of(voxels: Voxels, nan: float | None) -> Volume:
         low, high = int(low), int(high)  # In the file's own type, high - low could overflow.
     if (voxels.slope, voxels.intercept) != (1, 0):
         low, high = sorted(np.float32(voxels.slope * float(end) + voxels.intercept) for end in (low, high))
-    if voxels.size is None:
-        return Volume(torch.from_numpy(values), low, high)
-    sides = np.maximum(np.array(array.shape) - 1, 1) * np.asarray(voxels.size)
-    return Volume(torch.from_numpy(values), low, high, tuple((sides / sides.max())[::-1].tolist()))
+    return Volume(torch.from_numpy(values), low, high, *_box(voxels))
+
+
+def _box(voxels: Voxels) -> tuple[tuple[float, ...], Tensor | None]:
+    """A volume's `extent` and `unshear`."""
+    size = np.full(3, np.nan) if voxels.size is None else np.asarray(voxels.size, float)
+    sides = (np.maximum(np.array(voxels.array.shape) - 1, 1) * size)[::-1]
+    is_known = (sides > 0) & (sides < np.inf)
+    sides[~is_known] = max(sides[is_known], default=1)
+    # The columns are the volume's edges, with the first along x and the second in the plane of x and y.
+    edges = np.linalg.cholesky(voxels.cosines).T * sides
+    reach = np.abs(edges).sum(1)
+    unshear = torch.from_numpy(np.linalg.inv(edges) * reach) if np.triu(edges, 1).any() else None
+    return tuple((reach / reach.max()).tolist()), unshear
 
 
 def _to_unit_range(piece: np.ndarray, low: Any, high: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ import torch
 from numpy.lib import format as npy
 from scipy.ndimage import map_coordinates
 
-from labkit.workloads import loading, volume_files
+from labkit.workloads import loading, voxels
 from labkit.workloads.loading import load_volume
 from labkit.workloads.volumes import sample_scan
 
@@ -175,8 +175,25 @@ def test_a_nifti_scan_keeps_its_units(load, slope):
 def test_a_voxel_size_shapes_the_box_and_nothing_lies_beside_it(load):
     volume = load(saved(VOXELS), voxel_size=(4, 1, 1))
     assert volume.extent == (0.5, 0.375, 1)
-    points = torch.tensor([[0.5, 0.375, 1], [0.6, 0.375, 1]])
-    assert volume(points).tolist() == pytest.approx([VOXELS[-1, -1, -1] / 59, 0])
+    points = torch.tensor([[0.5, 0.375, 1], [0.6, 0.375, 1], [0.5, 0.375, 1.1]])
+    assert volume(points).tolist() == pytest.approx([VOXELS[-1, -1, -1] / 59, 0, 0])
+
+
+def test_axes_in_another_order(load):
+    volume = load(saved(VOXELS.transpose(1, 2, 0)), axes="yxz")
+    np.testing.assert_allclose(volume.values, VOXELS / 59, rtol=1e-6)
+
+
+@pytest.mark.parametrize("signs", [(1, 1, 1), (-1, 1, -1)])
+def test_a_scan_from_a_tilted_gantry_keeps_its_shape(load, signs):
+    shape, slopes = np.array([5, 9, 4]), np.array([1, 10, 100])
+    axes = np.array([[1.5, 0, 0], [0, 0.5, 1], [0, 0, 3]]) * signs
+    places = (np.moveaxis(np.indices(shape), 0, -1) - (shape - 1) / 2) @ axes.T
+    volume = load(nifti(places @ slopes, nibabel.affines.from_matvec(axes)), "ct.nii")
+    reach = places.max((0, 1, 2))
+    assert volume.extent == pytest.approx(reach / reach.max(), rel=1e-3)
+    found = volume.low + (volume.high - volume.low) * volume(torch.from_numpy(0.9 * places / reach.max()))
+    np.testing.assert_allclose(found, 0.9 * places @ slopes, atol=0.05)
 
 
 def test_nan_can_stand_for_a_value(load):
@@ -208,6 +225,7 @@ UNUSABLE = {
     "arrays.npz": (written(np.savez, VOXELS), r"does not end in \.npy, \.nii"),
     "series.nii": (nifti(np.stack([SHORTS, SHORTS], -1)), "one channel or time step"),
     "one slice in time.nii": (nifti(SHORTS[:, :, None]), "must be 3-D"),
+    "appended.nii": (nifti(SHORTS) + SHORTS.tobytes(), "more data than"),
     "not packed.nii.gz": (nifti(SHORTS), "Not a gzipped file"),
     "changed.nii.gz": (with_a_flipped_checksum(nifti(np.tile(SHORTS, 99))), "CRC check failed"),
     "text.nii": (b"1, 2, 3\n" * 99, "cannot be read as a NIfTI scan"),
@@ -239,6 +257,8 @@ def test_an_unusable_file_is_named_with_its_cause(load, name):
         ("scan.raw", {"shape": (3, -1, 5), "dtype": "u1"}, "shape must be three positive integers"),
         ("scan.raw", {"shape": (3, 4, 5), "dtype": "uchar8"}, "dtype must name a NumPy type"),
         ("scan.nii", {"shape": (3, 4, 5), "dtype": "u1"}, "has its own shape and dtype"),
+        ("scan.raw", {"axes": "TYX"}, "axes must be Z, Y and X"),
+        ("scan.nii", {"axes": "XYZ"}, "Leave out axes"),
         ("scan.raw", {"voxel_size": (1, 0, 1)}, "voxel_size must be three positive numbers"),
     ],
 )
@@ -260,7 +280,7 @@ def test_a_file_cut_anywhere_is_refused_or_still_holds_every_voxel(load, name):
 
 
 def test_a_volume_too_big_for_the_free_memory_is_refused(load, monkeypatch):
-    monkeypatch.setattr(volume_files, "available_memory", lambda: 400)
+    monkeypatch.setattr(voxels, "available_memory", lambda: 400)
     with pytest.raises(ValueError, match="needs 240 B, over half of the free memory"):
         load(saved(VOXELS))
 
