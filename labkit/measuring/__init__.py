@@ -1,6 +1,6 @@
 """Time, peak memory and launches of a call. `measure` is public; the rest serves the kit and its lessons."""
 
-from labkit.measuring.devices import device_label, device_of, free_memory, memory_bandwidth
+from labkit.measuring.devices import device_label, device_of, free_memory, memory_bandwidth, result_and_device
 from labkit.measuring.forecast import Forecast
 from labkit.measuring.measurement import Measurement, measure
 from labkit.measuring.memory import peak_bytes
@@ -26,5 +26,6 @@ __all__ = [
     "measure",
     "memory_bandwidth",
     "peak_bytes",
+    "result_and_device",
     "time_interleaved",
 ]

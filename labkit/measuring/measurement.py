@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from labkit.measuring.devices import device_of
+from labkit.measuring.devices import result_and_device
 from labkit.measuring.memory import peak_bytes
 from labkit.measuring.tensors import fresh_gradients
 from labkit.measuring.timing import Timing, host_seconds, kernel_seconds, time_interleaved
@@ -37,7 +37,7 @@ class Measurement(Timing):
 
 
 def measure(fn: Callable[..., object], *args: object, min_seconds: float = 0.2) -> Measurement:
-    """Measure `fn(*args)` on the device that its arguments or its result are on.
+    """Measure `fn(*args)` on the device where it does its work.
 
     Two untimed calls come first, so compilation is left out. Memory is measured in a call of its own.
     Each call starts with no `.grad` on the arguments, which get their own gradients back afterwards.
@@ -62,9 +62,9 @@ def measure(fn: Callable[..., object], *args: object, min_seconds: float = 0.2) 
     if not isinstance(min_seconds, int | float) or not 0 <= min_seconds < math.inf:
         raise ValueError(f"min_seconds must be a finite number of 0 or more, but got {min_seconds!r}.")
     with fresh_gradients(fn, args) as call:
-        device = device_of(fn, args, call())
+        call()
         with count_launches() as launches:
-            call()
+            device = result_and_device(call, fn, args)[1]
         timing = time_interleaved({"fn": call}, device=device, min_seconds=min_seconds, warm_up=0)["fn"]
         split = kernel_seconds(call, device), host_seconds(call, device)
     return Measurement(timing.samples, peak_bytes(fn, *args, device=device), launches.count, device, *split)

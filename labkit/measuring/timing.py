@@ -1,4 +1,4 @@
-"""Timing calls: a wall clock on the CPU, events on CUDA."""
+"""Timing calls: a wall clock, which on CUDA runs until the device is idle."""
 
 import math
 import statistics
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from labkit.base.torch_internals import profiler_is_on
+from labkit.measuring.gpu_activity import gpu_events, synchronize
 
 # A sample repeats a quick call until it is long beside the cost of the clock and of synchronising.
 SAMPLE_SECONDS = 0.002
@@ -44,21 +44,12 @@ class Timing:
 
 
 def _elapsed(call: Callable[[], object], repeats: int, device: torch.device) -> float:
-    if device.type != "cuda":
-        began = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return time.perf_counter() - began
-    stream = torch.cuda.current_stream(device)
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    # With earlier work still queued, the host would run ahead and its launch overhead would go unseen.
-    torch.cuda.synchronize(device)
-    start.record(stream)
+    synchronize(device)  # Work that was queued before is not this call's.
+    began = time.perf_counter()
     for _ in range(repeats):
         call()
-    end.record(stream)
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+    synchronize(device)
+    return time.perf_counter() - began
 
 
 def kernel_seconds(call: Callable[[], object], device: torch.device | str) -> float | None:
@@ -66,18 +57,11 @@ def kernel_seconds(call: Callable[[], object], device: torch.device | str) -> fl
 
     None on the CPU, and where torch's profiler is already running or cannot see the GPU.
     """
-    if torch.device(device).type != "cuda" or profiler_is_on():
+    if (device := torch.device(device)).type != "cuda":
         return None
-    torch.cuda.synchronize(device)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(_PROFILED_CALLS):
-            call()
-        torch.cuda.synchronize(device)
-    spans = sorted(
-        (event.time_range.start, event.time_range.end)
-        for event in profile.events() or ()
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
-    )
+    synchronize(device)
+    events = gpu_events(lambda: _elapsed(call, _PROFILED_CALLS, device))
+    spans = sorted((event.time_range.start, event.time_range.end) for event in events)
     busy, reached = 0.0, -math.inf
     for start, end in spans:  # Work on several streams overlaps, and each microsecond counts once.
         busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
@@ -86,13 +70,13 @@ def kernel_seconds(call: Callable[[], object], device: torch.device | str) -> fl
 
 def host_seconds(call: Callable[[], object], device: torch.device | str) -> float | None:
     """How long one warm call takes to return when the GPU is idle at its start. None on the CPU."""
-    if torch.device(device).type != "cuda":
+    if (device := torch.device(device)).type != "cuda":
         return None
     samples = []
     for _ in range(MIN_SAMPLES):
-        torch.cuda.synchronize(device)
+        synchronize(device)
         samples.append(_elapsed(call, 1, torch.device("cpu")))
-    torch.cuda.synchronize(device)
+    synchronize(device)
     return statistics.median(samples)
 
 

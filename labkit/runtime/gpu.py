@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from numba import cuda
 
-from labkit.base.numba_internals.launcher import TensorArgument
+from labkit.base.numba_internals.launcher import TensorArgument, allow_none
 from labkit.runtime.arguments import convert_arguments
 from labkit.runtime.geometry import Dim3
 
@@ -17,6 +17,10 @@ from labkit.runtime.geometry import Dim3
 def _numba_stream(device_index: int, handle: int) -> object:
     # Kept, because numba files its launch configurations under the stream object.
     return cuda.external_stream(handle)
+
+
+def _holds_none(args: Sequence[object]) -> bool:
+    return any(arg is None or (isinstance(arg, tuple) and _holds_none(arg)) for arg in args)
 
 
 def launch_on_gpu(
@@ -29,6 +33,8 @@ def launch_on_gpu(
 ) -> None:
     """With no tensor to name a `device`, numba's device arrays use numba's device and default stream."""
     arrays = convert_arguments(kernel.py_func.__name__, args, TensorArgument)
+    if _holds_none(arrays):
+        allow_none(kernel)
     if device is None:
         kernel[grid, block, 0, shared_bytes](*arrays)
         return

@@ -1,7 +1,9 @@
-"""A copy of a sweep's inputs, so that what one variant writes to them never reaches the next."""
+"""Keeping a sweep's inputs the same on every run, and for every variant."""
 
 import copy
+import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,27 @@ import torch
 Restorer = Callable[[], bool]
 
 
+@contextmanager
+def seeded() -> Iterator[None]:
+    """Seed the global generators, and put them back after, so that other cells keep their own numbers."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count()), device_type="cuda"):
+        for seed in (
+            torch.default_generator.manual_seed,
+            torch.cuda.manual_seed_all,
+            random.seed,
+            np.random.seed,
+        ):
+            seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
 class Backup:
-    """Covers tensors, modules, NumPy arrays, and the lists, tuples and dicts that hold them."""
+    """A copy of tensors, modules and arrays, and of the lists, tuples and dicts that hold them."""
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         self._restorers = [(place, each) for place, value in enumerate(inputs) for each in _restorers(value)]
@@ -30,6 +51,8 @@ def _restorers(value: Any) -> Iterator[Restorer]:
             yield _tensor_restorer(value.values() if value.is_nested else value)
     elif isinstance(value, np.ndarray):
         yield _array_restorer(value)
+    elif hasattr(value, "copy_to_device"):  # One of numba's device arrays.
+        yield _device_array_restorer(value)
     elif isinstance(value, torch.nn.Module):
         parts = [*value.parameters(), *value.buffers()]
     elif isinstance(value, list | dict):
@@ -63,6 +86,17 @@ def _array_restorer(array: np.ndarray) -> Restorer:
     def restore() -> bool:
         if changed := array.tobytes() != saved.tobytes():
             array[...] = saved
+        return changed
+
+    return restore
+
+
+def _device_array_restorer(array: Any) -> Restorer:
+    saved = array.copy_to_host()
+
+    def restore() -> bool:
+        if changed := array.copy_to_host().tobytes() != saved.tobytes():
+            array.copy_to_device(saved)
         return changed
 
     return restore

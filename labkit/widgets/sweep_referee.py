@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from labkit.base.comparing import Comparison, compare
 from labkit.base.trees import map_tensors
-from labkit.measuring import device_of, fresh_gradients
+from labkit.measuring import device_of, fresh_gradients, result_and_device
 from labkit.widgets.sweep_inputs import Backup
 from labkit.widgets.sweep_plan import Plan, with_settings
 
@@ -33,6 +34,8 @@ def _kept(result: object) -> object:
     """A copy, since a result may lie in a buffer that the next call writes to."""
     if isinstance(result, np.ndarray):
         return result.copy()
+    if hasattr(result, "copy_to_host"):  # One of numba's device arrays.
+        return result.copy_to_host()
     return map_tensors(lambda tensor: tensor.detach().clone(), result)
 
 
@@ -42,6 +45,8 @@ class Referee:
     def __init__(self, plan: Plan, settings: dict[str, object], inputs: tuple[object, ...]) -> None:
         self._plan, self._settings, self.inputs = plan, settings, inputs
         self.device = device_of(inputs)
+        # Where each variant works. A function of no tensors may still use the GPU.
+        self.devices: dict[str, torch.device] = {}
         self.backup = Backup(inputs)
         self.baseline: Camp | None = None
         # A remark for each variant that writes to its inputs, but gives the same result when called again.
@@ -104,11 +109,10 @@ class Referee:
     def _result_of(self, name: str) -> object:
         with fresh_gradients(with_settings(self._plan.variants[name], self._settings), self.inputs) as call:
             try:
-                result = _kept(call())
+                result, self.devices[name] = result_and_device(call, self.inputs)
+                result = _kept(result)
             finally:
                 changed = self.backup.restore()
-            # A function of no tensors may still compute on the GPU.
-            self.device = device_of(self.inputs, result)
             if not changed:
                 return result
             # Timing calls it many times over, which is fair if it only fills a buffer.

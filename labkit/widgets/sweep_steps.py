@@ -26,6 +26,7 @@ from labkit.runtime import count_launches
 from labkit.widgets.frontend import Frontend
 from labkit.widgets.live import Progress, Steps
 from labkit.widgets.sliders import describe
+from labkit.widgets.sweep_inputs import seeded
 from labkit.widgets.sweep_plan import (
     MEASURED,
     SPLIT_TIMES,
@@ -170,9 +171,7 @@ class Runner:
         if mark := _lack_of_room("the inputs", self._input_bytes.predict(point), INPUT_MARGIN, self.device):
             raise mark
         try:
-            # The same inputs on every run, and the cells that run in between keep their own random numbers.
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            with seeded():
                 inputs = evaluate(self._plan.make_inputs, point)
             referee = Referee(self._plan, point, inputs if isinstance(inputs, tuple) else (inputs,))
         except (MemoryError, RuntimeError) as error:
@@ -213,7 +212,7 @@ class Runner:
             raise Marked("skipped", "it differed at an earlier point")
         yield self._progress(point, f"checking {name}")
         comparison = referee.judge(name)
-        self.device = referee.device
+        self.device = referee.devices[name]
         if comparison and referee.baseline:
             row.update(error=comparison.error, compared_with=referee.baseline.leader)
             if not comparison.ok:

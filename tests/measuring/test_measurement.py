@@ -10,7 +10,14 @@ import pytest
 import torch
 
 from labkit import measure
-from labkit.measuring import Timing, device_label, kernel_seconds, memory_bandwidth, time_interleaved
+from labkit.measuring import (
+    Timing,
+    device_label,
+    kernel_seconds,
+    memory_bandwidth,
+    result_and_device,
+    time_interleaved,
+)
 from labkit.measuring import devices as devices_module
 from labkit.measuring import timing as timing_module
 from labkit.measuring.units import format_bytes, format_count, format_seconds
@@ -77,7 +84,7 @@ def test_cuda_time_includes_the_work_that_a_call_only_queues():
     x = torch.ones(2**26, device="cuda")
     # No GPU moves 100 TB a second; a clock that did not wait for the kernel would suggest it.
     assert measure(lambda: [x.add_(1) for _ in range(4)]).seconds > 8 * x.nbytes / 1e14
-    assert measure(lambda: x.clone()).device == x.device
+    assert measure(lambda: x.clone()).device == measure(lambda: x.sum().item()).device == x.device
 
 
 @pytest.mark.gpu
@@ -90,13 +97,17 @@ def test_cuda_kernel_time_is_apart_from_host_time():
 def test_kernel_time_counts_overlapping_work_once_and_no_gaps(monkeypatch):
     def event(start, end, device="CUDA", annotation=False):
         span, kind = Namespace(start=start, end=end), getattr(torch.autograd.DeviceType, device)
-        return Namespace(time_range=span, device_type=kind, is_user_annotation=annotation)
+        return Namespace(time_range=span, device_type=kind, device_index=1, is_user_annotation=annotation)
 
     events = [event(50, 60), event(0, 10), event(5, 20), event(6, 8), event(0, 99, "CPU")]
     events.append(event(0, 60, annotation=True))
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.profiler, "profile", lambda **_: nullcontext(Namespace(events=lambda: events)))
     assert kernel_seconds(list, "cuda") == pytest.approx(30e-6 / 3)
+    assert result_and_device(list) == ([], torch.device("cuda", 1))
+    monkeypatch.undo()
     cost = measure(list, min_seconds=0)
     assert cost.kernel_seconds is None and cost.host_seconds is None and "host" not in repr(cost)
 

@@ -1,6 +1,7 @@
 import functools
 import json
 import math
+import random
 import types
 
 import numpy as np
@@ -320,3 +321,18 @@ def test_a_fixed_cost_is_not_mistaken_for_growth(clock):
 
     result = sweep({"a": variant}, ones, over={"n": [1, 16, 256]}, time_limit=0.5)
     assert column(result, "status", "a") == ["ok"] * 3
+
+
+def test_every_generator_is_seeded_for_the_inputs_and_put_back(device):
+    def draw():
+        return torch.rand(1, device=device).item(), np.random.rand(), random.random()
+
+    def inputs():
+        drawn.append(draw())
+        return torch.ones(1)
+
+    drawn, after = [], []
+    for _ in range(2):
+        sweep({"same": torch.clone}, inputs, min_seconds=0)
+        after.append(draw())
+    assert drawn[0] == drawn[1] and all(a != b for a, b in zip(*after, strict=True))

@@ -2,6 +2,7 @@
 
 import functools
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,3 +44,18 @@ def _describe(shape: tuple[int, ...], steps: tuple[int, ...], dtype: torch.dtype
         "size": view.size,
         "dtype": element,
     }
+
+
+class _NoneAsNull:
+    """numba compiles a parameter that is None to an unused pointer, but its launcher cannot pass one."""
+
+    @staticmethod
+    def prepare_args(kind: object, value: object, **_: object) -> tuple[object, object]:
+        return (cuda.types.uintp, 0) if value is None else (kind, value)
+
+
+def allow_none(kernel: Any) -> None:
+    """Let `kernel` take None, in what it has compiled and in what it will."""
+    for options in (kernel.targetoptions, *(compiled.__dict__ for compiled in kernel.overloads.values())):
+        if _NoneAsNull not in (extensions := options.get("extensions") or ()):
+            options["extensions"] = [*extensions, _NoneAsNull]

@@ -19,6 +19,7 @@ class Seen(ctypes.Structure):
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
         ("stream", ctypes.c_int64),
+        ("waited_at", ctypes.c_int64),
     ]
 
 
@@ -27,5 +28,5 @@ def seen(monkeypatch):
     """What the driver was last given. torch's current stream on device n has the handle 7000 + n."""
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=7000 + index))
     seen = Seen.in_dll(ctypes.CDLL("libcuda.so.1"), "seen")
-    seen.launches = seen.words_wanted = 0
+    seen.launches = seen.waited_at = seen.words_wanted = 0
     return seen

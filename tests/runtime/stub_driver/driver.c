@@ -17,6 +17,7 @@ struct {
     int64_t words_wanted;  // Set by a test whose kernel takes that many 8-byte parameters.
     int64_t words[MAX_WORDS];
     Config config;
+    int64_t waited_at;  // The number of launches when a context was last synchronised.
 } seen;
 
 // Each thread has a stack of contexts. Entry 0 is always "none".
@@ -44,6 +45,9 @@ GIVE(cuLibraryLoadData, (intptr_t *library), static intptr_t last = 0x100000; *l
 GIVE(cuLibraryGetKernel, (intptr_t *kernel, intptr_t library), *kernel = library + 1)
 GIVE(cuKernelGetAttribute, (int *value), *value = 1)
 GIVE(cuFuncGetAttribute, (int *value), *value = 1)
+GIVE(cuCtxSynchronize, (void), seen.waited_at = seen.launches)
+GIVE(cuMemAlloc, (intptr_t *address, size_t size), static intptr_t last = 1L << 40; *address = last += 1L << 32)
+GIVE(cuMemGetInfo, (size_t *free, size_t *total), *free = *total = 1L << 34)
 GIVE(cuGetErrorName, (int error, const char **text), *text = "STUB_ERROR")
 GIVE(cuGetErrorString, (int error, const char **text), *text = "an error in the stub driver")
 
@@ -81,6 +85,7 @@ int cuGetProcAddress_v2(const char *name, void **address, int version, uint64_t 
     KNOWN(cuCtxGetCurrent) KNOWN(cuCtxSetCurrent) KNOWN(cuCtxPushCurrent) KNOWN(cuCtxPopCurrent)
     KNOWN(cuCtxGetDevice) KNOWN(cuLibraryLoadData) KNOWN(cuLibraryGetKernel)
     KNOWN(cuKernelGetAttribute) KNOWN(cuFuncGetAttribute) KNOWN(cuLaunchKernelEx)
+    KNOWN(cuCtxSynchronize) KNOWN(cuMemAlloc) KNOWN(cuMemGetInfo)
     if (status) *status = 0;
     return SUCCESS;
 }

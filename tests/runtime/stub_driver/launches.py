@@ -3,11 +3,13 @@
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from numba import cuda
 
-from labkit import emulate_gpu
+from labkit import emulate_gpu, launch, measure, sweep
+from labkit.measuring import peak_bytes
 from labkit.runtime.gpu import launch_on_gpu
 
 GPU = torch.device("cuda", 0)
@@ -74,3 +76,56 @@ def test_emulate_gpu_changes_nothing(seen):
     with emulate_gpu():
         touch[1, 1](as_numba_sees(TABLE))
     assert seen.launches == 1
+
+
+@cuda.jit
+def optional(weight, parts, last):
+    if weight is not None:
+        parts[0][0] = weight[0]
+
+
+@pytest.mark.parametrize("weight", [TABLE[1], None], ids=["a weight", "None"])
+def test_none_and_tuples_keep_the_other_arguments_in_their_places(weight, seen):
+    def words(value):
+        if isinstance(value, tuple):
+            return [word for part in value for word in words(part)]
+        if isinstance(value, torch.Tensor):
+            return [0, 0, value.numel(), 4, value.data_ptr(), len(value), 4 * value.stride(0)]
+        return [value or 0]
+
+    args = weight, (TABLE[0], 5, (TABLE[:, 0], None), (TABLE[2], TABLE[3])), 77
+    seen.words_wanted = len(words(args))
+    launch_on_gpu(optional, ONE, ONE, args, GPU)
+    assert seen.words[: seen.words_wanted] == words(args)
+    ptx = optional.inspect_asm(optional.signatures[-1])
+    assert ptx[ptx.index(".entry") :].partition(")")[0].count(".param") == seen.words_wanted
+
+
+def test_measure_waits_for_gpu_work_that_no_argument_or_result_shows(seen):
+    array = cuda.device_array(8, np.float32)
+    for fn, *args in [
+        [lambda: launch(touch, 1, 1, array)],
+        [lambda: touch[1, 1](array)],
+        [lambda: launch_on_gpu(touch, ONE, ONE, [TABLE], GPU)],
+        [lambda array: None, array],
+    ]:
+        seen.waited_at = before = seen.launches
+        cost = measure(fn, *args, min_seconds=0)
+        assert cost.device == GPU and cost.host_seconds is not None
+        assert args or seen.waited_at > before + len(cost.samples)
+    assert measure(TABLE.sin, min_seconds=0).device.type == "cpu"
+
+
+def test_device_arrays_count_as_memory(seen):
+    def allocate():
+        cuda.device_array(3000, np.uint8)
+        return cuda.device_array(1000, np.uint8)[:5], cuda.device_array(2500, np.uint8)
+
+    assert peak_bytes(allocate) == 3500
+
+
+def test_a_sweep_times_each_variant_on_its_own_device(seen):
+    array = cuda.device_array(8, np.float32)
+    variants = {"gpu": lambda x: touch[1, 1](array) or x, "cpu": lambda x: x}
+    rows = sweep(variants, lambda: TABLE, min_seconds=0).results
+    assert rows[0]["device"].startswith("GPU: Stub") and rows[1]["device"].startswith("CPU")
