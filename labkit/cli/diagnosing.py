@@ -50,6 +50,8 @@ def _packages(facts: Facts) -> Iterator[Finding]:
             fix = f'pip install torch "cuda-core[minimal-sysctk{cuda}]"\n{_RESTART}'
         elif name == "numba.cuda":
             fix = "pip install --upgrade numba numba-cuda"
+        elif name == "labkit":
+            fix = "In its clone: pip install -c constraints.txt ."
         else:
             fix = f"pip install {'--force-reinstall ' * (name in facts.versions)}{name}"
         yield Finding(Level.FAILURE, name, f"It does not import. {fault}", fix)

@@ -19,6 +19,7 @@ OPTIONAL = {
     "JupyterLab": (("jupyterlab", "ipykernel"), "`labkit start` cannot open the lessons"),
     "widgets": (("ipywidgets", "jupyterlab_widgets"), "plots have no sliders and no Stop button"),
     "molecules": (("ase",), "there are no molecules"),
+    "volumes": (("nibabel", "tifffile", "imagecodecs"), "some scans do not open"),
 }
 # NVIDIA's packages, by the names that pip knows. Only CUDA 12's have a suffix.
 CUDA_13_COMPILER = (
@@ -69,9 +70,22 @@ def gather() -> Facts:
             fault := _fault(importlib.import_module, name)
         ):
             facts.import_faults[name] = fault
+    if not facts.import_faults:
+        facts.import_faults = _faults_in_the_kit()
     if not facts.import_faults.keys() - {"matplotlib"}:
         _try_kernels(facts)
     return facts
+
+
+def _faults_in_the_kit() -> dict[str, str]:
+    """Whatever else the ops and lessons import, under its own name if it is missing."""
+    try:
+        for name in ("labkit.ops", "labkit.lessons", "labkit.widgets"):
+            importlib.import_module(name)
+    except Exception as error:
+        missing = (getattr(error, "name", None) or "") if isinstance(error, ImportError) else ""
+        return {missing.partition(".")[0] or "labkit": f"{type(error).__name__}: {error}"}
+    return {}
 
 
 def _try_kernels(facts: Facts) -> None:

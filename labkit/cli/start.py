@@ -22,7 +22,8 @@ UPGRADE_NOTE = """# These lessons are from an earlier release
 The current course is in the folder `lessons-VERSION` beside this file. If there are several, take the highest
 version. `labkit start` opens it.
 
-The notebooks here are as you left them, and they still run.
+The notebooks here are as you left them. To run one, see what has changed in
+`{changelog}`.
 """
 
 
@@ -86,8 +87,10 @@ def lab_arguments(folder: Path, current: Path, options: Sequence[str]) -> list[s
 def _copy_and_report(folder: Path) -> Path:
     """Returns the folder of the current lessons. Each release has its own, for its links' sake."""
     if holds_another_release(folder):
-        print(f"{folder} has notebooks from another release. They are untouched, and still run.", flush=True)
-        create(folder / UPGRADE_NOTE_NAME, UPGRADE_NOTE.encode())
+        changelog = lessons_folder().with_name("CHANGELOG.md")
+        print(f"{folder} has notebooks from another release. They are untouched.", flush=True)
+        print(f"To run one, see what has changed in {changelog}.", flush=True)
+        create(folder / UPGRADE_NOTE_NAME, UPGRADE_NOTE.format(changelog=changelog).encode())
         folder /= f"lessons-{__version__}"
     copies = copy_lessons(folder)
     _trust([folder / name for name in copies.new if name.suffix == ".ipynb"])

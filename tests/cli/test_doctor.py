@@ -16,6 +16,9 @@ VERSIONS = {
     "numba_cuda": "0.30.4",
     "matplotlib": "3.11.2",
     "ase": "3.30.0",
+    "nibabel": "5.5.0",
+    "tifffile": "2026.3.3",
+    "imagecodecs": "2026.3.6",
     "jupyterlab": "4.7.0",
     "ipykernel": "7.4.0",
     "ipywidgets": "8.1.9",
@@ -111,6 +114,7 @@ FAULTS = {
     "no widget front end": (versions(jupyterlab_widgets=None), 0, ["pip install jupyterlab_widgets"]),
     "old widgets": (versions(ipywidgets="7.8.1"), 0, ['"ipywidgets>=8.1"']),
     "no Jupyter": (versions(jupyterlab=None, ipykernel=None), 0, ["pip install jupyterlab ipykernel"]),
+    "no NIfTI": (versions(nibabel=None), 0, ["pip install nibabel"]),
     "no molecules": (versions(ase=None), 0, ["pip install ase"]),
 }
 
@@ -157,6 +161,16 @@ def test_missing_pieces_are_found(monkeypatch):
     facts = probing.gather()
     assert list(facts.import_faults) == ["numba.cuda"] and not facts.launched and not facts.has_cxx
     assert "ipywidgets" not in facts.versions and "torch" in facts.versions
+
+
+def test_a_package_that_the_ops_import_is_needed(monkeypatch, capsys):
+    import_module = importlib.import_module
+    monkeypatch.setattr(
+        importlib,
+        "import_module",
+        lambda name: import_module("absent.part" if name == "labkit.ops" else name),
+    )
+    assert main(["doctor"]) == 1 and "pip install absent" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("status", "expected"), [(0, (12, 4)), (34, None)])
