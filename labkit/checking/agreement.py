@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 
 from labkit.base.comparing import Comparison, compare, default_tolerance
-from labkit.checking.flat import (
+from labkit.checking.tensors import (
     TensorFunction,
     Tensors,
+    as_float64,
     cast,
     coarsest,
     copies,
     finite_part,
     same_shapes,
     typical_size,
-    wide,
 )
 
 _FINEST_TOLERANCE = 1e-6  # A float64 function may have a float32 stage.
@@ -77,7 +77,7 @@ class Trial:
     def in_float64(self) -> "Trial | None":
         """The same trial in float64, if both functions take it."""
         with suppress(Exception):
-            inputs = [_as_float64(tensor) for tensor in self.inputs]
+            inputs = [_float64_view(tensor) for tensor in self.inputs]
             trial = Trial(self.function, self.oracle, inputs, self.function(*inputs), self.floor)
             if same_shapes(trial.got, self.expected) and same_shapes(trial.expected, self.expected):
                 return trial
@@ -85,7 +85,7 @@ class Trial:
 
     def gap(self, index: int) -> Tensor:
         """By how much each element of one result misses a tolerance that is relative to itself alone."""
-        got, expected = wide(self.got[index]), wide(self.expected[index])
+        got, expected = as_float64(self.got[index]), as_float64(self.expected[index])
         tolerance = max(_SMALL_VALUE_TOLERANCE, default_tolerance(self.dtype))
         return finite_part((got - expected).abs() - tolerance * expected.abs())
 
@@ -145,7 +145,7 @@ def _in_wrong_slice(marks: Tensor) -> Tensor:
 
 def _noise(trial: Trial, finest: torch.dtype) -> list[Tensor]:
     """How far each element moves when the inputs move in their last bit: its conditioning, measured."""
-    noise = [torch.zeros_like(wide(tensor)) for tensor in trial.expected]
+    noise = [torch.zeros_like(as_float64(tensor)) for tensor in trial.expected]
     generator = torch.Generator().manual_seed(0)
     for turn in range(32):
         # A sum that cancels rounds to one of a few values, and can land on the same one many times in a row.
@@ -159,11 +159,11 @@ def _noise(trial: Trial, finest: torch.dtype) -> list[Tensor]:
         with suppress(Exception):  # Moved inputs that are not valid say nothing about rounding.
             if same_shapes(results := trial.oracle(*moved), trial.expected):
                 for most, result, expected in zip(noise, results, trial.expected, strict=True):
-                    most.clamp_(min=finite_part(wide(result) - wide(expected)).abs())
+                    most.clamp_(min=finite_part(as_float64(result) - as_float64(expected)).abs())
     return noise
 
 
-def _as_float64(tensor: Tensor) -> Tensor:
+def _float64_view(tensor: Tensor) -> Tensor:
     """With the same strides and the same buffer around it, since a fault may depend on those."""
     if not tensor.is_floating_point():
         return tensor
@@ -182,7 +182,7 @@ def computes_in_float64(function: TensorFunction, inputs: Tensors, indices: Sequ
 
     with suppress(Exception):
         for centre, fine, usual in zip(results(0), results(1e-10), results(1e-6), strict=True):
-            change, fine_change = (finite_part(wide(moved) - wide(centre)) for moved in (usual, fine))
+            change, fine_change = finite_part(usual - centre), finite_part(fine - centre)
             allowed = 1e-2 * change.norm() + 1e-10 * max(finite_part(centre).norm(), typical_size(inputs))
             if coarsest([centre]) != torch.float64 or (1e4 * fine_change - change).norm() > allowed:
                 return False
@@ -190,7 +190,7 @@ def computes_in_float64(function: TensorFunction, inputs: Tensors, indices: Sequ
     return False
 
 
-def far_apart(
+def first_inaccurate(
     low: TensorFunction, high: TensorFunction, cases: list[list[Tensor]], names: list[str], limit: float
 ) -> str | None:
     """The first result that is far off in most cases. One case alone may cancel, or sit on a kink."""

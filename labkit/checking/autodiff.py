@@ -1,11 +1,11 @@
 """Gradients under fixed random weights, by autograd and by torch.func."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from labkit.checking.flat import TensorFunction, Tensors, copies
+from labkit.checking.tensors import TensorFunction, Tensors
 
 
 def weights_for(outputs: Tensors, seed: int = 0) -> list[Tensor]:
@@ -20,11 +20,11 @@ def weights_for(outputs: Tensors, seed: int = 0) -> list[Tensor]:
     return weights
 
 
-def tracked(tensors: Tensors, indices: Sequence[int]) -> list[Tensor]:
+def as_leaves(tensors: Tensors, indices: Sequence[int]) -> list[Tensor]:
     return [tensor.detach().requires_grad_(index in indices) for index, tensor in enumerate(tensors)]
 
 
-def pull_back(outputs: Tensors, leaves: Tensors, weights: Tensors, **options: bool) -> Tensors:
+def vjp(outputs: Tensors, leaves: Tensors, weights: Tensors, **options: bool) -> Tensors:
     """Like autograd.grad, but dense, and with zeros where nothing is recorded."""
     recorded = [index for index, output in enumerate(outputs) if output.requires_grad]
     if not recorded:
@@ -42,15 +42,18 @@ def pull_back(outputs: Tensors, leaves: Tensors, weights: Tensors, **options: bo
 
 
 def gradient_of(
-    function: TensorFunction, indices: Sequence[int], weights: Tensors | None = None
+    function: TensorFunction,
+    indices: Sequence[int],
+    weights: Tensors | None = None,
+    before_backward: Callable[[Tensors, Tensors], object] = lambda outputs, leaves: None,
 ) -> TensorFunction:
     """A function from inputs to the gradients of those at `indices`, by ordinary autograd."""
 
     def gradients(*tensors: Tensor) -> Tensors:
-        inputs = tracked(tensors, indices)
-        outputs = function(*inputs)
-        incoming = weights_for(outputs) if weights is None else copies(weights)
-        return pull_back(outputs, [inputs[index] for index in indices], incoming)
+        inputs = as_leaves(tensors, indices)
+        outputs, leaves = function(*inputs), [inputs[index] for index in indices]
+        before_backward(outputs, leaves)
+        return vjp(outputs, leaves, weights_for(outputs) if weights is None else weights)
 
     return gradients
 
@@ -60,6 +63,13 @@ def weighted_sum(outputs: Tensors, weights: Tensors) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def func_gradient_of(function: TensorFunction, indices: Sequence[int], weights: Tensors) -> TensorFunction:
+def func_gradient_of(
+    function: TensorFunction, indices: Sequence[int], weights: Tensors | None = None
+) -> TensorFunction:
     """The same gradients as `gradient_of`, by torch.func.grad."""
-    return torch.func.grad(lambda *tensors: weighted_sum(function(*tensors), weights), tuple(indices))
+
+    def loss(*tensors: Tensor) -> Tensor:
+        outputs = function(*tensors)
+        return weighted_sum(outputs, weights_for(outputs) if weights is None else weights)
+
+    return torch.func.grad(loss, tuple(indices))

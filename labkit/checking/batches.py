@@ -6,8 +6,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from labkit.checking.flat import TensorFunction, Tensors
 from labkit.checking.subject import SAMPLES, InDims, Subject
+from labkit.checking.tensors import TensorFunction, Tensors
 from labkit.checking.verdicts import Verdict
 
 _ALL_SUBSETS_UP_TO = 5

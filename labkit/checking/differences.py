@@ -16,18 +16,18 @@ import torch
 from torch import Tensor
 
 from labkit.checking.agreement import computes_in_float64
-from labkit.checking.flat import (
+from labkit.checking.subject import Subject
+from labkit.checking.tensors import (
     TensorFunction,
     Tensors,
+    as_float64,
     cast,
     coarsest,
     copies,
     finite_part,
     replaced,
     same_shapes,
-    wide,
 )
-from labkit.checking.subject import Subject
 from labkit.checking.variation import is_symmetric, nudge, spread
 
 # Steps, as fractions of an argument's spread. The first usually settles the matter.
@@ -92,10 +92,10 @@ def _single_elements(tensor: Tensor) -> Iterator[Tensor]:
 def _admissible(direction: Tensor, tensor: Tensor) -> Tensor:
     # Functions of a symmetric matrix may read one triangle, and spread the gradient over both.
     direction = (direction + direction.mT) / 2 if is_symmetric(tensor) else direction
-    return direction * spread(tensor) * wide(tensor).isfinite()
+    return direction * spread(tensor) * as_float64(tensor).isfinite()
 
 
-class Slopes:
+class FiniteDifferences:
     """Finite differences of `sum(weights * function(*point))` in input `index`.
 
     `floor` is the size of the terms behind results that may cancel to zero.
@@ -111,7 +111,7 @@ class Slopes:
         self.dtype = coarsest([*point, *self.results])
         if self.dtype == torch.float64 and not computes_in_float64(function, point, [index]):
             self.dtype = torch.float32
-        self.whole: Slopes | None = None  # Set if this is one of its faint parts.
+        self.whole: FiniteDifferences | None = None  # Set if this is one of its faint parts.
 
     def judge(self, direction: Tensor, claim: float, size: float, faint: bool = False) -> Judgement:
         """Test the claimed slope along `direction`. `size` is that of the claim's terms."""
@@ -144,7 +144,7 @@ class Slopes:
 
     def judge_gradient(self, gradient: Tensor) -> Judgement:
         """Test a gradient along two random directions, then in single elements and in its faint parts."""
-        tensor, gradient = self.point[self.index], wide(gradient)
+        tensor, gradient = self.point[self.index], as_float64(gradient)
         sizes = finite_part(gradient).abs()
         cases = [(random_direction(tensor, seed), False) for seed in (1, 2)]
         if self.whole is None:
@@ -163,7 +163,7 @@ class Slopes:
             right = right or judgement.right
         return Judgement(right)
 
-    def faint_parts(self) -> Iterator["Slopes"]:
+    def faint_parts(self) -> Iterator["FiniteDifferences"]:
         """The same sum, over only those results that this input moves far less than it moves others."""
         moves = torch.zeros_like(self.centre)
         for seed in (1, 2, 3):
@@ -191,7 +191,7 @@ class Slopes:
 
     def _change(self, step: Tensor) -> Tensor | None:
         """How each result changes with a step, unless that leaves the function's domain."""
-        moved = (wide(self.point[self.index]) + step).to(self.point[self.index])
+        moved = (as_float64(self.point[self.index]) + step).to(self.point[self.index])
         try:
             results = self.function(*copies(replaced(self.point, {self.index: moved})))
         except Exception:
@@ -250,4 +250,4 @@ def _best_of(estimates: list[_Estimate]) -> tuple[float, float] | None:
 
 
 def _flat(tensors: Tensors) -> Tensor:
-    return torch.cat([wide(tensor).flatten() for tensor in tensors])
+    return torch.cat([as_float64(tensor).flatten() for tensor in tensors])

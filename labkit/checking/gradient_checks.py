@@ -3,20 +3,22 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from labkit.base.comparing import identical
 from labkit.base.trees import tensors_in
 from labkit.checking.agreement import Trial
-from labkit.checking.autodiff import gradient_of, pull_back, tracked, weights_for
-from labkit.checking.differences import Slopes, generic_points, random_direction
-from labkit.checking.flat import Tensors, coarsest, copies, replaced, typical_size
-from labkit.checking.isolation import first_uninitialised
+from labkit.checking.autodiff import as_leaves, gradient_of, vjp, weights_for
+from labkit.checking.differences import FiniteDifferences, generic_points, random_direction
 from labkit.checking.subject import Subject
-from labkit.checking.value_checks import require_near_float64, strided_inputs
+from labkit.checking.tensors import Tensors, coarsest, copies, replaced, typical_size
+from labkit.checking.value_checks import (
+    require_initialised,
+    require_near_float64,
+    require_own_buffers,
+    strided_inputs,
+)
 from labkit.checking.variation import one_value_expanded, strided_views
 from labkit.checking.verdicts import Verdict, errors_fail, require_same, skipped
 
@@ -38,22 +40,21 @@ def backward(subject: Subject) -> None:
         if verdict.status == "unsupported" and _must_differentiate(subject):
             verdict.status, verdict.cause = "fail", "not-differentiable"
         raise
-    gradients = gradient_of(subject.smooth, subject.floats)
-    if (position := first_uninitialised(lambda: gradients(*copies(subject.inputs)))) is not None:
-        evidence = f"Part of {subject.gradient_names()[position]} is never given a value."
-        raise Verdict("fail", "uninitialised", evidence, _text(subject))
+    names = subject.gradient_names()
+    require_initialised(lambda: subject.gradients(*copies(subject.inputs)), names, _text(subject))
+    require_own_buffers(subject.gradients, subject, _text(subject))
     _reject_nan_gradients(subject)
     _reject_fragile_state(subject)
     subject.backward_works = True
 
 
 def _run_backward(subject: Subject) -> None:
-    inputs = tracked(copies(subject.inputs), subject.floats)
+    inputs = as_leaves(copies(subject.inputs), subject.floats)
     outputs = subject.call(*inputs)
     subject.smooth_outputs = [index for index, output in enumerate(outputs) if output.requires_grad]
     if not subject.smooth_outputs:
         raise Verdict("unsupported", "not-differentiable", "No output requires grad.", _text(subject))
-    outputs = tuple(outputs[index] for index in subject.smooth_outputs)
+    outputs = subject.with_gradients(outputs)
     weights = weights_for(outputs)
     watched = [*weights, *inputs, *outputs]
     names = ["the incoming gradient"] * len(weights) + subject.names + ["the output"] * len(outputs)
@@ -69,7 +70,7 @@ def _must_differentiate(subject: Subject) -> bool:
     if subject.differentiable or subject.reference is None:
         return bool(subject.differentiable)
     try:
-        result = subject.reference(*subject.arguments(tracked(copies(subject.inputs), subject.floats)))
+        result = subject.reference(*subject.arguments(as_leaves(copies(subject.inputs), subject.floats)))
     except Exception:
         return False  # A NumPy reference refuses tensors that require grad.
     return not subject.smooth_outputs and any(tensor.requires_grad for tensor in tensors_in(result))
@@ -80,13 +81,13 @@ def _reject_nan_gradients(subject: Subject) -> None:
         outputs = subject.smooth(*copies(inputs))
         if not all(output.isfinite().all() for output in outputs):
             continue
-        gradients = gradient_of(subject.smooth, subject.floats)(*copies(inputs))
+        gradients = subject.gradients(*copies(inputs))
         for index, name, gradient in zip(subject.floats, subject.gradient_names(), gradients, strict=True):
             if not (bad := gradient.isnan().cpu()).any():
                 continue
             # At the edge of a domain, as for sqrt at 0, there is no slope to expect.
             direction = random_direction(inputs[index], 0) * bad
-            slopes = Slopes(subject.smooth, inputs, weights_for(outputs), index)
+            slopes = FiniteDifferences(subject.smooth, inputs, weights_for(outputs), index)
             if slopes.judge(direction, torch.nan, 0.0).wrong:
                 evidence = f"The output is finite, but {name} has NaNs."
                 raise Verdict("fail", "nan-gradient", evidence, _text(subject))
@@ -95,34 +96,23 @@ def _reject_nan_gradients(subject: Subject) -> None:
 def _reject_fragile_state(subject: Subject) -> None:
     """What backward works from must outlast other calls, and backward itself."""
 
-    def after_other_calls(*tensors: Tensor) -> Tensors:
-        inputs = tracked(copies(tensors), subject.floats)
-        outputs = subject.smooth(*inputs)
+    def call_forward(outputs: Tensors, leaves: Tensors) -> None:
         for arguments in _other_calls(subject):
             with suppress(Exception):
                 subject.fn(*arguments)
-        return pull_back(outputs, [inputs[index] for index in subject.floats], weights_for(outputs))
 
-    def second_time(*tensors: Tensor) -> Tensors:
-        inputs = tracked(copies(tensors), subject.floats)
-        outputs, leaves = subject.smooth(*inputs), [inputs[index] for index in subject.floats]
-        pull_back(outputs, leaves, weights_for(outputs, seed=1), retain_graph=True)
-        return pull_back(outputs, leaves, weights_for(outputs))
+    def call_backward(outputs: Tensors, leaves: Tensors) -> None:
+        vjp(outputs, leaves, weights_for(outputs, seed=1), retain_graph=True)
 
-    oracle, inputs = gradient_of(subject.smooth, subject.floats), subject.samples[0]
-    first = oracle(*inputs)
-    kept = copies(first)
-    oracle(*subject.samples[1])
-    if not all(map(identical, first, kept)):
-        evidence = "A later backward changed an earlier gradient."
-        raise Verdict("fail", "reused-buffer", evidence, _text(subject))
-    for function, cause, when in (
-        (after_other_calls, "shared-state", "after other calls of forward"),
-        (second_time, "spoils-saved-state", "for the second time, with retain_graph=True"),
+    inputs, names = subject.samples[0], subject.gradient_names()
+    floor = typical_size(subject.gradients(*inputs))
+    for between, cause, when in (
+        (call_forward, "shared-state", "after other calls of forward"),
+        (call_backward, "spoils-saved-state", "for the second time, with retain_graph=True"),
     ):
-        text = f"{_text(subject)} {when}"
+        function = gradient_of(subject.smooth, subject.floats, before_backward=between)
         try:
-            require_same(function, oracle, inputs, subject.gradient_names(), cause, text, typical_size(kept))
+            require_same(function, subject.gradients, inputs, names, cause, f"{_text(subject)} {when}", floor)
         except Verdict as verdict:
             # torch.compile, and a backward that calls autograd itself, may free their buffers and say so.
             if verdict.status == "fail" and "retain_graph" not in str(verdict.error):
@@ -130,9 +120,9 @@ def _reject_fragile_state(subject: Subject) -> None:
             subject.notes.append(f"Backward cannot run {when}.")
 
 
-def _other_calls(subject: Subject) -> Iterator[tuple[Any, ...]]:
+def _other_calls(subject: Subject) -> Iterator[tuple[object, ...]]:
     """Arguments with other values, then with another size and other Python floats too."""
-    inputs = tracked(copies(subject.samples[1]), subject.floats)
+    inputs = as_leaves(copies(subject.samples[1]), subject.floats)
     yield subject.arguments(inputs)
     # A kernel may trust its sizes, so only tensors that all have one shape grow, and integers stay.
     if len({tensor.shape for tensor in inputs}) == 1 and inputs[0].ndim and len(subject.free) == len(inputs):
@@ -155,7 +145,7 @@ def finite_differences(subject: Subject) -> None:
             subject.takes_float64 = False  # Only forward does.
             return finite_differences(subject)
         for position, (index, gradient) in enumerate(zip(subject.floats, gradients, strict=True)):
-            slopes = Slopes(subject.smooth, point, weights, index)
+            slopes = FiniteDifferences(subject.smooth, point, weights, index)
             judgement = slopes.judge_gradient(gradient)
             for faint in slopes.faint_parts() if judgement.right else ():
                 part = gradient_of(subject.smooth, subject.floats, faint.weights)(*copies(point))[position]
@@ -171,30 +161,23 @@ def finite_differences(subject: Subject) -> None:
     _one_gradient_at_a_time(subject)
     # Finite differences vouch for float64, which may be another kernel.
     if subject.takes_float64 and coarsest(subject.inputs) != torch.float64:
-        gradients_of = gradient_of(subject.smooth, subject.floats)
-        require_near_float64(subject, gradients_of, subject.gradient_names(), _text(subject), slack=3)
+        require_near_float64(subject, subject.gradients, subject.gradient_names(), _text(subject), slack=3)
 
 
 def _one_gradient_at_a_time(subject: Subject) -> None:
-    together, inputs = gradient_of(subject.smooth, subject.floats), subject.samples[0]
-    floor = typical_size(together(*inputs))
+    inputs = subject.samples[0]
+    floor = typical_size(subject.gradients(*inputs))
     for position, index in enumerate(subject.floats):
-        oracle = partial(lambda at, *tensors: [together(*tensors)[at]], position)
+        oracle = partial(lambda at, *tensors: [subject.gradients(*tensors)[at]], position)
         text = f"{_text(subject)} when only {subject.names[index]} requires grad"
         alone, names = gradient_of(subject.smooth, [index]), subject.gradient_names([index])
         require_same(alone, oracle, inputs, names, "needs-input-grad", text, floor)
 
 
 def gradient_strides(subject: Subject) -> None:
-    inputs, count, names = subject.samples[0], len(subject.inputs), subject.gradient_names()
+    inputs, names = subject.samples[0], subject.gradient_names()
     weights = weights_for(subject.smooth(*inputs))
-
-    def gradients(*tensors: Tensor) -> Tensors:
-        """The incoming gradients follow the inputs, and keep their strides."""
-        given = tracked(tensors[:count], subject.floats)
-        leaves = [given[index] for index in subject.floats]
-        return pull_back(subject.smooth(*given), leaves, tensors[count:])
-
+    gradients = partial(subject.weighted_gradients, gradient_of)
     same = partial(require_same, gradients, gradients, floor=typical_size(gradients(*inputs, *weights)))
     for position, weight in enumerate(weights):
         for view in (one_value_expanded(weight), *strided_views(weight)):
@@ -210,7 +193,6 @@ def gradient_strides(subject: Subject) -> None:
 def _forward_is_right(subject: Subject, strided: Tensors) -> bool:
     """Faults in forward belong to the check "input strides"."""
     with suppress(Exception):
-        return not Trial(subject.call, subject.call, strided, subject.call(*strided)).plain_difference(
-            [], True
-        )
+        trial = Trial(subject.call, subject.call, strided, subject.call(*strided))
+        return not trial.plain_difference([], same_dtype=True)
     return False

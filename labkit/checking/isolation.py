@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from labkit.base.torch_internals import vmap_fallback_is_quiet
-from labkit.checking.flat import Tensors, same_shapes
+from labkit.checking.tensors import Tensors, same_shapes
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
@@ -37,9 +37,9 @@ def isolated(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def random_state(device: torch.device) -> list[Any]:
+def random_state(device: torch.device) -> list[object]:
     """A value that changes whenever one of the global generators is used."""
-    state: list[Any] = [torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state())]
+    state: list[object] = [torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state())]
     if device.type != "cpu":
         state.append(torch.get_device_module(device).get_rng_state(device).tolist())
     return state

@@ -5,8 +5,8 @@ import re
 from labkit.base.torch_internals import FALLBACK_ERROR, OpCounter, vmap_fallback_raises
 from labkit.checking.autodiff import func_gradient_of, gradient_of, weights_for
 from labkit.checking.batches import batch, main_patterns, vmapped
-from labkit.checking.flat import TensorFunction, Tensors
 from labkit.checking.subject import SAMPLES, InDims, Subject
+from labkit.checking.tensors import TensorFunction, Tensors
 from labkit.checking.verdicts import Verdict, errors_fail
 from labkit.runtime import count_launches
 
@@ -24,7 +24,7 @@ def backward_loops(subject: Subject) -> None:
     per_sample = func_gradient_of(function, subject.floats, weights_for(function(*subject.inputs)))
     for dims in main_patterns(subject):
         through = gradient_of(vmapped(function, dims), subject.floats)
-        with subject.past_refusals():
+        with subject.deferring_refusals():
             _reject_loops(subject, dims, through, subject.vmap_text(dims), ".backward(grad)")
             _reject_loops(
                 subject, dims, vmapped(per_sample, dims), subject.vmap_text(dims, f"grad({subject.name})")

@@ -2,26 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 
 from labkit.base.numba_internals.functions import python_function
 
 
-def _function_class(fn: Callable[..., Any]) -> type[torch.autograd.Function] | None:
+def _function_class(fn: Callable[..., object]) -> type[torch.autograd.Function] | None:
     owner = getattr(fn, "__self__", None)
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 
-def function_name(fn: Callable[..., Any]) -> str:
+def function_name(fn: Callable[..., object]) -> str:
     if owner := _function_class(fn):
         return f"{owner.__name__}.apply"
     name = type(fn).__name__ if isinstance(fn, torch.nn.Module) else str(getattr(fn, "__name__", ""))
     return name if name.isidentifier() else "fn"
 
 
-def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
+def argument_names(fn: Callable[..., object], count: int) -> list[str]:
     owner = _function_class(fn)
     target = owner.forward if owner else fn.forward if isinstance(fn, torch.nn.Module) else fn
     target = python_function(getattr(fn, "kernel", None)) or target  # An op takes its kernel's inputs.
@@ -35,7 +34,7 @@ def argument_names(fn: Callable[..., Any], count: int) -> list[str]:
     return [names[index] if index < len(names) else f"arg{index}" for index in range(count)]
 
 
-def value_text(value: Any) -> str:
+def value_text(value: object) -> str:
     """Like `repr`, but a tensor shows as its type and shape, and an object shows no address."""
     if isinstance(value, torch.Tensor):
         strides = "" if value.is_contiguous() else f" with strides {value.stride()}"

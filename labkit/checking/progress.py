@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from labkit.base.frontend import Frontend, current_frontend
+
 QUIET_SECONDS = 3.0
 
 
@@ -28,12 +30,12 @@ def progress_line(enabled: bool) -> Iterator[Callable[[str], None]]:
 
 
 def _writer() -> Callable[[str], object]:
-    ipython = sys.modules.get("IPython")
-    if ipython and (kernel := getattr(ipython.get_ipython(), "kernel", None)):
-        # nbconvert and its like allow no input. Nobody watches, and the saved outputs must not vary.
-        if not kernel.get_parent().get("content", {}).get("allow_stdin", True):
-            return lambda text: None
-        handle = ipython.display.DisplayHandle()
+    if (frontend := current_frontend()) is Frontend.BATCH:  # Saved outputs must not vary.
+        return lambda text: None
+    if frontend is not Frontend.SCRIPT:
+        from IPython.display import DisplayHandle
+
+        handle = DisplayHandle()
         methods = iter([handle.display])
         return lambda text: next(methods, handle.update)({"text/plain": text}, raw=True)
     if sys.stderr and sys.stderr.isatty():

@@ -4,8 +4,9 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from html import escape
-from typing import Any, Literal
+from typing import Literal
 
 from labkit.checking.causes import LESSONS
 
@@ -46,7 +47,7 @@ class Report(str):
         report.call, report.findings, report.notes = call, findings, notes
         return report
 
-    def __getnewargs__(self) -> Any:
+    def __getnewargs__(self) -> tuple[str, tuple[Finding, ...], tuple[str, ...]]:  # type: ignore[override]
         return self.call, self.findings, self.notes
 
     @property
@@ -123,15 +124,9 @@ def _text(call: str, findings: tuple[Finding, ...], notes: tuple[str, ...]) -> s
 
 
 def _wrap(text: str, first: str, rest: str) -> str:
-    options: dict[str, Any] = {
-        "subsequent_indent": rest,
-        "break_on_hyphens": False,
-        "break_long_words": False,
-    }
-    return "\n".join(
-        textwrap.fill(line, 100, initial_indent=rest if number else first, **options)
-        for number, line in enumerate(text.splitlines())
-    )
+    fill = partial(textwrap.fill, subsequent_indent=rest, break_on_hyphens=False, break_long_words=False)
+    lines = enumerate(text.splitlines())
+    return "\n".join(fill(line, 100, initial_indent=rest if number else first) for number, line in lines)
 
 
 def _pointer(finding: Finding) -> str:

@@ -11,8 +11,9 @@ from torch import Tensor
 from labkit.base.comparing import identical
 from labkit.base.torch_internals import CustomCodeDetector
 from labkit.base.trees import map_tensors, named_tensors, tensors_in
-from labkit.checking.flat import Tensors, cast, copies, replaced, same_shapes
+from labkit.checking.autodiff import gradient_of
 from labkit.checking.naming import argument_names, function_name, value_text
+from labkit.checking.tensors import TensorFunction, Tensors, cast, copies, replaced, same_shapes
 from labkit.checking.variation import describes_segments, variations
 from labkit.checking.verdicts import BadCall, Verdict
 
@@ -105,6 +106,15 @@ class Subject:
     def with_gradients(self, outputs: Tensors) -> tuple[Tensor, ...]:
         return tuple(outputs[index] for index in self.smooth_outputs)
 
+    def gradients(self, *tensors: Tensor) -> Tensors:
+        """Those of every floating input, by ordinary autograd, under fixed random weights."""
+        return gradient_of(self.smooth, self.floats)(*tensors)
+
+    def weighted_gradients(self, way: Callable[..., TensorFunction], *tensors: Tensor) -> Tensors:
+        """The weights follow the inputs, so that they too can be strided, batched or shared."""
+        count = len(self.inputs)
+        return way(self.smooth, self.floats, tensors[count:])(*tensors[:count])
+
     def accepts(self, tensors: Tensors) -> bool:
         """Whether other inputs give results of the usual shapes, with no new NaNs or infinities."""
         try:
@@ -117,7 +127,7 @@ class Subject:
         )
 
     @contextmanager
-    def past_refusals(self) -> Iterator[None]:
+    def deferring_refusals(self) -> Iterator[None]:
         """Let a check go on to its other cases, since a wrong value there outranks a refusal here."""
         try:
             yield

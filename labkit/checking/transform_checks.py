@@ -6,12 +6,12 @@ from types import FunctionType
 import torch
 from torch import Tensor
 
-from labkit.checking.agreement import Trial, far_apart
-from labkit.checking.autodiff import func_gradient_of, gradient_of, pull_back, tracked, weights_for
+from labkit.checking.agreement import Trial, first_inaccurate
+from labkit.checking.autodiff import as_leaves, func_gradient_of, gradient_of, vjp, weights_for
 from labkit.checking.batches import batch, batch_size, vmapped
-from labkit.checking.differences import Slopes, generic_points, random_direction
-from labkit.checking.flat import TensorFunction, Tensors, cast, copies, replaced, typical_size
+from labkit.checking.differences import FiniteDifferences, generic_points, random_direction
 from labkit.checking.subject import Subject
+from labkit.checking.tensors import TensorFunction, Tensors, cast, copies, replaced, typical_size
 from labkit.checking.variation import spread
 from labkit.checking.verdicts import Verdict, errors_fail, require_same, skipped
 
@@ -37,9 +37,9 @@ def _judge_tangents(subject: Subject, order: int) -> None:
         text = f"{subject.text(name, point)} along {subject.names[index]}"
         direction = random_direction(point[index], 1)
         function = subject.smooth if order == 1 else _tangents(subject.smooth, index, direction)
-        with subject.past_refusals(), errors_fail(None, text):
+        with subject.deferring_refusals(), errors_fail(None, text):
             tangents = _tangents(function, index, direction)(*copies(point))
-            slopes = Slopes(function, point, weights, index)
+            slopes = FiniteDifferences(function, point, weights, index)
             for part in (slopes, *(slopes.faint_parts() if order == 1 else ())):
                 if (judgement := part.judge_tangents(direction, tangents)).wrong:
                     fault = "wrong" if any(map(torch.any, tangents)) else "zero"
@@ -69,11 +69,11 @@ def second_order(subject: Subject) -> None:
         return func_gradient_of(func_gradient_of(curved, indices, weights), indices, second_weights)(*point)
 
     def by_autograd() -> Tensors:
-        inputs = tracked(copies(point), indices)
+        inputs = as_leaves(copies(point), indices)
         leaves = [inputs[index] for index in indices]
-        gradients = pull_back(curved(*inputs), leaves, weights, create_graph=True)
+        gradients = vjp(curved(*inputs), leaves, weights, create_graph=True)
         pairs = zip(gradients, second_weights, strict=True)
-        # Not pull_back: a gradient with no graph must raise here, as it would for the user.
+        # Not vjp: a gradient with no graph must raise here, as it would for the user.
         return torch.autograd.grad(sum((g * w).sum() for g, w in pairs), leaves)  # type: ignore[arg-type]
 
     routes = {
@@ -83,12 +83,12 @@ def second_order(subject: Subject) -> None:
     floor = scale / max(spread(point[index]) for index in indices)
     judged: Tensors = []
     for text, route in routes.items():
-        with subject.past_refusals(), errors_fail(None, text):
+        with subject.deferring_refusals(), errors_fail(None, text):
             results = route()
             if judged and not Trial(route, partial(list, judged), [], results).plain_difference([], False):
                 continue
             for index, result in zip(indices, results, strict=True):
-                slopes = Slopes(first, point, second_weights, index, floor)
+                slopes = FiniteDifferences(first, point, second_weights, index, floor)
                 if (judgement := slopes.judge_gradient(result.to_dense())).wrong:
                     evidence = (
                         f"Compared with finite differences, the second derivative in {subject.names[index]} "
@@ -106,7 +106,7 @@ def autocast(subject: Subject) -> None:
         raise skipped("It takes no float32 arguments.")
     for dtype in (torch.bfloat16, torch.float16):
         text = f"{subject.text(tensors=cases[0])} under autocast(dtype={dtype})"
-        with subject.past_refusals(), errors_fail(None, text):
+        with subject.deferring_refusals(), errors_fail(None, text):
             _against_float32(subject, cases, dtype, text)
 
 
@@ -118,12 +118,12 @@ def _against_float32(subject: Subject, cases: list[list[Tensor]], dtype: torch.d
         return subject.call(*cast(cast(tensors, dtype), torch.float32))
 
     cause, limit = "autocast-values", _AUTOCAST_VALUE_LIMIT
-    if name := far_apart(mixed(subject.call), subject.call, cases, subject.output_names, limit):
-        if not far_apart(mixed(subject.call), rounded, cases, subject.output_names, limit / 2):
+    if name := first_inaccurate(mixed(subject.call), subject.call, cases, subject.output_names, limit):
+        if not first_inaccurate(mixed(subject.call), rounded, cases, subject.output_names, limit / 2):
             cause = "autocast-rounds-inputs"
     elif subject.backward_works:
         low, high = (gradient_of(f, subject.floats) for f in (mixed(subject.smooth), subject.smooth))
-        name = far_apart(low, high, cases, subject.gradient_names(), limit := _AUTOCAST_GRADIENT_LIMIT)
+        name = first_inaccurate(low, high, cases, subject.gradient_names(), limit := _AUTOCAST_GRADIENT_LIMIT)
     if name:
         raise Verdict("fail", cause, f"Compared with float32, {name} is off by more than {limit:.0%}.", text)
 

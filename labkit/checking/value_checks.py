@@ -1,6 +1,6 @@
 """Checks of one plain call."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 from labkit.base.comparing import identical
 from labkit.base.explaining import explain
 from labkit.base.trees import named_leaves, named_tensors
-from labkit.checking.agreement import Trial, far_apart, hidden_difference
-from labkit.checking.flat import TensorFunction, Tensors, cast, coarsest, copies, replaced, typical_size
+from labkit.checking.agreement import Trial, first_inaccurate, hidden_difference
 from labkit.checking.isolation import first_uninitialised, random_state
 from labkit.checking.subject import Subject, real_and_dense, require_small
+from labkit.checking.tensors import TensorFunction, Tensors, cast, coarsest, copies, replaced, typical_size
 from labkit.checking.variation import strided_views
 from labkit.checking.verdicts import BadCall, Verdict, require_same, skipped, wrong
 
@@ -40,14 +40,21 @@ def repeatable(subject: Subject) -> None:
             cause = "not-repeatable" if random_state(subject.device) == state else "random"
             evidence = "Two equal calls gave different results."
             raise Verdict("fail", cause, evidence, subject.text(), comparison.detail)
+    require_initialised(run, subject.output_names, subject.text())
+    require_own_buffers(subject.call, subject, subject.text())
+
+
+def require_initialised(run: Callable[[], Tensors], names: Sequence[str], call: str) -> None:
     if (index := first_uninitialised(run)) is not None:
-        evidence = f"Part of {subject.output_names[index]} is never given a value."
-        raise Verdict("fail", "uninitialised", evidence, subject.text())
-    first = subject.call(*copies(subject.inputs))
+        raise Verdict("fail", "uninitialised", f"Part of {names[index]} is never given a value.", call)
+
+
+def require_own_buffers(function: TensorFunction, subject: Subject, call: str) -> None:
+    first = function(*copies(subject.inputs))
     kept = copies(first)
-    subject.call(*copies(subject.samples[0]))
+    function(*copies(subject.samples[0]))
     if not all(map(identical, first, kept)):
-        raise Verdict("fail", "reused-buffer", "A later call changed an earlier result.", subject.text())
+        raise Verdict("fail", "reused-buffer", "A later call changed an earlier result.", call)
 
 
 def mutation(subject: Subject) -> None:
@@ -83,7 +90,7 @@ def reference(subject: Subject) -> None:
         raise wrong("wrong-values", comparison, subject.text())
 
 
-def _paired(subject: Subject, result: Any) -> Tensors:
+def _paired(subject: Subject, result: object) -> Tensors:
     """The reference's tensors in the order of the subject's: by key if both have dicts, else by position."""
     found = {
         name: leaf if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
@@ -116,7 +123,7 @@ def input_strides(subject: Subject) -> None:
     # With stride 0 all values are equal, so a variance cancels.
     names, floor = subject.output_names, typical_size(subject.outputs)
     for inputs in cases:
-        with subject.past_refusals():
+        with subject.deferring_refusals():
             text = subject.text(tensors=inputs)
             require_same(subject.call, subject.call, inputs, names, "input-strides", text, floor)
 
@@ -134,6 +141,6 @@ def require_near_float64(
         return function(*cast(tensors, torch.float64))
 
     limit = slack * (0.01 if coarsest(subject.inputs) == torch.float32 else 0.1)
-    if name := far_apart(function, wider, [subject.inputs, *subject.samples[:4]], names, limit):
+    if name := first_inaccurate(function, wider, [subject.inputs, *subject.samples[:4]], names, limit):
         evidence = f"Compared with the same call in float64, {name} is off by more than {limit:.0%}."
         raise Verdict("fail", "low-precision", evidence, call)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Generator, Tensor
 
-from labkit.checking.flat import Tensors, finite_part, wide
+from labkit.checking.tensors import Tensors, as_float64, finite_part
 
 Variation = Callable[[Tensor, Generator], Tensor]
 
@@ -76,7 +76,7 @@ def spread(tensor: Tensor) -> float:
 
 def nudge(tensor: Tensor, size: float, generator: Generator) -> Tensor:
     """Move each element a little towards the middle, off ties and zeros, where derivatives do not exist."""
-    values = wide(tensor)
+    values = as_float64(tensor)
     amounts = _uniform(0.2, 1.0, generator, tensor.shape)
     if is_symmetric(tensor):
         amounts = (amounts + amounts.mT) / 2

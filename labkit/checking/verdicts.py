@@ -12,8 +12,8 @@ from labkit.base.explaining import explain
 from labkit.base.torch_internals import CUSTOM_OP_MODULES, MissingTorchName
 from labkit.checking.agreement import Trial
 from labkit.checking.causes import CAUSES
-from labkit.checking.flat import TensorFunction, Tensors
 from labkit.checking.report import Finding, Status
+from labkit.checking.tensors import TensorFunction, Tensors
 
 _KNOWN_ERRORS = {
     "setup_context": "no-setup-context",

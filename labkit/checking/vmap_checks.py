@@ -19,8 +19,8 @@ from labkit.checking.batches import (
     vmapped,
     with_smallest_batch,
 )
-from labkit.checking.flat import Tensors, cast, coarsest
 from labkit.checking.subject import InDims, Subject
+from labkit.checking.tensors import Tensors, cast, coarsest
 from labkit.checking.verdicts import Verdict, errors_fail, passed_through, require_same, skipped, wrong
 
 
@@ -100,7 +100,7 @@ def batch_axes(subject: Subject) -> None:
             # The same call, laid out so that moving the batch axis to the front gives contiguous memory.
             still = verdict_of(partial(attempt, batch_major=True), size)
             cause = "ignores-in-dims" if still else "rule-strides"
-            with subject.past_refusals():
+            with subject.deferring_refusals():
                 with_smallest_batch(subject, partial(_against_loop, subject, dims, cause))
 
 
@@ -120,7 +120,7 @@ def nested(subject: Subject) -> None:
         if not has_loop(subject, [inner, outer], inputs):
             continue
         twice, oracle = (over(over(subject.call, inner), outer) for over in (vmapped, looped))
-        with subject.past_refusals():
+        with subject.deferring_refusals():
             text = subject.text(subject.vmap_text(outer, subject.vmap_text(inner)), inputs)
             require_same(twice, oracle, inputs, subject.output_names, "nested-vmap", text)
 

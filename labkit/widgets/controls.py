@@ -69,7 +69,7 @@ class Controls:
         display({**self._box._repr_mimebundle_(), "text/plain": RUN_AGAIN}, raw=True)
         display({"text/html": SAVED_STYLE, "text/plain": ""}, raw=True)
 
-    def _slider(self, name: str, continuous: bool) -> Any:
+    def _slider(self, name: str, continuous: bool) -> widgets.DOMWidget:
         labels = [label_of(value) for value in self._options[name]]
         longest, track = max(map(len, labels)), min(160, 40 + 25 * len(labels))
         if longest > LONGEST_SLIDER_LABEL:
@@ -83,7 +83,7 @@ class Controls:
         slider.observe(partial(self._moved, name), names="index")
         return slider.add_class("labkit-slider")
 
-    def _moved(self, name: str, change: Any) -> None:
+    def _moved(self, name: str, change: Mapping[str, int]) -> None:
         value = self._options[name][change["new"]]
         if value != self._chosen[name]:
             self._chosen[name] = value

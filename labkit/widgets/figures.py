@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 from PIL import Image
 
-from labkit.widgets.frontend import shell
+from labkit.base.frontend import shell
 
 # Pictures are drawn at 1.5 times the size they are shown at, which keeps text sharp on dense screens.
 DOTS_PER_INCH = 150
@@ -87,7 +88,7 @@ def literal(text: object) -> str:
     return str(text).replace("$", r"\$")
 
 
-def style_axes(axes: Any, *, grid: bool = True) -> None:
+def style_axes(axes: Axes, *, grid: bool = True) -> None:
     axes.set_facecolor("white")
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(MUTED)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 from matplotlib.figure import Figure
 
 from labkit.base.explaining import explain
+from labkit.base.frontend import Frontend
 from labkit.widgets.figures import stamp
-from labkit.widgets.frontend import Frontend
 from labkit.widgets.scheduler import kernel_scheduler
 from labkit.widgets.screen import Screen
 from labkit.widgets.sliders import Sliders

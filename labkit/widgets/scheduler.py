@@ -4,6 +4,7 @@ A blocking cell never sees a click on Stop, and a worker thread's timings suffer
 Between two steps the kernel is free to handle clicks and to run other cells.
 """
 
+import asyncio
 import contextvars
 import functools
 import math
@@ -11,9 +12,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
-from labkit.widgets.frontend import current_request, shell
+from labkit.base.frontend import current_request, shell
 
 PAUSE_SECONDS = 0.01
 # An interrupt is a signal and a drag is a message, so the interrupt can overtake a drag that came before it.
@@ -32,7 +33,7 @@ class Job(Protocol):
 
 
 class Scheduler:
-    def __init__(self, loop: Any) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self._queue: list[Job] = []
         self._cleanups: dict[str, list[Callable[[], None]]] = {}
@@ -40,11 +41,11 @@ class Scheduler:
         self._in_step = False
         self._interrupted_at = -math.inf
 
-    def post(self, action: Callable[..., None], *args: Any) -> None:
+    def post(self, action: Callable[..., None], *args: object) -> None:
         """Run `action` on the loop, between steps. Safe from any thread, and from a signal handler."""
         self._loop.call_soon_threadsafe(action, *args)
 
-    def post_start(self, start: Callable[..., None], *args: Any, dragged: bool = False) -> None:
+    def post_start(self, start: Callable[..., None], *args: object, dragged: bool = False) -> None:
         """`post` an action that starts a job. An interrupt that comes before its turn still stops the job."""
         asked_at = time.monotonic() - OVERTAKING_SECONDS * dragged
 
@@ -73,7 +74,7 @@ class Scheduler:
         if cell := current_request().get("metadata", {}).get("cellId"):
             self._cleanups.setdefault(cell, []).append(cleanup)
 
-    def before_cell(self, _: Any) -> None:
+    def before_cell(self, _: object) -> None:
         metadata = current_request().get("metadata", {})
         for cell in [metadata.get("cellId"), *metadata.get("deletedCells", [])]:
             for cleanup in self._cleanups.pop(cell, []):
@@ -81,7 +82,7 @@ class Scheduler:
         for job in self._queue:
             job.report("Waiting for a cell to finish")
 
-    def after_cell(self, result: Any) -> None:
+    def after_cell(self, result: object) -> None:
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
             self._obey_interrupt()
 
@@ -120,7 +121,7 @@ class Scheduler:
         self.stop_all()
         self._interrupted_at = time.monotonic()
 
-    def _interrupt(self, *_: Any) -> None:
+    def _interrupt(self, *_: object) -> None:
         # Raised anywhere but in a step, KeyboardInterrupt would break the kernel's own code.
         self.post(self._obey_interrupt)
         if self._in_step:

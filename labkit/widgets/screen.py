@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 
+from labkit.base.frontend import Frontend, choose_frontend, shell
 from labkit.widgets.figures import mime_bundle, show
-from labkit.widgets.frontend import Frontend, choose_frontend, shell
 from labkit.widgets.scheduler import kernel_scheduler
 from labkit.widgets.sliders import Sliders
 
 if TYPE_CHECKING:
+    from IPython.display import DisplayHandle
+
     from labkit.widgets.controls import Controls
 
 
@@ -32,7 +34,7 @@ class Screen:
         self.controls: Controls | None = None
         self.is_closed = False
         self._on_close = on_close
-        self._output: Any = None
+        self._output: DisplayHandle | None = None
         self._execution = getattr(shell(), "execution_count", None)
         if self.frontend is Frontend.LIVE:
             from labkit.widgets import controls

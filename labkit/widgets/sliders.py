@@ -6,7 +6,7 @@ from typing import Any
 MAX_VALUES = 4096
 
 
-def listed_values(argument: str, values: Any) -> list[Any]:
+def listed_values(argument: str, values: object) -> list[Any]:
     """`values` as a list of distinct, plain Python values."""
     if isinstance(values, str | Mapping) or not isinstance(values, Collection):
         raise TypeError(f"{argument} must be a list of values, such as [1, 4, 16], but got {values!r:.60}.")
@@ -19,7 +19,7 @@ def listed_values(argument: str, values: Any) -> list[Any]:
     return plain
 
 
-def label_of(value: Any) -> str:
+def label_of(value: object) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, int):
@@ -27,7 +27,7 @@ def label_of(value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value).removeprefix("torch.")
 
 
-def describe(settings: Mapping[str, Any]) -> str:
+def describe(settings: Mapping[str, object]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} = {label_of(value)}" for name, value in settings.items())
 
 

@@ -32,12 +32,12 @@ def coarsest(tensors: Iterable[Tensor]) -> torch.dtype:
     return max(dtypes, key=TOLERANCES.__getitem__, default=torch.float64)
 
 
-def wide(tensor: Tensor) -> Tensor:
+def as_float64(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().double()
 
 
 def finite_part(tensor: Tensor) -> Tensor:
-    return wide(tensor).nan_to_num(0.0, 0.0, 0.0)
+    return as_float64(tensor).nan_to_num(0.0, 0.0, 0.0)
 
 
 def typical_size(tensors: Tensors) -> float:
