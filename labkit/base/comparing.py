@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,20 +17,65 @@ TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, tor
 _PIECE_ELEMENTS = 2**18
 
 
+@dataclass(frozen=True, eq=False)
+class Mismatch:
+    """Two tensors of one shape, and a mask of the elements in which they differ.
+
+    `judged` is how many elements were looked at, in row-major order, if that was not all.
+    """
+
+    name: str
+    got: Tensor
+    expected: Tensor
+    wrong: Tensor
+    judged: int | None = None
+
+    @property
+    def index(self) -> tuple[int, ...]:
+        """The first wrong element."""
+        return tuple(self.wrong.nonzero()[0].tolist())
+
+    @property
+    def digits(self) -> int:
+        """The fewest significant digits, from four, that tell that element from what was expected."""
+        got, expected = self.got[self.index].item(), self.expected[self.index].item()
+        return next((n for n in range(4, 17) if number_text(got, n) != number_text(expected, n)), 17)
+
+    def __str__(self) -> str:
+        got, expected = (number_text(t[self.index].item(), self.digits) for t in (self.got, self.expected))
+        numbers = f"got {got} and expected {expected}"
+        if self.wrong.numel() == 1:
+            return numbers
+        among = self.wrong.numel() if self.judged is None else f"the first {self.judged}"
+        return f"{int(self.wrong.sum())} of {among} elements differ; at {list(self.index)}, {numbers}"
+
+
 @dataclass(frozen=True)
 class Comparison:
     """`error` is the largest relative error in norm among the parts; `problem` is empty if they agree.
 
-    After an elementwise comparison, `detail` gives the first element that differs.
+    After an elementwise comparison, `mismatch` holds the first part whose values differ.
     """
 
     error: float
     problem: str = ""
-    detail: str = ""
+    mismatch: Mismatch | None = None
 
     @property
     def ok(self) -> bool:
         return not self.problem
+
+    @property
+    def detail(self) -> str:
+        return str(self.mismatch or "")
+
+
+def number_text(value: complex, digits: int = 4) -> str:
+    """A number to that many significant digits. Integers, and whole parts under a million, are in full."""
+    if isinstance(value, int):
+        return str(value)
+    whole_digits = len(str(round(abs(value)))) if abs(value) < 1e6 else 0
+    return f"{value + 0:.{max(digits, whole_digits)}g}"  # Adding 0 turns -0 into 0.
 
 
 def default_tolerance(*dtypes: torch.dtype) -> float:
@@ -45,8 +89,8 @@ def identical(first: Tensor, second: Tensor) -> bool:
 
 
 def compare(
-    got: Any,
-    expected: Any,
+    got: object,
+    expected: object,
     tolerance: float | None = None,
     *,
     name: str = "the result",
@@ -80,24 +124,24 @@ def compare(
         for path, own_margin in zip(theirs, margins, strict=True)
     ]
     first = next((part for part in each if part.problem), Comparison(0.0))
-    return Comparison(max((part.error for part in each), default=0.0), first.problem, first.detail)
+    return Comparison(max((part.error for part in each), default=0.0), first.problem, first.mismatch)
 
 
-def _parts(tree: Any, name: str, names: Sequence[str] | None) -> dict[str, Any]:
+def _parts(tree: object, name: str, names: Sequence[str] | None) -> dict[str, object]:
     if names is None or not isinstance(tree, tuple | list):
         return dict(named_leaves(tree, name))
     labels = [*names, *(f"{name}[{position}]" for position in range(len(names), len(tree)))]
     return dict(leaf for item, label in zip(tree, labels, strict=False) for leaf in named_leaves(item, label))
 
 
-def _outline(parts: dict[str, Any], name: str) -> str:
+def _outline(parts: dict[str, object], name: str) -> str:
     if list(parts) == [name]:
         return "a single value"
     paths = ", ".join(path.removeprefix(name) for path in list(parts)[:8]) + ", ..." * (len(parts) > 8)
     return f"{len(parts)} value{'s' * (len(parts) != 1)} ({paths})"
 
 
-def _as_tensor(leaf: Any) -> Tensor | None:
+def _as_tensor(leaf: object) -> Tensor | None:
     if isinstance(leaf, Tensor):
         return torch.cat(leaf.detach().unbind()) if leaf.is_nested else leaf.detach().to_dense()
     if isinstance(leaf, numbers.Number) or hasattr(leaf, "__array__"):
@@ -107,8 +151,8 @@ def _as_tensor(leaf: Any) -> Tensor | None:
 
 def _compare_part(
     path: str,
-    mine: Any,
-    theirs: Any,
+    mine: object,
+    theirs: object,
     tolerance: float | None,
     margin: Tensor | float | None,
     same_dtype: bool,
@@ -146,18 +190,13 @@ def _by_element(
         wrong &= ~(((got - wanted).abs() <= allowed) & wanted.isfinite())
     if not wrong.any():
         return Comparison(error)
-    first = tuple(wrong.nonzero()[0].tolist())
-    detail = (
-        f"{int(wrong.sum())} of {wrong.numel()} elements differ; "
-        f"at {list(first)}, got {got[first].item():.6g} and expected {wanted[first].item():.6g}"
-    )
     fault = (
         "is all zeros" if not got.any() else "has NaNs" if got[wrong].isnan().any() else "has other values"
     )
-    return Comparison(error, f"{path} {fault}", detail)
+    return Comparison(error, f"{path} {fault}", Mismatch(path, got, wanted, wrong))
 
 
-def _brief(leaf: Any) -> str:
+def _brief(leaf: object) -> str:
     return f"a {type(leaf).__name__}" if hasattr(leaf, "shape") else f"{leaf!r:.40}"
 
 
