@@ -5,8 +5,8 @@ import importlib.util
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -15,7 +15,7 @@ from labkit.base.machine import usable_cores
 from labkit.bench import tables
 from labkit.bench.contest import Setup
 from labkit.bench.groups import GROUPS
-from labkit.bench.results import new_run, save_run
+from labkit.bench.results import Record, new_run, save_run
 from labkit.bench.running import ResultsDiffer, flops_per_second, run_contest, seconds_to_first_result
 from labkit.measuring import device_label, format_bytes, format_seconds, free_memory, memory_bandwidth
 
@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run_groups(groups: list[str], setup: Setup, record: dict[str, Any], path: Path) -> None:
+def _run_groups(groups: list[str], setup: Setup, record: Record, path: Path) -> None:
     for group in (progress := tqdm(groups, unit="group", leave=False, disable=None)):
         progress.set_description(group)
         if (needed := GROUPS[group].needed_bytes / setup.shrink) > free_memory(setup.device):
@@ -75,8 +75,9 @@ def run(argv: Sequence[str] | None) -> int:
     path = options.output or Path(time.strftime("labkit-bench-%Y%m%d-%H%M%S.json"))
     # JAX always takes every core, so the others get them all too.
     torch.set_num_threads(usable_cores())
-    has_jax = device.type == "cpu" and importlib.util.find_spec("jax") is not None
-    setup = Setup(device, _QUICK_SHRINK, False, False) if options.quick else Setup(device, jax=has_jax)
+    setup = Setup(device, _QUICK_SHRINK, compile=False) if options.quick else Setup(device)
+    if setup.compile and device.type == "cpu" and importlib.util.find_spec("jax"):
+        setup = replace(setup, jax=importlib.import_module("labkit.bench.jax_peers"))
     hardware = {"device": device_label(device), "bytes_per_second": memory_bandwidth(device)}
     hardware["flops_per_second"] = flops_per_second(device)
     record = new_run(options.label or device_label(device), hardware)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 
 LABKIT, EAGER, COMPILED, JAX = "labkit", "eager", "torch.compile", "JAX"
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,8 @@ class Setup:
     # Sizes are divided by this, for a trial run or a small machine.
     shrink: int = 1
     compile: bool = True
-    jax: bool = True
+    # `jax_peers`, where JAX is installed and takes part.
+    jax: ModuleType | None = None
 
     def sized(self, count: int) -> int:
         return max(1, count // self.shrink)
@@ -27,9 +30,9 @@ class Setup:
 
 @dataclass
 class Entry:
-    call: Callable[[], Any]
+    call: Callable[[], object]
     # Puts the result in the common layout. It is not timed, so each peer returns the layout that suits it.
-    to_common: Callable[[Any], Any] = lambda result: result
+    to_common: Callable[[Any], object] = lambda result: result
     # False where the allocator is not one that `measure` sees.
     memory_is_visible: bool = True
 
@@ -48,12 +51,19 @@ class Contest:
     least_flops: int | None = None
     tolerance: float | None = None
 
-    def add(self, name: str, function: Callable[..., Any], *args: Any) -> "Contest":
+    def add(self, name: str, function: Callable[..., object], *args: object) -> "Contest":
         self.entries[name] = Entry(lambda: function(*args))
         return self
 
+    def add_compiled(self, setup: Setup, function: Callable[..., object], *args: object) -> "Contest":
+        return self.add(COMPILED, compiled(function), *args) if setup.compile else self
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    def add_torch(self, setup: Setup, function: Callable[..., object], *args: object) -> "Contest":
+        """The same function, eager and compiled."""
+        return self.add(EAGER, function, *args).add_compiled(setup, function, *args)
+
+
+def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
     # A fresh start for each size, so that it gets static shapes and never meets the recompilation limit.
     torch.compiler.reset()
     return torch.compile(function, fullgraph=True, dynamic=False)

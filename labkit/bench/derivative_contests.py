@@ -6,8 +6,7 @@ Each entry zeroes the gradients and launches one kernel, so the ratio is that of
 
 import importlib.util
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -16,9 +15,9 @@ from torch import Tensor
 
 from labkit.bench.contest import LABKIT, Contest, Setup
 from labkit.runtime import launch
-from labkit.wiring import op
+from labkit.wiring import Op, covering, op
 
-BY_HAND, WARP, THREADS = "by hand", "Warp", 256
+BY_HAND, WARP = "by hand", "Warp"
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
 
 
@@ -105,18 +104,17 @@ def encoder_by_hand(points, grid, grad, grad_points, grad_grid):
     grad_points[n, 0], grad_points[n, 1], grad_points[n, 2] = dx * radius, dy * radius, dz * radius
 
 
-def _gradients(kernel: Any, inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
+def _gradients(kernel: Callable, inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
     gradients = [torch.zeros_like(tensor) for tensor in inputs]
-    launch(kernel, math.ceil(len(grad) / THREADS), THREADS, *inputs, grad, *gradients)
+    launch(kernel, *covering(len(grad)), *inputs, grad, *gradients)
     return gradients
 
 
-def _contest(setup: Setup, title: str, forward: Any, by_hand: Any, inputs: list[Tensor]) -> Contest:
+def _contest(setup: Setup, title: str, forward: Op, by_hand: Callable, inputs: list[Tensor]) -> Contest:
     inputs = [tensor.to(setup.device) for tensor in inputs]
     grad = torch.randn_like(forward.outputs(*inputs))
-    contest = Contest(
-        f"generated backward of {title}, {len(grad):,} points", len(grad), "points", tolerance=1e-3
-    )
+    name = f"generated backward of {title}, {len(grad):,} points"
+    contest = Contest(name, len(grad), "points", tolerance=1e-3)
     contest.add(LABKIT, _gradients, forward.backward_kernel(*inputs), inputs, grad)
     contest.add(BY_HAND, _gradients, by_hand, inputs, grad)
     if setup.compile and setup.device.type == "cpu" and importlib.util.find_spec("warp"):

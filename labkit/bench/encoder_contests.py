@@ -1,10 +1,10 @@
 """`encode` against native PyTorch and JAX, in 16 bits, at other shapes, and under vmap."""
 
 import ctypes
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from labkit.workloads.encoders import encoder_parameters, native_encode
 
 Size = int | tuple[int, int, int]
 
-HEADLINE_SIZES = [(64, 2, 8, 2**17), (32, 2, 64, 2**18)]
 _SET_HUGE_PAGES_OFF = 41  # Linux's PR_SET_THP_DISABLE
 
 
@@ -30,7 +29,7 @@ def _title(args: list[Tensor]) -> str:
     return f"G={grids}, C={channels}, {cells}, {len(args[0]):,} points"
 
 
-def _with_grid_gradient(function: Callable[..., Tensor]) -> Callable[..., Any]:
+def _with_grid_gradient(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
     def run(*args: Tensor) -> tuple[Tensor, Tensor]:
         *pose, grids, upstream = args
         features = function(*pose, grids := grids.detach().requires_grad_())
@@ -39,7 +38,7 @@ def _with_grid_gradient(function: Callable[..., Tensor]) -> Callable[..., Any]:
     return run
 
 
-def _against_native(setup: Setup, args: list[Tensor], backward: bool = False) -> Contest:
+def _against_native(setup: Setup, args: list[Tensor], backward: bool) -> Contest:
     points, grids = args[0], args[4]
     upstream = [points.new_empty(len(points), grids.shape[0] * grids.shape[1]).normal_()] if backward else []
     output = 4 * len(points) * grids.shape[0] * grids.shape[1]
@@ -50,26 +49,27 @@ def _against_native(setup: Setup, args: list[Tensor], backward: bool = False) ->
     contest = Contest(name, len(points), "points", least_bytes=least)
     # For a point in a grid: 18 for its pose, 18 for the corners' weights, and 16 for each channel.
     contest.least_flops = len(points) * grids.shape[0] * (36 + 16 * grids.shape[1]) * (1 + backward)
-    functions = {LABKIT: encode, EAGER: native_encode} | (
-        {COMPILED: compiled(native_encode)} if setup.compile else {}
-    )
+    functions: dict[str, Callable[..., Tensor]] = {LABKIT: encode, EAGER: native_encode}
+    if setup.compile:
+        functions[COMPILED] = compiled(native_encode)
     for label, function in functions.items():
         contest.add(label, _with_grid_gradient(function) if backward else function, *args, *upstream)
     if setup.jax:
-        from labkit.bench import jax_peers
-
-        contest.entries[JAX] = jax_peers.encode(*args, *upstream)
+        contest.entries[JAX] = setup.jax.encode(*args, *upstream)
     return contest
+
+
+def _both_ways(setup: Setup, shapes: Iterable[tuple[int, int, Size, int]]) -> Iterator[Contest]:
+    for sizes, backward in itertools.product(shapes, (False, True)):
+        yield _against_native(setup, encoder_inputs(setup, *sizes), backward)
 
 
 def headline(setup: Setup) -> Iterator[Contest]:
     # The features alone take 67 MB, so these sizes pass a GPU's cache as they are.
-    for sizes in HEADLINE_SIZES:
-        for backward in (False, True):
-            yield _against_native(setup, encoder_inputs(setup, *sizes), backward)
+    return _both_ways(setup, [(64, 2, 8, 2**17), (32, 2, 64, 2**18)])
 
 
-def _in_small_pages(call: Callable[[], Any]) -> Any:
+def _in_small_pages(call: Callable[[], object]) -> object:
     prctl = ctypes.CDLL(None).prctl
     prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
     prctl(_SET_HUGE_PAGES_OFF, 1, 0, 0, 0)
@@ -82,7 +82,7 @@ def _in_small_pages(call: Callable[[], Any]) -> Any:
 def huge_pages(setup: Setup) -> Iterator[Contest]:
     """How much of the lead comes from asking Linux for 2 MiB pages behind fresh outputs."""
     if sys.platform == "linux" and setup.device.type == "cpu":
-        for contest in headline(replace(setup, compile=False, jax=False)):
+        for contest in headline(replace(setup, compile=False, jax=None)):
             contest.name = f"huge pages: {contest.name}"
             yield contest.add("labkit, 4 KiB pages", _in_small_pages, contest.entries[LABKIT].call)
 
@@ -90,43 +90,31 @@ def huge_pages(setup: Setup) -> Iterator[Contest]:
 def other_shapes(setup: Setup) -> Iterator[Contest]:
     shapes: list[tuple[int, int, Size, int]] = [(16, channels, 24, 2**16) for channels in (1, 3, 4, 8)]
     shapes += [(1, 2, 64, 2**19), (16, 2, (5, 96, 33), 2**16), (32, 2, 64, 2**10)]
-    for sizes in shapes:
-        for backward in (False, True):
-            yield _against_native(
-                replace(setup, compile=False, jax=False), encoder_inputs(setup, *sizes), backward
-            )
+    return _both_ways(replace(setup, compile=False, jax=None), shapes)
 
 
-def _sixteen_bit(args: list[Tensor]) -> Iterator[Contest]:
-    for dtype in (torch.float16, torch.bfloat16):
-        name = f"encode forward, {str(dtype).removeprefix('torch.')} grids, {_title(args)}"
-        traffic = (
-            args[0].nbytes + args[4].nbytes // 2 + 2 * len(args[0]) * args[4].shape[0] * args[4].shape[1]
-        )
-        contest = Contest(name, len(args[0]), "points", least_bytes=traffic)
-        yield contest.add(LABKIT, encode, *args[:4], args[4].to(dtype)).add(
-            "labkit in float32", encode, *args
-        )
-
-
-def half_precision(setup: Setup) -> Iterator[Contest]:
-    yield from _sixteen_bit(encoder_inputs(setup, 32, 2, 64, 2**18))
+def half_precision(setup: Setup, points: int = 2**18) -> Iterator[Contest]:
+    *pose, grids = args = encoder_inputs(setup, 32, 2, 64, points)
+    count = len(pose[0])
+    traffic = pose[0].nbytes + grids.nbytes // 2 + 2 * count * grids.shape[0] * grids.shape[1]
+    for dtype in ("float16", "bfloat16"):
+        name = f"encode forward, {dtype} grids, {_title(args)}"
+        contest = Contest(name, count, "points", least_bytes=traffic)
+        contest.add(LABKIT, encode, *pose, grids.to(getattr(torch, dtype)))
+        yield contest.add("labkit in float32", encode, *args)
 
 
 def forum(setup: Setup) -> Iterator[Contest]:
     """The size of the question behind lessons 6 and 7. It needs about 16 GB."""
-    args = encoder_inputs(setup, 32, 2, 64, 2**23)
-    for backward in (False, True):
-        yield _against_native(replace(setup, jax=False), args, backward)
-    yield from _sixteen_bit(args)
+    yield from _both_ways(replace(setup, jax=None), [(32, 2, 64, 2**23)])
+    yield from half_precision(setup, 2**23)
 
 
 def ensemble(setup: Setup) -> Iterator[Contest]:
     members = [encoder_inputs(replace(setup, shrink=1), 2, 2, 4, 32) for _ in range(setup.sized(256))]
     stacked = [torch.stack(column) for column in zip(*members, strict=True)]
-    contest = Contest(
-        f"folded vmap rule: {len(members)} encoders, {_title(members[0])}", len(members), "encoders"
-    )
+    name = f"folded vmap rule: {len(members)} encoders, {_title(members[0])}"
+    contest = Contest(name, len(members), "encoders")
     contest.add(LABKIT, torch.vmap(encode), *stacked)
     yield contest.add("looped Function", lambda: torch.stack([encode(*member) for member in members]))
 

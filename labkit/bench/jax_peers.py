@@ -1,12 +1,12 @@
 """The same jobs in jitted JAX, on the CPU. Imported only if JAX is installed."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax import Array
 from jax.scipy.ndimage import map_coordinates
 from torch import Tensor
 
@@ -17,7 +17,7 @@ jax.config.update("jax_platforms", "cpu")
 
 
 def _entry(
-    function: Callable[..., Any], *tensors: Tensor, to_common: Callable[..., Any] = lambda t: t
+    function: Callable[..., object], *tensors: Tensor, to_common: Callable[..., object] = lambda t: t
 ) -> Entry:
     jitted, arrays = jax.jit(function), [jnp.asarray(tensor.detach().numpy()) for tensor in tensors]
     return Entry(
@@ -27,8 +27,8 @@ def _entry(
     )
 
 
-def _encode(points: Any, affines: Any, grids: Any) -> Any:
-    def one_grid(affine: Any, grid: Any) -> Any:
+def _encode(points: Array, affines: Array, grids: Array) -> Array:
+    def one_grid(affine: Array, grid: Array) -> Array:
         u = points @ affine[:3] + affine[3]
         index = [(u[:, 2 - axis] + 1) * (size - 1) / 2 for axis, size in enumerate(grid.shape[1:])]
         return jax.vmap(lambda channel: map_coordinates(channel, index, order=1))(grid)
@@ -43,7 +43,7 @@ def encode(
     if not upstream:
         return _entry(_encode, *tensors, to_common=lambda features: features.mT)
 
-    def with_gradient(points: Any, affines: Any, grids: Any, upstream: Any) -> Any:
+    def with_gradient(points: Array, affines: Array, grids: Array, upstream: Array) -> tuple[Array, Array]:
         features, pull_back = jax.vjp(lambda values: _encode(points, affines, values), grids)
         return features, pull_back(upstream.T)[0]
 
@@ -51,7 +51,7 @@ def encode(
 
 
 def pair_energy(positions: Tensor, first: Tensor, second: Tensor, owners: Tensor, count: int) -> Entry:
-    def energy(positions: Any, first: Any, second: Any, owners: Any) -> Any:
+    def energy(positions: Array, first: Array, second: Array, owners: Array) -> Array:
         s = 1 / jnp.square(positions[first] - positions[second]).sum(1) ** 3
         return jax.ops.segment_sum(4 * s * (s - 1), owners, count, indices_are_sorted=True)
 
@@ -61,7 +61,7 @@ def pair_energy(positions: Tensor, first: Tensor, second: Tensor, owners: Tensor
 def piecewise(x: Tensor, labels: Tensor, knots: Tensor, values: Tensor, keys: Tensor, span: float) -> Entry:
     length = knots.shape[1]
 
-    def lookup(x: Any, labels: Any, knots: Any, values: Any, keys: Any) -> Any:
+    def lookup(x: Array, labels: Array, knots: Array, values: Array, keys: Array) -> Array:
         found = jnp.searchsorted(keys, x + labels * span, side="right", method="scan_unrolled") - 1
         i = jnp.clip(found, labels * length, labels * length + length - 2)
         return values[i] + (x - knots[i]) / (knots[i + 1] - knots[i]) * (values[i + 1] - values[i])

@@ -1,12 +1,13 @@
 """The ragged ops against pair lists, torch's own reductions, and the per-molecule loop."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from labkit.batching import batch_index_from, offsets_from_lengths, ragged_vmap
-from labkit.bench.contest import COMPILED, EAGER, JAX, LABKIT, Contest, Setup, compiled, total_bytes
+from labkit.bench.contest import JAX, LABKIT, Contest, Setup, total_bytes
 from labkit.ops import pair_energy, sample_rays, segment_reduce
 from labkit.workloads.molecules import clusters, g2_molecules
 
@@ -15,10 +16,12 @@ def molecule_inputs(setup: Setup, count: int) -> list[Tensor]:
     return [tensor.to(setup.device) for tensor in clusters(count, skew=0.5)]
 
 
+def _squared_distances(atoms: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    return (atoms.index_select(0, first) - atoms.index_select(0, second)).square().sum(1)
+
+
 def _from_pair_list(positions: Tensor, first: Tensor, second: Tensor, owners: Tensor, count: int) -> Tensor:
-    s = (positions.index_select(0, first) - positions.index_select(0, second)).square().sum(
-        1
-    ).reciprocal() ** 3
+    s = _squared_distances(positions, first, second).reciprocal() ** 3
     return positions.new_zeros(count).index_add_(0, owners, 4 * s * (s - 1))
 
 
@@ -31,13 +34,9 @@ def against_pair_list(setup: Setup) -> Iterator[Contest]:
     name = f"pair_energy, {count:,} molecules, {len(first):,} pairs, against a prebuilt pair list"
     contest = Contest(name, count, "molecules", least_bytes=total_bytes(positions, offsets) + 4 * count)
     contest.least_flops = 15 * len(first)
-    contest.add(LABKIT, pair_energy, positions, offsets).add(EAGER, _from_pair_list, *prebuilt)
-    if setup.compile:
-        contest.add(COMPILED, compiled(_from_pair_list), *prebuilt)
+    contest.add(LABKIT, pair_energy, positions, offsets).add_torch(setup, _from_pair_list, *prebuilt)
     if setup.jax:
-        from labkit.bench import jax_peers
-
-        contest.entries[JAX] = jax_peers.pair_energy(*prebuilt)
+        contest.entries[JAX] = setup.jax.pair_energy(*prebuilt)
     yield contest
 
 
@@ -55,20 +54,13 @@ def against_reductions(setup: Setup) -> Iterator[Contest]:
         values, offsets = segment_inputs(setup, setup.past_cache(segments), *features)
         prebuilt = values, batch_index_from(offsets), len(offsets) - 1
         name = f"segment_reduce, sum of {tuple(values.shape)} over {prebuilt[2]:,} segments"
-        contest = Contest(
-            name, len(values), "rows", least_bytes=total_bytes(values, offsets, values[: prebuilt[2]])
-        )
+        traffic = total_bytes(values, offsets, values[: prebuilt[2]])
+        contest = Contest(name, len(values), "rows", least_bytes=traffic)
         contest.add(LABKIT, segment_reduce, values, offsets)
-        contest.add(
-            "torch.segment_reduce", lambda v, o: torch.segment_reduce(v, "sum", offsets=o), values, offsets
-        )
-        contest.add("index_add", _index_add, *prebuilt)
-        if setup.compile:
-            contest.add(COMPILED, compiled(_index_add), *prebuilt)
+        contest.add("torch.segment_reduce", partial(torch.segment_reduce, offsets=offsets), values, "sum")
+        contest.add("index_add", _index_add, *prebuilt).add_compiled(setup, _index_add, *prebuilt)
         if setup.jax:
-            from labkit.bench import jax_peers
-
-            contest.entries[JAX] = jax_peers.segment_sum(*prebuilt)
+            contest.entries[JAX] = setup.jax.segment_sum(*prebuilt)
         yield contest
 
 
@@ -92,13 +84,12 @@ def against_repeats(setup: Setup) -> Iterator[Contest]:
     points, _ = sample_rays(*args)
     name = f"sample_rays, {len(origins):,} rays, {len(points):,} samples, float64"
     contest = Contest(name, len(points), "samples", least_bytes=total_bytes(points, origins, origins))
-    contest.add(LABKIT, sample_rays, *args).add(EAGER, _repeat_rays, *args)
-    yield contest.add(COMPILED, compiled(_repeat_rays), *args) if setup.compile else contest
+    yield contest.add(LABKIT, sample_rays, *args).add_torch(setup, _repeat_rays, *args)
 
 
 def _molecule_energy(atoms: Tensor) -> Tensor:
     first, second = torch.triu_indices(len(atoms), len(atoms), 1, device=atoms.device)
-    s = (atoms.index_select(0, first) - atoms.index_select(0, second)).square().sum(1) ** -3
+    s = _squared_distances(atoms, first, second) ** -3
     return 4 * (s * (s - 1)).sum()
 
 
@@ -113,11 +104,8 @@ def against_loops(setup: Setup) -> Iterator[Contest]:
         ("ragged_vmap, G2 repeated to {:,} molecules", ragged_vmap(_molecule_energy), real),
     ]:
         count = len(args[1]) - 1
-        yield (
-            Contest(name.format(count), count, "molecules")
-            .add(LABKIT, function, *args)
-            .add("loop", _loop, *args)
-        )
+        contest = Contest(name.format(count), count, "molecules")
+        yield contest.add(LABKIT, function, *args).add("loop", _loop, *args)
 
 
 GROUPS = {"ragged": [against_pair_list, against_reductions, against_repeats], "loops": [against_loops]}

@@ -1,5 +1,6 @@
 """The saved form of a benchmark run. docs/performance.md describes it."""
 
+import contextlib
 import datetime
 import json
 import math
@@ -9,19 +10,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+# A run, or a part of one, as JSON holds it.
+Record = dict[str, Any]
+
 FORMAT, VERSION = "labkit-bench", 1
 MAX_FILE_BYTES = 2**22
 
 _PACKAGES = ("vmap-labkit", "torch", "numba", "numba-cuda", "numpy", "jax")
 
 
-def new_run(label: str, hardware: dict[str, Any]) -> dict[str, Any]:
+def new_run(label: str, hardware: Record) -> Record:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
-        try:
+        with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -33,7 +35,7 @@ def new_run(label: str, hardware: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def save_run(run: dict[str, Any], path: Path) -> None:
+def save_run(run: Record, path: Path) -> None:
     """Replace the file in one step, so that it is whole however the process ends."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -43,11 +45,11 @@ def save_run(run: dict[str, Any], path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _is_positive(value: Any) -> bool:
+def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and 0 < value < math.inf
 
 
-def _is_complete(contest: Any) -> bool:
+def _is_complete(contest: Record) -> bool:
     return (
         all(isinstance(contest[key], str) for key in ("group", "name", "unit"))
         and _is_positive(contest["items"])
@@ -56,7 +58,7 @@ def _is_complete(contest: Any) -> bool:
     )
 
 
-def load_run(path: str | Path) -> dict[str, Any]:
+def load_run(path: str | Path) -> Record:
     path = Path(path).expanduser()
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, but a saved run has at most {MAX_FILE_BYTES:,}.")

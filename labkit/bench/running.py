@@ -4,13 +4,13 @@ import functools
 import subprocess
 import sys
 import time
-from typing import Any
 
 import torch
 
 from labkit.base.comparing import compare
 from labkit.base.explaining import explain
 from labkit.bench.contest import LABKIT, Contest
+from labkit.bench.results import Record
 from labkit.measuring import Stopwatch, host_seconds, kernel_seconds, memory_bandwidth, peak_bytes
 
 ROUNDS = 5
@@ -57,7 +57,7 @@ def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
     return names, failures
 
 
-def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> dict[str, Any]:
+def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> Record:
     names, failures = _agreeing(contest)
     watches = {name: Stopwatch(contest.entries[name].call, device) for name in names}
     # A turn is a burst of samples, not one. Each library's idle threads spin for a moment after its turn,

@@ -1,7 +1,6 @@
 """Whether cost grows faster than the work: one call at ten times the size, against ten calls."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ def _tenfold(
 ) -> Contest:
     # Ten copies, so that the small calls read as much fresh memory as the large one.
     pieces = [[*(tensor.clone() for tensor in args[:per_row]), *args[per_row:]] for _ in range(10)]
-    whole: list[Any] = [torch.cat([tensor] * 10) for tensor in args[:per_row]]
+    whole = [torch.cat([tensor] * 10) for tensor in args[:per_row]]
     whole += [offsets_from_lengths(args[1].diff().repeat(10))] if ragged else args[per_row:]
     contest = Contest(f"{op.__name__}, {len(whole[0]):,} {unit} in one call", len(whole[0]), unit)
     contest.add(LABKIT, op, *whole)

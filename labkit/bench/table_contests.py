@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from labkit.batching import switch
-from labkit.bench.contest import COMPILED, EAGER, JAX, LABKIT, Contest, Setup, compiled, total_bytes
+from labkit.bench.contest import JAX, LABKIT, Contest, Setup, total_bytes
 from labkit.ops import piecewise
 
 LABELS, KNOTS = 16, 256
@@ -33,18 +33,12 @@ def against_search(setup: Setup) -> Iterator[Contest]:
     x, labels, knots, values = args = table_inputs(setup, setup.past_cache(2**20))
     keys = (knots + ROW_SPACING * torch.arange(LABELS, device=setup.device)[:, None]).flatten()
     name = f"piecewise, {len(x):,} samples, {LABELS} labels, {KNOTS} knots"
-    contest = Contest(name, len(x), "samples", least_bytes=total_bytes(x, *args)).add(
-        LABKIT, piecewise, *args
-    )
+    contest = Contest(name, len(x), "samples", least_bytes=total_bytes(x, *args))
     contest.least_flops = (8 + 6) * len(x)  # Comparisons, then the line.
-    flat = x, labels, knots.flatten(), values.flatten(), keys
-    contest.add(EAGER, _flat_search, *flat)
-    if setup.compile:
-        contest.add(COMPILED, compiled(_flat_search), *flat)
+    contest.add(LABKIT, piecewise, *args)
+    contest.add_torch(setup, _flat_search, x, labels, knots.flatten(), values.flatten(), keys)
     if setup.jax:
-        from labkit.bench import jax_peers
-
-        contest.entries[JAX] = jax_peers.piecewise(x, labels, knots, values, keys, ROW_SPACING)
+        contest.entries[JAX] = setup.jax.piecewise(x, labels, knots, values, keys, ROW_SPACING)
     yield contest
 
 

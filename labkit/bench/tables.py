@@ -1,7 +1,6 @@
 """A benchmark run as text."""
 
-from typing import Any
-
+from labkit.bench.results import Record
 from labkit.measuring import format_bytes, format_seconds
 
 _ROW = "  {:<22}{:>10}{:>9}{:>11}{:>13}{:>11}{:>12}"
@@ -13,7 +12,7 @@ LEGEND = (
 )
 
 
-def heading(run: dict[str, Any]) -> str:
+def heading(run: Record) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     bandwidth = format_bytes(run["hardware"]["bytes_per_second"])
     columns = _ROW.format("", "median", "spread", "ratio", "peak", "bandwidth", "arithmetic")
@@ -27,7 +26,7 @@ def _time(seconds: float) -> str:
     return format_seconds(seconds).replace("µ", "u")
 
 
-def contest_table(contest: dict[str, Any]) -> str:
+def contest_table(contest: Record) -> str:
     lines = [contest["name"]]
     own = contest["variants"][0]["seconds"]
     for variant in contest["variants"]:

@@ -3,7 +3,6 @@
 # mypy: allow-untyped-defs
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,29 +11,19 @@ from torch import Tensor
 
 from labkit import ops
 from labkit.bench.contest import LABKIT, Contest, Entry, Setup, total_bytes
+from labkit.bench.derivative_contests import locate, lookup
 from labkit.runtime import launch
-from labkit.wiring import covering, op
+from labkit.wiring import covering
 from labkit.workloads.encoders import encoder_parameters
 from labkit_kernels import encode, pair_energy, piecewise, segment_reduce
-
-
-@op(outputs=lambda table, x: torch.empty_like(x))
-@cuda.jit
-def _lookup(table, x, out):
-    i = cuda.grid(1)
-    if i < x.size:
-        position = x[i] * np.float32(table.size - 1)
-        left = min(max(int(position), 0), table.size - 2)
-        out[i] = table[left] + (position - np.float32(left)) * (table[left + 1] - table[left])
 
 
 @cuda.jit
 def _folded(tables, x, out):
     i, b = cuda.grid(1), cuda.blockIdx.y
     if i < x.size:
-        position = x[i] * np.float32(tables.shape[1] - 1)
-        left = min(max(int(position), 0), tables.shape[1] - 2)
-        out[b, i] = tables[b, left] + (position - np.float32(left)) * (tables[b, left + 1] - tables[b, left])
+        left, weight = locate(x[i], tables.shape[1])
+        out[b, i] = (1 - weight) * tables[b, left] + weight * tables[b, left + 1]
 
 
 class _FoldedByHand(torch.autograd.Function):
@@ -62,12 +51,12 @@ def generated_rule(setup: Setup) -> Iterator[Contest]:
         count = models * points
         name = f"op under vmap, {models:,} tables, {count:,} lookups"
         contest = Contest(name, count, "lookups", least_bytes=total_bytes(tables, x) + 4 * count)
-        contest.add(LABKIT, torch.vmap(_lookup, (0, None)), tables, x)
+        contest.add(LABKIT, torch.vmap(lookup, (0, None)), tables, x)
         yield contest.add("folded by hand", torch.vmap(_FoldedByHand.apply, (0, None)), tables, x)
 
 
 def _against_launch(
-    name: str, call: tuple, kernel: Any, args: tuple, result: Callable[[], Tensor]
+    name: str, call: tuple, kernel: Callable, args: tuple, result: Callable[[], Tensor]
 ) -> Contest:
     """The baseline launches the op's own CUDA kernel into an output that is already there."""
     contest = Contest(f"{name}, one call on 4 elements", 4, "elements").add(LABKIT, *call)
@@ -80,7 +69,7 @@ def small_calls(setup: Setup) -> Iterator[Contest]:
         (table, x, out), points, knots = torch.rand(3, 4), 2 * torch.eye(4, 3), torch.arange(4.0)[None]
         labels, offsets, pair = torch.zeros(4, dtype=torch.int64), torch.tensor([0, 1, 4]), torch.zeros(2)
         encoder = points / 4, *encoder_parameters(1, 1, 4)
-    yield _against_launch("a user's op", (_lookup, table, x), _lookup.kernel, (table, x, out), lambda: out)
+    yield _against_launch("a user's op", (lookup, table, x), lookup.kernel, (table, x, out), lambda: out)
     args = *encoder, True, out[None]
     yield _against_launch("encode", (ops.encode, *encoder), encode.encode, args, lambda: out[:, None])
     args = x, labels, knots, table[None]

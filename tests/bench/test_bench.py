@@ -70,8 +70,10 @@ def test_a_quick_run_prints_tables_and_saves_them(tmp_path, capsys, request):
 @pytest.mark.parametrize("group", ["encode", "piecewise", "ragged"])
 def test_the_jax_peers_compute_the_same(group):
     pytest.importorskip("jax")
+    from labkit.bench import jax_peers
+
     for contests in command.GROUPS[group].contests:
-        for contest in contests(Setup(CPU, shrink=256, compile=False)):
+        for contest in contests(Setup(CPU, shrink=256, compile=False, jax=jax_peers)):
             assert not run_contest(contest, CPU, 0)["failures"]
 
 

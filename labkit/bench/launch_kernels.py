@@ -1,17 +1,32 @@
-"""Kernels whose threads cooperate, each beside the loop that one would write by hand for a CPU."""
+"""The kernels of `launch_contests`, each beside the loop that one would write by hand for a CPU."""
 
 import math
-from typing import Any
 
 import numba
 from numba import cuda, float32
+
+from labkit_kernels.annotations import Floats
 
 TILE, BLOCK = 16, 256
 ZERO = float32(0)
 
 
 @cuda.jit
-def plain_matmul(a: Any, b: Any, out: Any) -> None:
+def multiply_add(x: Floats, y: Floats, out: Floats) -> None:
+    i = cuda.grid(1)
+    if i < out.size:
+        out[i] = x[i] * y[i] + x[i]
+
+
+@numba.njit(parallel=True)
+def multiply_add_by_hand(x: Floats, y: Floats, out: Floats) -> Floats:
+    for i in numba.prange(out.size):
+        out[i] = x[i] * y[i] + x[i]
+    return out
+
+
+@cuda.jit
+def plain_matmul(a: Floats, b: Floats, out: Floats) -> None:
     x, y = cuda.grid(2)
     total = ZERO
     for k in range(a.shape[1]):
@@ -20,7 +35,7 @@ def plain_matmul(a: Any, b: Any, out: Any) -> None:
 
 
 @cuda.jit
-def tiled_matmul(a: Any, b: Any, out: Any) -> None:
+def tiled_matmul(a: Floats, b: Floats, out: Floats) -> None:
     a_tile = cuda.shared.array((TILE, TILE), float32)
     b_tile = cuda.shared.array((TILE, TILE), float32)
     x, y = cuda.grid(2)
@@ -35,7 +50,7 @@ def tiled_matmul(a: Any, b: Any, out: Any) -> None:
 
 
 @cuda.jit
-def block_sums(rows: Any, out: Any) -> None:
+def block_sums(rows: Floats, out: Floats) -> None:
     """A block for each row: a strided sum for each thread, then a tree in shared memory."""
     partial, t, total = cuda.shared.array(BLOCK, float32), cuda.threadIdx.x, ZERO
     for i in range(t, rows.shape[1], BLOCK):
@@ -52,7 +67,7 @@ def block_sums(rows: Any, out: Any) -> None:
 
 
 @cuda.jit
-def warp_sums(rows: Any, out: Any) -> None:
+def warp_sums(rows: Floats, out: Floats) -> None:
     """A warp for each row: a strided sum for each lane, then shuffles."""
     row, total = cuda.grid(1) // 32, ZERO
     for i in range(cuda.laneid, rows.shape[1], 32):
@@ -64,7 +79,7 @@ def warp_sums(rows: Any, out: Any) -> None:
 
 
 @numba.njit(parallel=True)
-def sums_by_hand(rows: Any, out: Any) -> Any:
+def sums_by_hand(rows: Floats, out: Floats) -> Floats:
     for row in numba.prange(rows.shape[0]):
         total = ZERO
         for i in range(rows.shape[1]):
@@ -74,13 +89,13 @@ def sums_by_hand(rows: Any, out: Any) -> Any:
 
 
 @numba.njit
-def _soft_minimum(a: Any, b: Any, c: Any) -> Any:
+def _soft_minimum(a: float, b: float, c: float) -> float:
     least = min(min(a, b), c)
     return least - math.log(math.exp(least - a) + math.exp(least - b) + math.exp(least - c))
 
 
 @cuda.jit
-def soft_dtw(costs: Any, table: Any) -> None:
+def soft_dtw(costs: Floats, table: Floats) -> None:
     """A block for each pair of sequences and a thread for each row, moving along the anti-diagonals."""
     pair, i, size = cuda.blockIdx.x, cuda.threadIdx.x, costs.shape[1]
     for diagonal in range(2 * size - 1):
@@ -92,7 +107,7 @@ def soft_dtw(costs: Any, table: Any) -> None:
 
 
 @numba.njit(parallel=True)
-def soft_dtw_by_hand(costs: Any, table: Any) -> Any:
+def soft_dtw_by_hand(costs: Floats, table: Floats) -> Floats:
     for pair in numba.prange(costs.shape[0]):
         for i in range(costs.shape[1]):
             for j in range(costs.shape[2]):
