@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from labkit.base.machine import usable_cores
 from labkit.bench import tables
-from labkit.bench.contest import Setup
+from labkit.bench.contest import Contest, Setup
 from labkit.bench.groups import GROUPS
 from labkit.bench.results import Record, new_run, save_run
 from labkit.bench.running import ResultsDiffer, flops_per_second, run_contest, seconds_to_first_result
@@ -43,6 +43,14 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _available(group: str, contests: Iterator[Contest]) -> Iterator[Contest]:
+    """The contests, up to the first whose inputs need a package that is not installed."""
+    try:
+        yield from contests
+    except ModuleNotFoundError as error:
+        tqdm.write(f"Part of {group} is skipped: {error}.")
+
+
 def _run_groups(groups: list[str], setup: Setup, record: Record, path: Path) -> None:
     for group in (progress := tqdm(groups, unit="group", leave=False, disable=None)):
         progress.set_description(group)
@@ -51,7 +59,7 @@ def _run_groups(groups: list[str], setup: Setup, record: Record, path: Path) -> 
             continue
         for contests in GROUPS[group].contests:
             torch.manual_seed(0)
-            for contest in contests(setup):
+            for contest in _available(group, contests(setup)):
                 result = run_contest(contest, setup.device, seconds_each=1 / setup.shrink)
                 record["contests"].append({"group": group, **result})
                 save_run(record, path)

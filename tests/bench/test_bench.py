@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,12 @@ import labkit
 from labkit.bench import command, main
 from labkit.bench.contest import LABKIT, Contest, Setup
 from labkit.bench.groups import Group
+from labkit.bench.ragged_contests import against_pair_list
 from labkit.bench.results import load_run
 from labkit.bench.running import ResultsDiffer, run_contest
 from labkit.bench.tables import contest_table
 from labkit.widgets.figures import png_of
+from labkit.workloads import molecules
 
 CPU = torch.device("cpu")
 
@@ -157,7 +160,7 @@ def test_a_quick_run_pairs_with_a_full_one_and_a_contest_is_chosen_by_name(tmp_p
         legend("decode")
 
 
-def test_the_file_is_whole_whenever_the_process_is_killed(tmp_path, monkeypatch):
+def test_the_file_is_always_whole_and_a_missing_package_skips_its_contests(tmp_path, monkeypatch, capsys):
     found = []
 
     def contests(setup):
@@ -165,11 +168,14 @@ def test_the_file_is_whole_whenever_the_process_is_killed(tmp_path, monkeypatch)
             found.append([contest["name"] for contest in load_run(tmp_path / "run.json")["contests"]])
             yield Contest(name, 1, "calls").add(LABKIT, torch.ones, 3)
 
-    monkeypatch.setitem(command.GROUPS, "tiny", Group([contests]))
+    monkeypatch.setitem(command.GROUPS, "tiny", Group([against_pair_list, contests]))
+    monkeypatch.setitem(sys.modules, "ase.cluster", None)
+    monkeypatch.setattr(molecules, "_icosahedron", molecules._icosahedron.__wrapped__)
     monkeypatch.setattr(command, "memory_bandwidth", lambda device: 1e9)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     assert main(["tiny", "--quick", "--output", str(tmp_path / "run.json")]) == 0
     assert found == [[], ["a"]] and [path.name for path in tmp_path.iterdir()] == ["run.json"]
+    assert "Part of tiny is skipped: import of ase.cluster" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
