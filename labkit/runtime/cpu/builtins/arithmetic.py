@@ -5,12 +5,14 @@ import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
 from llvmlite import ir
 from llvmlite.ir import Value
 from numba import types
 from numba.types import boolean, float16, float32, float64, int32, int64, uint32, uint64
 
 from labkit.base.numba_internals.compiler import Signature, cgutils, cpu_typing_context
+from labkit.runtime.cpu.builtins import elementary
 from labkit.runtime.cpu.builtins.table import OPERATORS, builtin, concrete, in_python
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.emitter import Emitter
@@ -21,9 +23,7 @@ from labkit.runtime.cpu.target import real_suffix
 REALS = (float32, float64)
 RINT = Named("cuda.libdevice.rint")
 _INTEGERS = [getattr(types, f"{sign}int{width}") for sign in ("", "u") for width in (8, 16, 32, 64)]
-_LLVM_HAS = (
-    "ceil copysign cos exp exp2 fabs floor fma log log10 log2 maxnum minnum pow rint round sin sqrt trunc"
-)
+_LLVM_HAS = "ceil copysign fabs floor fma maxnum minnum rint round sqrt trunc"
 # Not every C library has a float32 form of these, and float64 gives the same result or a better one.
 _THROUGH_FLOAT64 = ("hypot", "ldexp", "j0", "j1", "y0", "y1")
 
@@ -31,6 +31,8 @@ _THROUGH_FLOAT64 = ("hypot", "ldexp", "j0", "j1", "y0", "y1")
 def c_math(code: Emitter, name: str, *values: Value) -> Value:
     """A function of C's math library, in the precision of its first argument."""
     builder, real = code.builder, values[0].type
+    if elementary.has(name):
+        return elementary.emit(builder, name, *values)
     if name in _LLVM_HAS.split():
         return call(builder, f"llvm.{name}.{real_suffix(values[0])}", real, *values)
     if isinstance(real, ir.FloatType) and name in _THROUGH_FLOAT64:
@@ -227,6 +229,23 @@ def _conversion(family: type, otherwise: types.Type, *args: types.Type) -> Nativ
     return Native(kind, [kind], lambda code, x: x)
 
 
+def _on_floats(name: str, function: Callable, *args: types.Type) -> Signature | None:
+    """`**` and NumPy's functions, which numba would send to the C library. A float16 counts as a float32."""
+    if not all(isinstance(arg, types.Integer | types.Float) for arg in args):
+        return None
+    typing, wide = cpu_typing_context(), tuple(float32 if arg == float16 else arg for arg in args)
+    signature = typing.resolve_function_type(typing.resolve_value_type(function), wide, {})
+    if signature and all(arg in REALS for arg in signature.args):
+        generate = from_c_math(name)
+        return Native(signature.return_type, signature.args, lambda code, *xs: generate(code, signature, *xs))
+    return signature if float16 in args else None
+
+
+for _function in operator.pow, operator.ipow, pow:
+    OPERATORS[_function] = functools.partial(_on_floats, "pow", _function)
+for _name in elementary.FORMULAS.keys() - {"erf", "erfc", "pow"}:
+    _function = getattr(np, f"arc{_name[1:]}" if _name.startswith("a") else _name)
+    OPERATORS[_function] = functools.partial(_on_floats, _name, _function)
 OPERATORS[int] = functools.partial(_conversion, types.Integer, int64)
 OPERATORS[float] = functools.partial(_conversion, types.Float, float64)
 OPERATORS[max], OPERATORS[min] = (functools.partial(_extreme, comparison) for comparison in "><")

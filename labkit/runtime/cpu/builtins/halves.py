@@ -18,7 +18,7 @@ from labkit.runtime.cpu.kinds import Generate, Native
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # These have no float16 form on a GPU, and give a float32.
-_WIDENING = ("floordiv", "mod", "pow")
+_WIDENING = ("floordiv", "mod")
 _FIT_IN_HALF = (float16, types.int8, boolean)
 
 

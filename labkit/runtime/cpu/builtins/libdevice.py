@@ -75,7 +75,7 @@ _UNARY = """
 _BINARY = "atan2 copysign fdim fmod hypot nextafter pow remainder"
 _RENAMED = {"nearbyint": ("rint", 1), "fmax": ("maxnum", 2), "fmin": ("minnum", 2), "fma": ("fma", 3)}
 _IN_PYTHON: dict[str, Callable] = {
-    "rsqrt": lambda x: 1 / math.sqrt(x),
+    "rsqrt": lambda x: float32(1) / math.sqrt(x),
     "rcbrt": lambda x: 1 / cuda.cbrt(x),
     "exp10": lambda x: math.pow(10.0, float64(x)),
     "sinpi": _sinpi,
