@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--label", help="the run's name in labkit.plot_benchmarks (default: the hardware)")
     parser.add_argument(
-        "--quick", action="store_true", help=f"1/{_QUICK_SHRINK} of the work, without torch.compile or JAX"
+        "--quick", action="store_true", help=f"1/{_QUICK_SHRINK} of the work, without torch.compile or peers"
     )
     return parser
 
@@ -64,6 +64,8 @@ def _run_groups(groups: list[str], setup: Setup, record: Record, path: Path) -> 
                 record["contests"].append({"group": group, **result})
                 save_run(record, path)
                 tqdm.write(tables.contest_table(result))
+        if group == "race":
+            tqdm.write(tables.summary([each for each in record["contests"] if each["group"] == group]))
         if group == "startup":
             record["first_result_seconds"] = seconds = seconds_to_first_result(setup.device)
             save_run(record, path)

@@ -50,6 +50,8 @@ class Contest:
     # The floating-point operations in the plain formula, with a multiply and an add as two.
     least_flops: int | None = None
     tolerance: float | None = None
+    # The share of a result's elements that may miss the tolerance.
+    outliers: float = 0
 
     def add(self, name: str, function: Callable[..., object], *args: object) -> "Contest":
         self.entries[name] = Entry(lambda: function(*args))

@@ -4,6 +4,7 @@ import functools
 import subprocess
 import sys
 import time
+from typing import Any
 
 import torch
 
@@ -42,6 +43,11 @@ def flops_per_second(device: torch.device) -> float:
     return 2 * size**3 / min(watch.timing.samples)
 
 
+def _without_outliers(result: Any, expected: Any, share: float) -> torch.Tensor:
+    errors = (result - expected).abs().float()
+    return expected.where(errors > errors.quantile(1 - share), result)
+
+
 def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
     """The entries that run, and the error of each baseline that does not (torch.compile needs a compiler)."""
     expected, names, failures = contest.entries[LABKIT].call(), [LABKIT], {}
@@ -51,6 +57,8 @@ def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
         except Exception as error:
             failures[name] = explain(error)
             continue
+        if contest.outliers:
+            result = _without_outliers(result, expected, contest.outliers)
         if problem := compare(result, expected, contest.tolerance).problem:
             raise ResultsDiffer(f"{contest.name}: {name} differs from labkit: {problem}.")
         names.append(name)

@@ -1,5 +1,7 @@
 """A benchmark run as text."""
 
+import statistics
+
 from labkit.bench.results import Record
 from labkit.measuring import format_bytes, format_seconds
 
@@ -47,3 +49,12 @@ def contest_table(contest: Record) -> str:
             lines.append(f"    {', '.join(parts)}")
     lines += [f"  {name} did not run: {error}" for name, error in contest["failures"].items()]
     return "\n".join(lines)
+
+
+def summary(contests: list[Record]) -> str:
+    """The ratios of each contest's first baseline, taken together."""
+    pairs = [contest["variants"][:2] for contest in contests if len(contest["variants"]) > 1]
+    if not (ratios := [baseline["seconds"] / own["seconds"] for own, baseline in pairs]):
+        return "No baseline ran."
+    mean, name = statistics.geometric_mean(ratios), pairs[0][1]["name"]
+    return f"Against {name}: a geometric mean of {mean:.2f}x, from {min(ratios):.2f}x to {max(ratios):.2f}x."
