@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that `labkit doctor` can explain a broken torch or numba
 # and a training script never imports the plotting stack.

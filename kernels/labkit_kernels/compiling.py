@@ -5,8 +5,6 @@ from typing import Any
 
 from numba import cuda, njit
 
-from labkit_kernels.caching import cache_on_disk
-
 device_function = cuda.jit(device=True, inline="always")
 
 
@@ -33,6 +31,4 @@ def cpu_reduction(function: Any) -> Any:
 
 def cpu_kernel(function: Any) -> Any:
     """A serial kernel `(first, last, *args)` over a range of jobs. Callers share the ranges among threads."""
-    return cache_on_disk(
-        njit(function, nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True)
-    )
+    return njit(function, nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True)

@@ -4,11 +4,9 @@ import numpy as np
 from numba import njit
 
 from labkit_kernels.annotations import Integers
-from labkit_kernels.caching import cache_on_disk
 
 
 # Not `cpu_kernel`: its module imports numba.cuda, which would add over a second to the first `switch`.
-@cache_on_disk
 @njit(nogil=True, no_cfunc_wrapper=True)
 def group_rows(labels: Integers, label_count: int) -> tuple[Integers, Integers, Integers]:
     """The stable order that sorts `labels`, its inverse, and how often each label occurs.

@@ -4,10 +4,8 @@ import numpy as np
 from numba import njit
 
 from labkit_kernels.annotations import Floats, Integers
-from labkit_kernels.caching import cache_on_disk
 
 
-@cache_on_disk
 @njit(nogil=True, no_cfunc_wrapper=True)
 def all_valid(labels: Integers, knots: Floats, label_count: int, length: int) -> np.bool_:
     """Whether every label names a row, and every row of `length` knots is finite and rises. Both are flat."""

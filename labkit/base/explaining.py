@@ -61,8 +61,13 @@ def quote_line(filename: str, line: int, function: str = "") -> str:
     """
     source = linecache.getline(filename, line).strip() or "(its source is not available)"
     named = function and function != "<module>"
-    where = f"{'its' if named else 'the'} cell" if _CELL.match(filename) else Path(filename).name
+    where = file_label(filename) or f"{'its' if named else 'the'} cell"
     return f"{f'In {function}, line' if named else 'Line'} {line} of {where}:\n    {source}"
+
+
+def file_label(filename: str) -> str:
+    """A file's name without its folder, or "" for a notebook's cell, whose name differs in each process."""
+    return "" if _CELL.match(filename) else Path(filename).name
 
 
 def quote_caller() -> str:

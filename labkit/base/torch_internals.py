@@ -96,14 +96,13 @@ _OP_TYPES = _private("torch._ops.OpOverload"), _private("torch._ops.OpOverloadPa
 
 # What labkit.op needs to know about a call.
 current_level = _private("torch._C._functorch.maybe_current_level")
-is_view = _private("torch.Tensor._is_view")
-share_storage = _private("torch._C._is_alias_of")
+_storage_use_count = _private("torch._C._storage_Use_Count")
 autocast_is_on = _private("torch._C._is_any_autocast_enabled")
 below_autograd = _private("torch._C._AutoDispatchBelowAutograd")
 forward_mode_enabled = _private("torch.autograd.forward_ad._set_fwd_grad_enabled")
 transforms_are_on = _private("torch._C._are_functorch_transforms_active")
 _dispatch_modes = _private("torch._C._len_torch_dispatch_stack")
-_jit_is_tracing = _private("torch._C._is_tracing")
+jit_is_tracing = _private("torch._C._is_tracing")
 dynamo_callback = _private("torch._C._dynamo.eval_frame.get_eval_frame_callback")
 _dispatch_keys = _private("torch._C._dispatch_keys")
 
@@ -124,13 +123,24 @@ def _special_keys() -> int:
 
 def dispatcher_can_be_skipped(values: Sequence[Any]) -> bool:
     """Whether nothing traces or profiles, and every tensor among `values` is a plain one."""
-    if _dispatch_modes() or profiler_is_on() or _jit_is_tracing():
+    if _dispatch_modes() or profiler_is_on() or jit_is_tracing():
         return False
     special = _special_keys()
     for value in values:
         if isinstance(value, Tensor) and _dispatch_keys(value).raw_repr() & special:
             return False
     return True
+
+
+def is_tracing() -> bool:
+    return bool(_dispatch_modes() or jit_is_tracing())
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor or array shares this one's memory."""
+    storage = tensor.untyped_storage()
+    # The second use is `storage` itself. Memory that NumPy can see is not resizable.
+    return _storage_use_count(storage._cdata) == 2 and storage.resizable()
 
 
 def call_is_plain(values: Sequence[Any]) -> bool:

@@ -1,13 +1,13 @@
 """Running one `@cuda.jit` kernel on a GPU, compiled for the CPU, or in numba's simulator."""
 
-from labkit.runtime.arguments import host_arguments
+from labkit.runtime.arguments import host_arguments, ranks_of
 from labkit.runtime.backends import chosen_backend, cpu_backend
-from labkit.runtime.counting import count_launches, record_launch
+from labkit.runtime.counting import count_launches, observe_launches, record_launch
 from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, Record, Sync
 from labkit.runtime.cpu.state import Site
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
-from labkit.runtime.jobs import run_jobs, runs_tuned, use_huge_pages
+from labkit.runtime.jobs import cache_on_disk, run_jobs, runs_tuned, use_huge_pages
 from labkit.runtime.launching import launch, record
 from labkit.runtime.workers import worker_count
 
@@ -25,12 +25,15 @@ __all__ = [
     "Record",
     "Site",
     "Sync",
+    "cache_on_disk",
     "chosen_backend",
     "count_launches",
     "cpu_backend",
     "host_arguments",
     "launch",
     "launch_shape",
+    "observe_launches",
+    "ranks_of",
     "record",
     "record_launch",
     "run_jobs",

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from labkit.kernel import Rank
+
 _SCALARS = (int, float, complex, np.number, np.bool_, np.datetime64, np.void, enum.Enum, type(None))
 _ON_THE_HOST = (np.ndarray, *_SCALARS)
 
@@ -17,6 +19,27 @@ def _leaves(args: Sequence[Any]) -> Iterator[tuple[int, Any]]:
             yield from ((position, leaf) for _, leaf in _leaves(arg))
         else:
             yield position, arg
+
+
+def tensors_among(args: list[Any]) -> list[torch.Tensor]:
+    for arg in args:
+        if not isinstance(arg, torch.Tensor):
+            return [leaf for _, leaf in _leaves(args) if isinstance(leaf, torch.Tensor)]
+    return args
+
+
+def ranks_of(args: Sequence[object], levels: int = 0) -> tuple[Rank, ...]:
+    """Each array's number of axes after the first `levels`, and None for a number."""
+    return tuple(
+        [
+            ranks_of(arg, levels)
+            if isinstance(arg, tuple)
+            else None
+            if isinstance(arg, _SCALARS) or not hasattr(arg, "ndim")
+            else arg.ndim - levels
+            for arg in args
+        ]
+    )
 
 
 def _is_device_array(arg: Any) -> bool:

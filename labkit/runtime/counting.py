@@ -1,7 +1,7 @@
-"""Counting kernel launches."""
+"""Counting and observing kernel launches."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ class LaunchCount:
 # Process-wide, not per thread: on CUDA, backward runs on one of autograd's threads.
 _open_counts: list[LaunchCount] = []
 _lock = threading.Lock()
+observers: list[Callable[..., None]] = []
 
 
 @contextmanager
@@ -36,6 +37,16 @@ def count_launches() -> Iterator[LaunchCount]:
     finally:
         with _lock:
             _open_counts.remove(launches)
+
+
+@contextmanager
+def observe_launches(observer: Callable[..., None]) -> Iterator[None]:
+    """Call `observer(kernel, grid, block, *args, shared_bytes=...)` before each `launch` in the block."""
+    observers.append(observer)
+    try:
+        yield
+    finally:
+        observers.remove(observer)
 
 
 def record_launch() -> None:

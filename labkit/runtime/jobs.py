@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 
+from labkit.base.disk_cache import disk_cache
+from labkit.base.numba_internals.caching import file_builds
+from labkit.base.numba_internals.functions import Jitted
 from labkit.runtime.backends import chosen_backend
 from labkit.runtime.workers import run_ranges
 
@@ -19,9 +22,22 @@ def runs_tuned(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and chosen_backend.get() == "tuned"
 
 
-def run_jobs(kernel: Any, jobs: int, *args: Any, nanoseconds: float) -> None:
+@functools.cache
+def cache_on_disk(kernel: Jitted) -> Jitted:
+    """One of the library's `@njit` functions, which from now on keeps its builds on disk."""
+    if cache := disk_cache():
+        function = kernel.py_func
+        name = function.__module__, function.__qualname__, function.__code__.co_firstlineno
+        file_builds(
+            kernel, lambda key: cache.load((name, key)), lambda key, data: cache.save((name, key), data)
+        )
+    return kernel
+
+
+def run_jobs(kernel: Jitted, jobs: int, *args: Any, nanoseconds: float) -> None:
     """Run a tuned kernel on all its jobs. `nanoseconds` is a rough total, used to decide on threads."""
     if jobs:
+        cache_on_disk(kernel)
         arrays = [arg.detach().numpy() if isinstance(arg, torch.Tensor) else arg for arg in args]
         run_ranges(lambda first, last: kernel(first, last, *arrays), jobs, nanoseconds * 1e-9)
 

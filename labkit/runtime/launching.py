@@ -1,63 +1,88 @@
 """`launch`, one call for a GPU and the CPU, and `record`, the CPU engine's account of a launch."""
 
+import functools
 import inspect
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.graph import increment_version
 
-from labkit.base.numba_internals.functions import jit_option, python_function
-from labkit.runtime import simulator
-from labkit.runtime.arguments import host_arguments, launch_device
+from labkit.base.numba_internals.functions import Jitted, declared_signatures, jit_option, python_function
+from labkit.kernel import Reading, effects_of, first_reading, forget_reading
+from labkit.runtime.arguments import host_arguments, launch_device, ranks_of, tensors_among
 from labkit.runtime.backends import chosen_backend
-from labkit.runtime.counting import record_launch
-from labkit.runtime.cpu.building import build_for
+from labkit.runtime.counting import observers, record_launch
+from labkit.runtime.cpu.building import Build, build_for
 from labkit.runtime.cpu.recording import Record, Recorder
-from labkit.runtime.cpu.running import check_launch, run, warn_of_rejection
+from labkit.runtime.cpu.running import check_launch, run
 from labkit.runtime.errors import CompileError
-from labkit.runtime.geometry import Extent, dynamic_shared_bytes, launch_shape
+from labkit.runtime.geometry import MAX_THREADS_PER_BLOCK, Dim3, Extent, dynamic_shared_bytes, launch_shape
 from labkit.runtime.gpu import launch_on_gpu
+from labkit.runtime.simulator import launch_in_simulator
 
 
-class _Known(NamedTuple):
-    name: str
-    parameters: tuple[str, ...]
-    takes_any_number: bool
+class _Launchable:
+    """What each launch of a kernel needs to know about it."""
+
+    def __init__(self, reading: Reading) -> None:
+        function, bounds = reading.kernel.py_func, jit_option(reading.kernel, "launch_bounds")
+        spec = inspect.getfullargspec(function)
+        self.reading, self.name = reading, function.__name__
+        self.parameters, self.takes_any_number = spec.args, spec.varargs is not None
+        self.max_threads = (bounds[0] if isinstance(bounds, tuple) else bounds) or MAX_THREADS_PER_BLOCK
+        self._written: dict[object, list[int]] = {}
+
+    def check(self, block: Dim3, args: Sequence[object]) -> None:
+        count = len(self.parameters)
+        if len(args) != count and not (self.takes_any_number and len(args) > count):
+            raise TypeError(
+                f"kernel {self.name} takes {count} arguments ({', '.join(self.parameters)}), "
+                f"but launch passed it {len(args)}."
+            )
+        if (threads := block[0] * block[1] * block[2]) > self.max_threads:
+            raise ValueError(
+                f"kernel {self.name} has launch_bounds={self.max_threads}, so a GPU refuses blocks of "
+                f"{threads} threads. Use fewer threads, or raise the bound."
+            )
+
+    def written(self, args: Sequence[object], specialisation: object = None) -> list[torch.Tensor]:
+        """The tensors that the kernel may write. Arguments of one `specialisation` have the same ranks."""
+        if (places := self._written.get(specialisation)) is None:
+            uses = effects_of(self.reading, ranks_of(args)).uses
+            places = [place for place, use in enumerate(uses) if use.write]
+            if specialisation:
+                self._written[specialisation] = places
+        return tensors_among([args[place] for place in places])
 
 
-_known: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
+def _launchable(kernel: Jitted) -> _Launchable:
+    if not hasattr(kernel, "labkit_reading"):
+        function = python_function(kernel)
+        if function is None or "cuda" not in type(kernel).__module__:
+            raise TypeError(f"kernel must be a function decorated with @cuda.jit, but is {kernel!r}.")
+        if jit_option(kernel, "device"):
+            raise TypeError(f"{function.__name__} is a device function: call it from a kernel.")
+    reading = first_reading(kernel)
+    return reading.derived(_Launchable, lambda: _Launchable(reading))
 
 
-def _recognise(kernel: Any) -> _Known:
-    function = python_function(kernel)
-    if function is None or "cuda" not in type(kernel).__module__:
-        raise TypeError(f"kernel must be a function decorated with @cuda.jit, but is {kernel!r}.")
-    if jit_option(kernel, "device"):
-        raise TypeError(f"{function.__name__} is a device function: call it from a kernel.")
-    spec = inspect.getfullargspec(function)
-    return _known.setdefault(kernel, _Known(function.__name__, tuple(spec.args), spec.varargs is not None))
-
-
-def _checked_name(kernel: Any, args: Sequence[Any]) -> str:
+def _build(kernel: Jitted, args: Sequence[object], shared_bytes: int, recording: bool = False) -> Build:
     try:
-        name, parameters, takes_any_number = _known[kernel]
-    except (KeyError, TypeError):
-        name, parameters, takes_any_number = _recognise(kernel)
-    if len(args) != len(parameters) and not (takes_any_number and len(args) > len(parameters)):
-        raise TypeError(
-            f"kernel {name} takes {len(parameters)} arguments ({', '.join(parameters)}), "
-            f"but launch passed it {len(args)}."
-        )
-    return name
+        build = build_for(kernel.labkit_reading, args, recording)
+    except CompileError as error:
+        forget_reading(kernel)
+        raise error.with_traceback(None) from None
+    check_launch(build, shared_bytes, stacklevel=4)
+    return build
 
 
 @torch.compiler.disable  # Dynamo would trace into numba, and turn NumPy scalars into arrays.
-def launch(kernel: Any, blocks: Extent, threads: Extent, *args: Any, shared_bytes: int = 0) -> None:
+def launch(kernel: Jitted, blocks: Extent, threads: Extent, *args: object, shared_bytes: int = 0) -> None:
     """Run a `@cuda.jit` kernel on whatever its arrays are on.
 
     CUDA tensors use their GPU and torch's current stream. CPU tensors and NumPy arrays use the same source,
     compiled for the CPU with bounds checks. Ctrl-C stops it there.
+    A tensor that the kernel writes counts as changed in place, so autograd will not use a stale copy of it.
 
     Args:
         kernel: A function decorated with `@cuda.jit`.
@@ -78,33 +103,44 @@ def launch(kernel: Any, blocks: Extent, threads: Extent, *args: Any, shared_byte
     >>> x.tolist()
     [3.0, 2.0, 1.0, 0.0]
     """
-    name = _checked_name(kernel, args)
+    known = _launchable(kernel)
     grid, block = launch_shape(blocks, threads)
-    shared_bytes = dynamic_shared_bytes(shared_bytes)
-    on_gpu, device = launch_device(name, args)
+    known.check(block, args)
+    shared_bytes, build = dynamic_shared_bytes(shared_bytes), None
+    on_gpu, device = launch_device(known.name, args)
+    for observer in observers:
+        observer(kernel, grid, block, *args, shared_bytes=shared_bytes)
     if on_gpu:
-        launch_on_gpu(kernel, grid, block, args, device, shared_bytes)
+        # With a signature, numba has already compiled the kernel or its device function.
+        is_compiled = any(map(declared_signatures, known.reading.functions))
+        start = functools.partial(
+            launch_on_gpu,
+            kernel if is_compiled else known.reading.kernel,
+            grid,
+            block,
+            args,
+            device,
+            shared_bytes,
+        )
     elif chosen_backend.get() == "simulator":
-        simulator.launch_in_simulator(kernel, grid, block, host_arguments(name, args), shared_bytes)
+        start = functools.partial(
+            launch_in_simulator, kernel, grid, block, host_arguments(known.name, args), shared_bytes
+        )
     else:
-        arrays = tuple(host_arguments(name, args))
-        try:
-            build = build_for(kernel, arrays)
-        except CompileError as error:
-            if not simulator.rescue(kernel, grid, block, arrays, shared_bytes):
-                raise error.with_traceback(None) from None
-            warn_of_rejection(name, f"It ran in numba's simulator, which is very slow. {error}", stacklevel=3)
-        else:
-            check_launch(build, shared_bytes, stacklevel=3)
-            run(build, grid, block, shared_bytes, arrays)
+        arrays = tuple(host_arguments(known.name, args))
+        build = _build(kernel, arrays, shared_bytes)
+        start = functools.partial(run, build, grid, block, shared_bytes, arrays)
+    # As torch's in-place ops do, so that autograd refuses a saved tensor that has been overwritten.
+    increment_version(known.written(args, build))
+    start()
     record_launch()
 
 
 def record(
-    kernel: Any,
+    kernel: Jitted,
     blocks: Extent,
     threads: Extent,
-    *args: Any,
+    *args: object,
     shared_bytes: int = 0,
     max_accesses: int = 500_000,
     max_steps: int = 5_000_000,
@@ -115,11 +151,11 @@ def record(
     record's `failure`. A step is a test of a branch or a turn of a loop. Shared and local memory start
     as zeros.
     """
-    name = _checked_name(kernel, args)
+    known = _launchable(kernel)
     grid, block = launch_shape(blocks, threads)
-    shared_bytes, arrays = dynamic_shared_bytes(shared_bytes), tuple(host_arguments(name, args))
-    build = build_for(kernel, arrays, recording=True)
-    check_launch(build, shared_bytes, stacklevel=3)
+    known.check(block, args)
+    shared_bytes, arrays = dynamic_shared_bytes(shared_bytes), tuple(host_arguments(known.name, args))
+    build = _build(kernel, arrays, shared_bytes, recording=True)
     return Recorder(build, grid, block, shared_bytes, (max_accesses, max_steps)).record_launch(
         kernel.py_func, arrays
     )

@@ -1,6 +1,7 @@
 """The batch that nested vmaps build up, as a launch sees it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +9,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from labkit.runtime import launch, launch_shape
+from labkit.base.numba_internals.functions import Jitted
+from labkit.kernel import effects_of, first_reading
+from labkit.runtime import MAX_COOPERATIVE_THREADS, DeadlockError, launch, launch_shape, ranks_of
 from labkit.wiring.folding import batched_kernel
 from labkit.wiring.sample_grid import stack_grids
 
 Shape = tuple[int, ...]
 Extent = int | Sequence[int]
 
-THREADS = 256
 # Row tables of small batches are kept, since building one costs as much as a small kernel.
 _LARGEST_KEPT_BATCH = 1024
 
@@ -26,12 +28,6 @@ def _row_table(shape: Shape, leading: tuple[Shape, ...]) -> np.ndarray:
 
 
 _kept_row_table = functools.lru_cache(64)(_row_table)
-
-
-def covering(count: int) -> tuple[int, int]:
-    """Blocks and threads, in whole warps, for at least `count` threads."""
-    threads = THREADS if count >= THREADS else (count + 31) // 32 * 32 or 32
-    return (count + threads - 1) // threads, threads
 
 
 class Batch:
@@ -75,15 +71,45 @@ class Batch:
         build = _kept_row_table if self.size <= _LARGEST_KEPT_BATCH else _row_table
         return build(self.shape, tuple(tuple(tensor.shape[: self.levels]) for tensor in tensors))
 
-    def launch(self, kernel: Any, blocks: Extent, threads: Extent, *args: Any, shared_bytes: int = 0) -> None:
+    def launch(
+        self, kernel: Jitted, blocks: Extent, threads: Extent, *args: Any, shared_bytes: int = 0
+    ) -> None:
         """Run a one-sample kernel on every sample in one launch, or do nothing if there are no blocks."""
         if blocks == 0 or (isinstance(blocks, tuple | list) and 0 in blocks) or not self.size:
             return
-        if self.levels:
-            layout, blocks = stack_grids(launch_shape(blocks, threads)[0], self.size)
-            ranks = tuple(arg.dim() if isinstance(arg, Tensor) else None for arg in args)
-            kernel, args = batched_kernel(kernel, layout, self.levels, ranks), (self.shape, *args)
-        launch(kernel, blocks, threads, *args, shared_bytes=shared_bytes)
+        if not self.levels:
+            return launch(kernel, blocks, threads, *args, shared_bytes=shared_bytes)
+        reading = first_reading(kernel)
+        effects = effects_of(reading, ranks := ranks_of(args, self.levels))
+
+        def launch_all() -> None:
+            layout, stacked = stack_grids(launch_shape(blocks, threads)[0], self.size)
+            batched = batched_kernel(reading, layout, self.levels, ranks)
+            launch(batched, stacked, threads, self.shape, *args, shared_bytes=shared_bytes)
+
+        if not effects.syncs_grid:
+            return launch_all()
+        # Samples may sync their grids a different number of times. A GPU would hang, but the CPU raises.
+        tensors = [(arg, use) for arg, use in zip(args, effects.uses, strict=True) if isinstance(arg, Tensor)]
+        if tensors[0][0].is_cpu and _fits_one_grid(blocks, threads, self.size):
+            starts = [(tensor, tensor.clone()) for tensor, use in tensors if use.write]
+            try:
+                return launch_all()
+            except DeadlockError:
+                for tensor, start in starts:
+                    tensor.copy_(start)
+        for sample in itertools.product(*map(range, self.shape)):
+            own = (
+                arg[tuple(map(min, sample, (n - 1 for n in arg.shape)))] if isinstance(arg, Tensor) else arg
+                for arg in args
+            )
+            launch(kernel, blocks, threads, *own, shared_bytes=shared_bytes)
+
+
+def _fits_one_grid(blocks: Extent, threads: Extent, samples: int) -> bool:
+    """Whether one launch can hold all the samples at once, with no spare block that would miss a sync."""
+    grid, block = launch_shape(blocks, threads)
+    return grid[2] == 1 and samples * math.prod(grid) * math.prod(block) <= MAX_COOPERATIVE_THREADS
 
 
 ONE_SAMPLE = Batch(0, ())

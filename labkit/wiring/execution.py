@@ -1,39 +1,36 @@
 """One call of an op on plain tensors: check, make the outputs, choose a kernel and launch it."""
 
+import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
 from labkit.base.explaining import quote_line
+from labkit.base.numba_internals.functions import Jitted
+from labkit.kernel import UnknownGrid, Uses, default_grid, effects_of
 from labkit.runtime import record_launch, runs_tuned, use_huge_pages
-from labkit.wiring.batch import ONE_SAMPLE, Batch, Shape
+from labkit.wiring.batch import ONE_SAMPLE, Batch, Extent
+from labkit.wiring.definition import Call, Definition, Values
+from labkit.wiring.rules import definition_of
 from labkit.wiring.samples import Samples
-
-if TYPE_CHECKING:
-    from labkit.wiring.op import Op
 
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 
-class Call(NamedTuple):
-    """Everything about a call but its inputs."""
+class Plan(NamedTuple):
+    """One sample's launch. `args` are the inputs and then the outputs."""
 
-    op: "Op"
-    validate: bool
-    # The number of vmaps that have become leading axes of every tensor. See `Batch`.
-    levels: int = 0
-    # For each output, a bit for each vmap whose samples all add into one copy. The innermost is bit 0.
-    summed: tuple[int, ...] = ()
-
-    def leading_shape(self, batch: Batch, output: int) -> Shape:
-        bits = self.summed[output] if self.summed else 0
-        return tuple(1 if bits >> (self.levels - 1 - k) & 1 else size for k, size in enumerate(batch.shape))
+    kernel: Jitted
+    blocks: Extent
+    threads: Extent
+    args: Values
+    shared_bytes: int
 
 
-def describe_outputs(call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+def describe_outputs(call: Call, inputs: Values) -> tuple[Tensor, ...]:
     """Empty tensors like those that `execute` returns. It takes fake tensors too."""
     batch = Batch(call.levels, inputs)
     if call.levels:
@@ -42,16 +39,21 @@ def describe_outputs(call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
     return tuple(t.new_empty((*call.leading_shape(batch, k), *t.shape)) for k, t in enumerate(starts))
 
 
-def execute(call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+def execute(call: Call, inputs: Values) -> tuple[Tensor, ...]:
     op = call.op
     if call.validate and op.rules.validation:
         op.rules.validation(*inputs)
-    batch = Batch(call.levels, inputs) if call.levels else ONE_SAMPLE
+    if not call.levels:
+        return fill(op, ONE_SAMPLE, inputs, op.starting_outputs(inputs))
+    batch = Batch(call.levels, inputs)
     if not batch.size:
         return tuple(output.zero_() for output in describe_outputs(call, inputs))
-    outputs: tuple[Tensor, ...] = ()
-    for start in _batch_of_starts(call, batch, inputs) if call.levels else op.starting_outputs(inputs):
-        outputs += (_writable(start, (*inputs, *outputs)),)
+    return fill(op, batch, inputs, _batch_of_starts(call, batch, inputs))
+
+
+def fill(op: Definition, batch: Batch, inputs: Values, starts: list[Tensor]) -> tuple[Tensor, ...]:
+    """The outputs, from their starting values. A start that only this list holds is written in place."""
+    outputs = _writable(starts)
     use_huge_pages(outputs)
     if (
         op.rules.cpu
@@ -60,11 +62,15 @@ def execute(call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
     ):
         record_launch()
     elif not op.rules.launch or op.rules.launch(batch, *inputs, *outputs) is NotImplemented:
-        _launch_kernel(op, batch, inputs, outputs)
+        kernel, blocks, threads, args, shared_bytes = plan(op, batch, inputs, outputs)
+        batch.launch(kernel, blocks, threads, *args, shared_bytes=shared_bytes)
+        for output, array in zip(outputs, args[len(args) - len(outputs) :], strict=True):
+            if array is not output:
+                output.copy_(array)
     return outputs
 
 
-def _batch_of_starts(call: Call, batch: Batch, inputs: Sequence[Any]) -> list[Tensor]:
+def _batch_of_starts(call: Call, batch: Batch, inputs: Values) -> list[Tensor]:
     if not call.summed:
         # With x shared, `empty_like(x)` would make one tensor, which would then be copied for each sample.
         inputs = [batch.expand(v) if isinstance(v, Tensor) and v.is_floating_point() else v for v in inputs]
@@ -73,56 +79,89 @@ def _batch_of_starts(call: Call, batch: Batch, inputs: Sequence[Any]) -> list[Te
     return [samples.total(start, call.leading_shape(batch, k)) for k, start in enumerate(starts)]
 
 
-def _writable(start: Tensor, others: Sequence[Any]) -> Tensor:
-    """`start` in contiguous memory of its own."""
-    if start.is_contiguous():
-        for other in others:
-            if isinstance(other, Tensor) and internals.share_storage(start, other):
-                break
-        else:
-            # Autograd would refuse in-place changes to a view.
-            return start.detach() if start.requires_grad or internals.is_view(start) else start
-    own = start.new_empty(start.shape)
-    use_huge_pages([own])
-    return own.copy_(start.detach())
+def _writable(starts: list[Tensor]) -> tuple[Tensor, ...]:
+    """Each start in contiguous memory that nothing else can see. It empties the list."""
+    outputs = []
+    while starts:
+        start = starts.pop(0).detach()
+        if not (start.is_contiguous() and internals.is_sole_owner(start)):
+            own = start.new_empty(start.shape)
+            use_huge_pages([own])
+            start = own.copy_(start)
+        outputs.append(start)
+    return tuple(outputs)
 
 
-def _launch_kernel(op: "Op", batch: Batch, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-    if op.first_write and op.first_write[0] < len(inputs):
-        position, line = op.first_write
-        name = op.parameters[position]
-        raise ValueError(
-            f"op {op.name} writes to its input `{name}`, which autograd and vmap would not notice. Write to "
-            f"an output instead: `outputs` may return {name}.clone().\n{quote_line(*line)}"
-        )
-    if batch.levels:
-        with Samples(batch) as samples:
-            first = outputs[0][(0,) * batch.levels]
-            blocks, threads, shared_bytes = op.launch_shape(samples.hide(inputs) if op.grid else (), first)
-    else:
-        blocks, threads, shared_bytes = op.launch_shape(inputs, outputs[0])
-    arrays = [*inputs, *outputs]
-    for position, value in enumerate(arrays):
-        if isinstance(value, Tensor) and (value.dtype in SIXTEEN_BIT or not value.is_contiguous()):
-            arrays[position] = _as_kernel_needs(op, position, value, batch.levels)
+class _Form:
+    """What an op's kernel does with arguments of certain ranks."""
+
+    def __init__(self, op: Definition, ranks: tuple[int | None, ...], inputs: int) -> None:
+        self.effects = effects_of(op.reading, ranks)
+        for name, use in zip(self.effects.names[:inputs], self.effects.uses, strict=False):
+            if use.write:
+                raise ValueError(
+                    f"op {op.name} writes to its input `{name}`, which autograd and vmap would not notice. "
+                    f"Write to an output instead: `outputs` may return {name}.clone().\n"
+                    + quote_line(*use.write)
+                )
+
+    @functools.cached_property
+    def grid(self) -> Any:
+        return default_grid(self.effects)
+
+
+def _form(op: Definition, args: Values, inputs: int, levels: int) -> _Form:
+    ranks = tuple([arg.dim() - levels if isinstance(arg, Tensor) else None for arg in args])
     try:
-        batch.launch(op.frozen, blocks, threads, *arrays, shared_bytes=shared_bytes)
-        op.has_run = True
-    finally:
-        if not op.has_run:
-            op.thaw()
-    for output, array in zip(outputs, arrays[len(inputs) :], strict=True):
-        if array is not output:
-            output.copy_(array)
+        return op.found.derived[ranks, inputs]
+    except KeyError:
+        return op.derived((ranks, inputs), lambda: _Form(op, ranks, inputs))
 
 
-def _as_kernel_needs(op: "Op", position: int, tensor: Tensor, levels: int) -> Tensor:
-    for level in range(levels):
-        if tensor.stride(level) == 0:  # An expanded tensor is shared after all.
-            tensor = tensor.narrow(level, 0, 1)
-    if tensor.dtype in SIXTEEN_BIT:
-        uses = list(op.uses.values())[position : position + 1]
-        # numba has no bfloat16 arrays, and no 16-bit atomics.
-        if op.widen or tensor.dtype == torch.bfloat16 or any(use.has_atomics for use in uses):
-            tensor = tensor.float()
-    return tensor.contiguous()
+def plan(op: Definition, batch: Batch, inputs: Values, outputs: Sequence[Tensor]) -> Plan:
+    args = [*op.passed(inputs), *outputs]
+    form = _form(op, args, len(args) - len(outputs), batch.levels)
+    if not op.grid:
+        first = (
+            [arg[(0,) * batch.levels] if isinstance(arg, Tensor) else arg for arg in args]
+            if batch.levels
+            else args
+        )
+        blocks, threads, shared_bytes = _default_grid(op, form, first)
+    elif batch.levels:
+        with Samples(batch) as samples:
+            blocks, threads, shared_bytes = op.given_grid(samples.hide(inputs))
+    else:
+        blocks, threads, shared_bytes = op.given_grid(inputs)
+    for position, value in enumerate(args):
+        if isinstance(value, Tensor) and (value.dtype in SIXTEEN_BIT or not value.is_contiguous()):
+            for level in range(batch.levels):
+                if value.stride(level) == 0:  # An expanded tensor is shared after all.
+                    value = value.narrow(level, 0, 1)
+            args[position] = value.to(kernel_dtype(op, value.dtype, form.effects.uses[position])).contiguous()
+    return Plan(op.reading.kernel, blocks, threads, args, shared_bytes)
+
+
+def kernel_dtype(op: Definition, dtype: torch.dtype, uses: Uses) -> torch.dtype:
+    """The dtype in which the kernel gets a tensor. numba has no bfloat16 arrays, and no 16-bit atomics."""
+    widened = dtype == torch.bfloat16 or (dtype == torch.float16 and (op.widen or uses.has_atomics))
+    return torch.float32 if widened else dtype
+
+
+def sample_grid(op: Definition, inputs: Values, outputs: Values) -> tuple[Extent, Extent, int]:
+    """One sample's blocks, threads and bytes of dynamic shared memory. Of the outputs, only shapes count."""
+    if op.grid:
+        return op.given_grid(inputs)
+    args = [*op.passed(inputs), *outputs]
+    return _default_grid(op, _form(op, args, len(args) - len(outputs), 0), args)
+
+
+def _default_grid(op: Definition, form: _Form, args: Values) -> tuple[Extent, Extent, int]:
+    try:
+        return *form.grid(args), 0
+    except UnknownGrid as unknown:
+        place = f"\n{quote_line(*unknown.line)}" if unknown.line else definition_of(op.reading.kernel.py_func)
+        raise ValueError(
+            f"labkit cannot tell how many threads op {op.name} needs, because {unknown.reason}. "
+            f"Give labkit.op a grid=, which takes the inputs and returns (blocks, threads).{place}"
+        ) from None

@@ -1,6 +1,7 @@
 """The autograd.Function behind every op: its vmap rule, its backward and its forward mode."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +11,29 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from labkit.base import torch_internals as internals
-from labkit.wiring import generated, second_order, summing
+from labkit.kernel import as_read_by
+from labkit.wiring import summing
 from labkit.wiring.batch import Batch
-from labkit.wiring.execution import Call
+from labkit.wiring.definition import Call, Definition, Values
+from labkit.wiring.execution import execute
 from labkit.wiring.library import dispatch
 from labkit.wiring.samples import Samples
 
 
-def _is_differentiable(value: Any) -> bool:
+def is_differentiable(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def apply(call: Call, inputs: Values) -> tuple[Tensor, ...]:
+    return (
+        execute(call, inputs) if internals.call_is_plain(inputs) else _named(call.op.name).run(call, inputs)
+    )
+
+
+@functools.cache
+def _named(name: str) -> Any:
+    """Autograd's graph shows the name of a Function's class."""
+    return type(name, (KernelFunction,), {})
 
 
 class _Held:
@@ -29,16 +44,14 @@ class _Held:
 
 
 class KernelFunction(torch.autograd.Function):
-    """Each op has a subclass of its own name, which is the name that autograd's graph shows."""
-
     @classmethod
-    def run(cls, call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+    def run(cls, call: Call, inputs: Values) -> tuple[Tensor, ...]:
         if any(isinstance(value, Tensor) and internals.is_legacy_batched(value) for value in inputs):
             return cls._run_under_legacy_vmap(call, inputs)
         return cls.apply(_Held(call), *inputs)
 
     @classmethod
-    def _run_under_legacy_vmap(cls, call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+    def _run_under_legacy_vmap(cls, call: Call, inputs: Values) -> tuple[Tensor, ...]:
         """`jacobian(vectorize=True)` and `is_grads_batched` use an older vmap, which asks for no rule."""
         level = 0
         while any(isinstance(value, Tensor) and internals.is_legacy_batched(value) for value in inputs):
@@ -67,20 +80,20 @@ class KernelFunction(torch.autograd.Function):
         ]
         # Through `apply`, not the kernel, so that autograd and any outer vmap see the call.
         call = held.call
-        outputs = call.op.apply(call._replace(levels=call.levels + 1), stacked)
+        outputs = apply(call._replace(levels=call.levels + 1), stacked)
         return outputs, (0,) * len(outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         held, *values = inputs
-        ctx.call, ctx.rules = held.call, held.call.op.rules
+        ctx.call = held.call
         ctx.numbers = [None if isinstance(value, Tensor) else value for value in values]
-        ctx.outputs = [(t.shape, t.dtype, t.device) if _is_differentiable(t) else None for t in output]
+        ctx.outputs = [(t.shape, t.dtype, t.device) if is_differentiable(t) else None for t in output]
         saved = [value for value in values if isinstance(value, Tensor)]
-        saved += output if ctx.rules.reads_outputs else ()
+        saved += output if held.call.op.rules.reads_outputs else ()
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
-        ctx.mark_non_differentiable(*(t for t in output if not _is_differentiable(t)))
+        ctx.mark_non_differentiable(*(t for t in output if not is_differentiable(t)))
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -96,34 +109,39 @@ class KernelFunction(torch.autograd.Function):
             like and (torch.zeros(like[0], dtype=like[1], device=like[2]) if grad is None else grad)
             for grad, like in zip(grads, ctx.outputs, strict=True)
         )
-        with _without_autocast(inputs), Samples(batch) as samples:
-            op, arguments = ctx.call.op, (ctx, samples, inputs, outputs, grads, needs)
-            if batch.levels and op.backward_may_sum:
+        op = ctx.call.op
+        with _without_autocast(inputs), as_read_by(op.bindings), Samples(batch) as samples:
+            gradients = functools.partial(_gradients, op, samples, inputs, outputs, grads, needs)
+            if batch.levels and op.found.backward_may_sum:
                 attempt = summing.Summing(samples, inputs, needs)
                 try:
-                    return None, *_gradients(*arguments, attempt)
+                    return None, *gradients(attempt)
                 except Exception:
                     if not attempt.made_a_sum:
                         raise
-                    op.backward_may_sum = False  # It computes with what its ops return.
-            return None, *_gradients(*arguments, None)
+                    # The backward did arithmetic on a `Sum`, so it needs each sample's own gradient.
+                    op.found.backward_may_sum = False
+            return None, *gradients(None)
 
     @staticmethod
     @torch.compiler.disable
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        op, rule = ctx.call.op, ctx.rules.jvp
+        op = ctx.call.op
         # torch turns forward mode off here, which would hide this code from an outer jvp and give it zeros.
         with internals.forward_mode_enabled(True):
             inputs, outputs = _restore(ctx, [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors])
             tangents = tuple(
-                t if _is_differentiable(v) else None for t, v in zip(tangents, inputs, strict=True)
+                t if is_differentiable(v) else None for t, v in zip(tangents, inputs, strict=True)
             )
             batch = Batch(ctx.call.levels, inputs)
-            found: Sequence[Any] = [None] * len(ctx.outputs)
+            found: Values = [None] * len(ctx.outputs)
             with _without_autocast(inputs), Samples(batch) as samples:
                 if batch.size != 0:
-                    hidden = samples.hide(inputs), samples.hide(outputs), samples.hide(tangents)
-                    found = _registered_jvp(ctx, batch, *hidden) if rule else generated.jvp(op, *hidden[::2])
+                    found = op.derivatives.jvp(op, *map(samples.hide, (inputs, outputs, tangents)))
+                names = op.names(len(inputs) + len(found))[len(inputs) :]
+                for name, tangent, like in zip(names, found, ctx.outputs, strict=True):
+                    if op.rules.jvp and like and tangent is not None:
+                        op.rules.jvp.require_shape(tangent, name, like[0][batch.levels :])
                 found = samples.show(found)
             return tuple(
                 like
@@ -147,7 +165,7 @@ def _restore(ctx: Any, saved: Sequence[Tensor]) -> tuple[tuple[Any, ...], tuple[
     return inputs, tuple(next(left, None) for _ in ctx.outputs)
 
 
-def _without_autocast(inputs: Sequence[Any]) -> Any:
+def _without_autocast(inputs: Values) -> Any:
     """A derivative runs in the dtypes that the op ran in, also when it is taken inside the region."""
     kind = next(value.device.type for value in inputs if isinstance(value, Tensor))
     return (
@@ -156,51 +174,27 @@ def _without_autocast(inputs: Sequence[Any]) -> Any:
 
 
 def _gradients(
-    ctx: Any,
+    op: Definition,
     samples: Samples,
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
-    grads: Sequence[Any],
+    inputs: Values,
+    outputs: Values,
+    grads: Values,
     needs: Sequence[bool],
     attempt: summing.Summing | None,
 ) -> list[Tensor | None]:
-    op, rule, batch = ctx.call.op, ctx.rules.backward, samples.batch
-    names = op.names(len(inputs))
     token = summing.attempt.set(attempt)
     try:
-        if rule:
-            keywords = {"needs": needs} if rule.takes_needs else {}
-            hidden = [samples.hide(values) for values in (inputs, outputs, grads)]
-            with second_order.watching() as seen:
-                found = rule.results(rule.function(*hidden, **keywords), names, "gradient")
-            found = second_order.differentiable(op, hidden[0], hidden[2], found, seen)
-        else:
-            found = generated.backward(op, samples.hide(inputs), samples.hide(grads), needs)
+        found = op.derivatives.backward(
+            op, samples.hide(inputs), samples.hide(outputs), samples.hide(grads), needs
+        )
     finally:
         summing.attempt.reset(token)
     gradients: list[Tensor | None] = []
-    for name, value, needed, gradient in zip(names, inputs, needs, found, strict=True):
+    for value, needed, gradient in zip(inputs, needs, found, strict=True):
         if not needed or gradient is None:
             gradients.append(None)
         elif isinstance(gradient, summing.Sum):
             gradients.append(gradient.tensor.sum_to_size(value.shape))
         else:
-            if rule:
-                rule.require_shape(gradient, name, batch.sample_shape(value))
-            gradients.append(samples.total(samples.show([gradient])[0], value.shape[: batch.levels]))
+            gradients.append(samples.total(samples.show([gradient])[0], value.shape[: samples.batch.levels]))
     return gradients
-
-
-def _registered_jvp(
-    ctx: Any, batch: Batch, inputs: Sequence[Any], outputs: Sequence[Any], tangents: Sequence[Any]
-) -> Sequence[Any]:
-    rule, names = ctx.rules.jvp, ctx.call.op.names(len(inputs) + len(outputs))[len(inputs) :]
-    tangents = tuple(
-        torch.zeros_like(value) if tangent is None and _is_differentiable(value) else tangent
-        for tangent, value in zip(tangents, inputs, strict=True)
-    )
-    found = rule.results(rule.function(inputs, outputs, tangents), names, "tangent")
-    for name, tangent, like in zip(names, found, ctx.outputs, strict=True):
-        if like and tangent is not None:
-            rule.require_shape(tangent, name, like[0][batch.levels :])
-    return found

@@ -1,12 +1,12 @@
 """`op`, and the object that it makes of a kernel."""
 
 import dataclasses
-import functools
 import inspect
 import pickle
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,14 +16,15 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from labkit.base import torch_internals as internals
 from labkit.base.explaining import quote_caller
-from labkit.base.numba_internals.functions import jit_option, python_function
-from labkit.wiring import generated, library, second_order, summing
-from labkit.wiring.array_uses import Line, Uses, array_uses
-from labkit.wiring.batch import Extent, covering
-from labkit.wiring.copying import with_todays_globals
-from labkit.wiring.execution import SIXTEEN_BIT, Call, execute
-from labkit.wiring.function import KernelFunction
-from labkit.wiring.rules import Derivative, Rules, definition_of
+from labkit.base.numba_internals.functions import Jitted, jit_option, python_function
+from labkit.kernel import Bindings, Follower, Reading
+from labkit.wiring import differentiating, generated, registry
+from labkit.wiring.batch import ONE_SAMPLE
+from labkit.wiring.calling import call_op, call_plain, packed
+from labkit.wiring.definition import Definition
+from labkit.wiring.execution import SIXTEEN_BIT, Plan, plan
+from labkit.wiring.rules import Rule, Rules, Values
+from labkit.wiring.specialising import arrange, specialised
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -32,20 +33,27 @@ _PLAIN_TYPES = {Tensor, torch.nn.Parameter, bool, int, float, np.float32, np.flo
 
 
 def op(
-    *, outputs: Callable[..., Any], grid: Callable[..., Any] | None = None, autocast: Sequence[str] = ()
-) -> Callable[[Any], "Op"]:
+    *,
+    outputs: Callable[..., Any],
+    grid: Callable[..., Any] | None = None,
+    autocast: Sequence[str] = (),
+    constants: Sequence[str] = (),
+) -> Callable[[Jitted], "Op"]:
     """Make a torch op of a `@cuda.jit` kernel that is written for one sample.
 
-    The op takes tensors and numbers by position, and the kernel takes those and then the outputs.
-    It batches under `torch.vmap` in one launch, and works with autograd, autocast and `torch.compile`.
+    The op takes tensors, numbers, None and tuples of those, by position or by the kernel's names for them.
+    The kernel takes those and then the outputs. The op batches under `torch.vmap` in one launch, and works
+    with autograd, autocast and `torch.compile`.
 
     Args:
         outputs: takes the inputs, and makes one sample's outputs: a tensor, or a tuple or list of them.
-            What they hold is the kernel's starting value.
+            What they hold is the kernel's starting value. Its defaults are the op's.
         grid: takes the inputs, and gives `(blocks, threads)` or `(blocks, threads, shared_bytes)`.
-            By default there is a thread for each element of the first output, along x.
+            By default it covers what the kernel indexes by `cuda.grid`.
         autocast: the names of the inputs that take an autocast region's dtype.
             Other 16-bit inputs become float32 there.
+        constants: the names of the inputs that are fixed when the kernel compiles, so that they can size
+            an array: ints, floats, bools, dtypes, and tuples of those.
 
     >>> import labkit, torch
     >>> from numba import cuda
@@ -59,48 +67,66 @@ def op(
     >>> torch.vmap(take, in_dims=(0, None))(tables, torch.tensor([2, 0])).tolist()
     [[3.0, 1.0], [30.0, 10.0]]
     """
-    return lambda kernel: Op(kernel, outputs=outputs, grid=grid, autocast=autocast)
+    module = sys._getframe(1).f_globals.get("__name__", "__main__")
+    return lambda kernel: Op(kernel, outputs, grid, autocast, constants, module)
 
 
 class Op:
-    """A kernel wired into torch. `labkit.op` makes one, and `.kernel` is the kernel as it was written.
-
-    `name` replaces the kernel's in graphs and profiles. With `widen`, the kernel gets float16 as float32.
-    """
+    """A kernel wired into torch. `labkit.op` makes one, and `.kernel` is the kernel as it was written."""
 
     def __init__(
         self,
-        kernel: Any,
-        *,
+        kernel: Jitted,
         outputs: Callable[..., Any],
-        grid: Callable[..., Any] | None = None,
-        autocast: Sequence[str] = (),
-        name: str | None = None,
-        widen: bool = False,
+        grid: Callable[..., Any] | None,
+        autocast: Sequence[str],
+        constants: Sequence[str],
+        module: str,
     ) -> None:
         function = python_function(kernel)
         if function is None or "cuda" not in type(kernel).__module__ or jit_option(kernel, "device"):
             raise TypeError(f"op needs a kernel, but got {kernel!r}. Put @cuda.jit below @labkit.op(...).")
-        self.kernel, self.outputs, self.grid, self.widen = kernel, outputs, grid, widen
-        self.name = self.__name__ = self.__qualname__ = name or function.__name__
-        self.__module__, self.__doc__ = function.__module__, function.__doc__
-        spec = inspect.getfullargspec(function)
-        self.parameters, self._takes_any_number = tuple(spec.args), spec.varargs is not None
-        self.autocast = (autocast,) if isinstance(autocast, str) else tuple(autocast)
+        self.kernel, self.outputs, self.grid = kernel, outputs, grid
+        self.name = self.__name__ = self.__qualname__ = function.__name__
+        self.__module__, self.__doc__ = module, function.__doc__
+        self.parameters = tuple(inspect.getfullargspec(function).args)
         if not callable(outputs) or not (grid is None or callable(grid)):
             raise TypeError(
                 f"`outputs` and `grid` of op {self.name} must be functions of its inputs, but are "
                 f"{outputs!r} and {grid!r}. For example, outputs=torch.empty_like, grid=lambda x: (4, 128)."
             )
-        if unknown := [given for given in self.autocast if given not in self.parameters]:
+        self.autocast, self.constants = self._known("autocast", autocast), self._known("constants", constants)
+        self._defaults = self._find_defaults()
+        self._follow(Rules())
+        self.key = registry.register(self)
+
+    def _known(self, option: str, given: Sequence[str]) -> tuple[str, ...]:
+        names = (given,) if isinstance(given, str) else tuple(given)
+        if unknown := [name for name in names if name not in self.parameters]:
             raise ValueError(
-                f"autocast names {unknown[0]!r}, but {self.name} takes ({', '.join(self.parameters)})."
+                f"{option} names {unknown[0]!r}, but {self.name} takes ({', '.join(self.parameters)})."
             )
-        self.rules = Rules()
-        self.backward_may_sum, self.has_run = True, False
-        self._structure: Any = None  # The type of tuple or list that `outputs` returns.
-        self._function: Any = type(self.name, (KernelFunction,), {})
-        self.key = library.register(self)
+        return names
+
+    def _find_defaults(self) -> dict[int, Any]:
+        """By position. One that has another name in the kernel may only be capturing a value, as in `n=n`."""
+        is_pythons = inspect.isfunction(self.outputs) or inspect.ismethod(self.outputs)
+        own = inspect.signature(self.outputs).parameters.values() if is_pythons else ()
+        return {
+            position: parameter.default
+            for position, (parameter, name) in enumerate(zip(own, self.parameters[:-1], strict=False))
+            if parameter.default is not parameter.empty and parameter.name == name
+        }
+
+    def _follow(self, rules: Rules) -> None:
+        def define(readings: list[Reading], bindings: Bindings) -> Definition:
+            kernel, outputs, grid = readings
+            # `outputs` counts too, or torch.compile's own cache would keep a graph for its old dtypes.
+            key = f"{self.key} {kernel.fingerprint} {outputs.fingerprint[:12]}{grid.fingerprint[:12]}"
+            parts = outputs.kernel, grid.kernel, rules, differentiating, outputs.is_portable
+            return Definition(self.name, key, kernel, bindings, *parts)
+
+        self.rules, self.definition = rules, Follower([self.kernel, self.outputs, self.grid], define).current
 
     def register_backward(self, function: F) -> F:
         """Use `function(inputs, outputs, grads)` as the backward, in place of the generated one.
@@ -108,12 +134,11 @@ class Op:
         It is torch code for one sample, may call ops, and returns a gradient or None for each input.
         If it has a parameter called `needs`, that gets a bool for each input: whether its gradient is wanted.
         """
-        self.backward_may_sum = True
-        return self._register(function, backward=Derivative("backward", self.name, function))
+        return self._register(function, backward=Rule("backward", self.name, function))
 
     def register_jvp(self, function: F) -> F:
         """Use `function(inputs, outputs, tangents)` for forward mode. It returns the outputs' tangents."""
-        return self._register(function, jvp=Derivative("jvp", self.name, function))
+        return self._register(function, jvp=Rule("jvp", self.name, function))
 
     def register_cpu(self, function: F) -> F:
         """On CPU tensors, let `function(batch, *inputs, *outputs)` fill the outputs in place of the kernel.
@@ -133,143 +158,112 @@ class Op:
         """
         return self._register(function, validation=function)
 
-    def backward_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Any:
+    def backward_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Jitted:
         """The generated backward for inputs like these, as a kernel. `.source` is its text.
 
         It takes the inputs, each output's gradient, and zeros for the gradient of each input named in `wrt`:
         by default, every floating-point tensor. Launch or trace it on the op's own grid.
         """
-        return generated.kernel(self, generated.backward_op, inputs, wrt)
+        return self._derivative(generated.backward_op, inputs, wrt)
 
-    def jvp_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Any:
+    def jvp_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Jitted:
         """As `backward_kernel`, for forward mode.
 
         It takes the inputs, their tangents, the outputs, and zeros for the outputs' tangents.
         """
-        return generated.kernel(self, generated.jvp_op, inputs, wrt)
+        return self._derivative(generated.jvp_op, inputs, wrt)
+
+    def _derivative(self, mode: Callable[..., Any], inputs: Values, wrt: Sequence[str] | None) -> Jitted:
+        definition, leaves = self.bind(inputs, {})
+        return generated.kernel(definition, mode, leaves, wrt)
+
+    def plan(self, *inputs: Any, **keywords: Any) -> Plan:
+        """One sample's launch for these inputs, with fresh outputs. Nothing is launched."""
+        definition, leaves = self.bind(inputs, keywords)
+        leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        starts = definition.starting_outputs(leaves)
+        outputs = [start.detach().clone(memory_format=torch.contiguous_format) for start in starts]
+        return plan(definition, ONE_SAMPLE, leaves, outputs)
 
     def _register(self, function: F, **rule: Any) -> F:
-        self.rules = dataclasses.replace(self.rules, **rule)
+        self._follow(dataclasses.replace(self.rules, **rule))
         return function
 
-    def __call__(self, *inputs: Any, validate: bool = True) -> Any:
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        """`validate=False` skips what `register_validation` was given."""
         if torch.compiler.is_dynamo_compiling():
-            return _in_graph(self.key, validate, *inputs)
+            return _in_graph(self.key, getattr(_versions, self.key), *inputs, **keywords)
         if has_torch_function(inputs):
-            return handle_torch_function(self, inputs, *inputs, **{} if validate else {"validate": False})
-        if _PLAIN_TYPES.issuperset(map(type, inputs)) and internals.call_is_plain(inputs):
-            return self._packed(execute(Call(self, validate), inputs))  # What `_call` would come to, sooner.
-        return self._call(inputs, validate)
+            return handle_torch_function(self, inputs, *inputs, **keywords)
+        is_simple = not (keywords or self._defaults or self.constants)
+        if is_simple and _PLAIN_TYPES.issuperset(map(type, inputs)) and internals.call_is_plain(inputs):
+            definition = self.definition()
+            return packed(definition, call_plain(definition, inputs, True))
+        return self._call(inputs, keywords)
 
     @torch.compiler.disable  # After a graph break, Dynamo would otherwise trace into NumPy and numba.
-    def _call(self, inputs: Sequence[Any], validate: bool) -> Any:
+    def _call(self, inputs: Values, keywords: dict[str, Any]) -> Any:
+        validate = "validate" in self.parameters or keywords.pop("validate", True)
+        definition, leaves = self.bind(inputs, keywords)
+        call = call_plain if internals.call_is_plain(leaves) else call_op
+        return packed(definition, call(definition, leaves, validate))
+
+    def bind(self, inputs: Values, keywords: Mapping[str, Any]) -> tuple[Definition, Values]:
+        """The op as it is now, in the form for these inputs, and the tensors and numbers to call it on."""
+        definition = self.definition()
+        if keywords or self._defaults:
+            inputs = self._in_order(inputs, keywords)
+        if self.constants or not _PLAIN_TYPES.issuperset(map(type, inputs)) or internals.autocast_is_on():
+            arrangements, leaves = [], []
+            for name, value in zip(definition.names(len(inputs)), inputs, strict=True):
+                own: list[Any] = []
+                try:
+                    arrangements.append(arrange(value, name in self.constants, own))
+                except TypeError as error:
+                    needs = (
+                        "is a constant, so it must be an int, a float, a bool, a dtype or a tuple of those"
+                    )
+                    raise self._refusal(name, needs, f"a {error}") from None
+                leaves += [self._taken(name, leaf) for leaf in own]
+            return specialised(definition, tuple(arrangements)), leaves
         for position, value in enumerate(inputs):
-            if not (_is_dense(value) if isinstance(value, Tensor) else isinstance(value, _NUMBERS)):
-                what = "sparse or nested" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-                raise TypeError(
-                    f"`{self.names(len(inputs))[position]}` of op {self.name} must be a dense tensor or a "
-                    f"number, but is {what}.\n{quote_caller()}".strip()
-                )
-        if internals.autocast_is_on():
-            inputs = [self._cast(*pair) for pair in zip(self.names(len(inputs)), inputs, strict=True)]
-        call = Call(self, validate)
-        attempt = summing.attempt.get()
-        outputs = attempt.call(call, inputs) if attempt else self.apply(call, inputs)
-        if (calls := second_order.calls.get()) is not None and all(isinstance(t, Tensor) for t in outputs):
-            calls.append((self, inputs, outputs))
-        return self._packed(outputs)
+            if isinstance(value, Tensor) and not _is_dense(value):
+                self._taken(definition.names(len(inputs))[position], value)
+        return definition, inputs
 
-    def _packed(self, outputs: tuple[Any, ...]) -> Any:
-        if self._structure is None:
-            return outputs[0]
-        return getattr(self._structure, "_make", self._structure)(outputs)
+    def _in_order(self, inputs: Values, keywords: Mapping[str, Any]) -> list[Any]:
+        given = self._defaults | dict(enumerate(inputs))
+        for name, value in keywords.items():
+            if name not in self.parameters[len(inputs) : -1]:
+                problem = "twice" if name in self.parameters[: len(inputs)] else "but has no such input"
+                raise TypeError(self._mistake(f"got `{name}` {problem}"))
+            given[self.parameters.index(name)] = value
+        if missing := [position for position in range(len(given)) if position not in given]:
+            raise TypeError(self._mistake(f"got no `{self.parameters[missing[0]]}`"))
+        return [given[position] for position in range(len(given))]
 
-    def _cast(self, name: str, value: Any) -> Any:
+    def _mistake(self, problem: str) -> str:
+        takes = ", ".join(self.parameters)
+        return f"op {self.name} {problem}. Its kernel takes ({takes}).\n{quote_caller()}".strip()
+
+    def _refusal(self, name: str, needs: str, got: str) -> TypeError:
+        return TypeError(f"`{name}` of op {self.name} {needs}, but is {got}.\n{quote_caller()}".strip())
+
+    def _taken(self, name: str, value: Any) -> Any:
+        """A tensor or a number as the op takes it, which under autocast may be in another dtype."""
+        if not (_is_dense(value) if isinstance(value, Tensor) else isinstance(value, _NUMBERS)):
+            got = "sparse or nested. For a ragged batch, use labkit.ragged_vmap"
+            needs = "must be a dense tensor, a number, None or a tuple of those"
+            raise self._refusal(
+                name, needs, got if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            )
         if not isinstance(value, Tensor) or value.dtype not in (torch.float32, *SIXTEEN_BIT):
             return value
-        if not torch.is_autocast_enabled(value.device.type):
+        if not (internals.autocast_is_on() and torch.is_autocast_enabled(value.device.type)):
             return value
         return value.to(
             torch.get_autocast_dtype(value.device.type) if name in self.autocast else torch.float32
         )
-
-    def apply(self, call: Call, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        """The outputs, by the shortest way that every transform and tracer still sees."""
-        return execute(call, inputs) if internals.call_is_plain(inputs) else self._function.run(call, inputs)
-
-    def names(self, count: int) -> tuple[str, ...]:
-        """What to call the kernel's first `count` arguments."""
-        return (*self.parameters, *(f"argument {k}" for k in range(len(self.parameters), count)))[:count]
-
-    def starting_outputs(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        """What `outputs` makes of one sample's inputs, as a tuple."""
-        try:
-            made = self.outputs(*inputs)
-        except TypeError:
-            self._require_takes(self.outputs, "outputs", inputs)
-            raise
-        starts = tuple(made) if isinstance(made, (tuple, list)) else (made,)
-        if not isinstance(made, Tensor) and not (starts and all(isinstance(t, Tensor) for t in starts)):
-            raise TypeError(
-                f"`outputs` of op {self.name} must return a tensor, or a tuple or list of them, but returned "
-                f"{made!r}. For example, torch.empty_like(x).{definition_of(self.outputs)}"
-            )
-        if len(inputs) + len(starts) != len(self.parameters) and not self._takes_any_number:
-            raise TypeError(
-                f"kernel {self.name} takes {len(self.parameters)} arguments ({', '.join(self.parameters)}), "
-                f"but its op got {len(inputs)} inputs and `outputs` made {len(starts)} more."
-                + definition_of(self.kernel.py_func)
-            )
-        self._structure = None if isinstance(made, Tensor) else type(made)
-        return starts
-
-    def launch_shape(self, inputs: Sequence[Any], first_output: Tensor) -> tuple[Extent, Extent, int]:
-        """One sample's blocks, threads and bytes of dynamic shared memory."""
-        if self.grid is None:
-            return *covering(first_output.numel()), 0
-        try:
-            shape = self.grid(*inputs)
-        except TypeError:
-            self._require_takes(self.grid, "grid", inputs)
-            raise
-        if not isinstance(shape, tuple | list) or len(shape) not in (2, 3):
-            raise TypeError(
-                f"`grid` of op {self.name} must return (blocks, threads) or (blocks, threads, shared_bytes), "
-                f"but returned {shape!r}.{definition_of(self.grid)}"
-            )
-        return shape[0], shape[1], shape[2] if len(shape) == 3 else 0
-
-    def _require_takes(self, function: Callable[..., Any], role: str, inputs: Sequence[Any]) -> None:
-        if not inspect.isfunction(function):
-            return
-        try:
-            inspect.signature(function).bind(*inputs)
-        except TypeError:
-            raise TypeError(
-                f"op {self.name} got {len(inputs)} inputs, but its `{role}` takes "
-                f"{inspect.signature(function)}. Pass the kernel's inputs, and not its outputs."
-                + (f"\n{line}" if (line := quote_caller()) else definition_of(function))
-            ) from None
-
-    @functools.cached_property
-    def frozen(self) -> Any:
-        """The kernel as it stood at the op's first launch, from which every form of it is made."""
-        return with_todays_globals(self.kernel)
-
-    def thaw(self) -> None:
-        """Read the kernel afresh next time: it does not compile, and a later cell may yet mend that."""
-        for name in ("frozen", "uses", "first_write"):
-            vars(self).pop(name, None)
-
-    @functools.cached_property
-    def uses(self) -> dict[str, Uses]:
-        return array_uses(self.frozen.py_func)
-
-    @functools.cached_property
-    def first_write(self) -> tuple[int, Line] | None:
-        """The position of the first argument that the kernel writes to, and the line that does it."""
-        lines = (self.uses[name].write for name in self.parameters)
-        return next(((k, line) for k, line in enumerate(lines) if line), None)
 
     def __repr__(self) -> str:
         return f"<labkit.op {self.name}({', '.join(self.parameters)})>"
@@ -305,7 +299,12 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
+# Dynamo looks a module's attribute up at each call, so a changed constant makes it trace again.
+_versions = ModuleType("labkit_versions")
+vars(_versions)["__getattr__"] = registry.version_of
+
+
 @torch.compiler.allow_in_graph
-def _in_graph(key: str, validate: bool, *inputs: Any) -> Any:
+def _in_graph(key: str, version: str, /, *inputs: Any, **keywords: Any) -> Any:
     """Dynamo keeps this call whole. Tracing into it could drop the backward under vmap."""
-    return library.OPS[key]._call(inputs, validate)
+    return registry.OPS[key]._call(inputs, keywords)

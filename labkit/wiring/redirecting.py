@@ -5,43 +5,43 @@ Names are recognised by what they stand for: `cuda.grid`, `numba.cuda.grid` and 
 """
 
 import sys
+from collections.abc import Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from bytecode import Bytecode, Instr
 from numba import cuda
 
-from labkit.base.numba_internals.functions import python_function
-from labkit.wiring.copying import jit_like
-from labkit.wiring.sample_grid import Layout, stand_ins
+from labkit.base.numba_internals.functions import Jitted
+from labkit.kernel import copy_kernel, jit_like
 
 _REGISTERS = ("blockIdx", "gridDim")
 _CALL = ("PRECALL", "CALL") if sys.version_info < (3, 12) else ("CALL",)
 
 
-def seeing_one_sample(kernel: Any, layout: Layout) -> Any:
-    """`kernel` as a device function, for a launch whose grid has this layout."""
-    function = _Redirection(kernel.py_func, layout, {}).copy() or kernel.py_func
-    return jit_like(kernel, function, device=True, forceinline=True)
+def seeing_one_sample(kernel: Jitted, stand_ins: Mapping[str, Jitted]) -> Jitted:
+    """`kernel` as a device function that calls these in place of blockIdx, gridDim, grid and gridsize."""
+    functions = {id(getattr(cuda, name)): stand_ins[name] for name in ("grid", "gridsize")}
+    copy = copy_kernel(
+        kernel,
+        replace=lambda value: functions.get(id(value), value),
+        finish=lambda function: _Redirection(function, stand_ins).apply(),
+    )
+    return jit_like(kernel, copy.py_func, device=True, forceinline=True)
 
 
 class _Redirection:
-    def __init__(self, function: FunctionType, layout: Layout, copies: dict[Any, Any]) -> None:
-        self.function, self.layout, self.copies = function, layout, copies
+    """Rewrites the attributes of `cuda` in one function. A copy of that module would not compile."""
+
+    def __init__(self, function: FunctionType, stand_ins: Mapping[str, Jitted]) -> None:
+        self.function, self.stand_ins, self.changed = function, stand_ins, False
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         self.variables = {name: cell.cell_contents for name, cell in cells}
-        self.added: dict[str, Any] = {}
 
-    def copy(self) -> FunctionType | None:
-        """The redirected function, or None if it never asks about the grid."""
-        original = self.function
-        code = self._rewrite(original.__code__)
-        if not self.added:
-            return None
-        namespace = original.__globals__ | self.added
-        copy = FunctionType(code, namespace, original.__name__, original.__defaults__, original.__closure__)
-        copy.__kwdefaults__, copy.__module__ = original.__kwdefaults__, original.__module__
-        return copy
+    def apply(self) -> None:
+        code = self._rewrite(self.function.__code__)
+        if self.changed:
+            self.function.__code__ = code
 
     def _rewrite(self, code: CodeType) -> CodeType:
         program = Bytecode.from_code(code)
@@ -74,11 +74,13 @@ class _Redirection:
         return None
 
     def _instead_of(self, step: Any, value: Any) -> list[Any]:
-        stand_in = self._stand_in(value)
-        if stand_in is None:
+        role = next(
+            (name for name in (*_REGISTERS, "grid", "gridsize") if value is getattr(cuda, name)), None
+        )
+        if role is None:
             return [step]
-        name = f"labkit_{len(self.added)}"
-        self.added[name] = stand_in
+        name, self.changed = f"labkit_{role}", True
+        self.function.__globals__[name] = self.stand_ins[role]
         at = step.location
         # An attribute's owner is on the stack, and is no longer needed.
         steps = [Instr("POP_TOP", location=at)] if step.name in ("LOAD_ATTR", "LOAD_METHOD") else []
@@ -87,29 +89,3 @@ class _Redirection:
             return [*steps, Instr("LOAD_GLOBAL", (True, name), location=at), *call]
         is_callee = step.name == "LOAD_METHOD" or (isinstance(step.arg, tuple) and step.arg[0] is True)
         return [*steps, Instr("LOAD_GLOBAL", (is_callee, name), location=at)]
-
-    def _stand_in(self, value: Any) -> Any:
-        for name in (*_REGISTERS, "grid", "gridsize"):
-            if value is getattr(cuda, name):
-                return stand_ins(self.layout)[name]
-        if self.layout.deep and value is cuda.cg.this_grid:
-            raise NotImplementedError(
-                f"{self.function.__name__} waits for its whole grid, so under vmap it can have only one "
-                "block along z. Use x and y."
-            )
-        function = python_function(value)
-        if function is None:
-            return None
-        if function not in self.copies:
-            self.copies[function] = None  # Ends a recursion.
-            if copy := _Redirection(function, self.layout, self.copies).copy():
-                self.copies[function] = jit_like(value, copy, device=True)
-                # A function that calls itself must now call its copy.
-                copy.__globals__.update(
-                    {
-                        name: self.copies[function]
-                        for name, known in copy.__globals__.items()
-                        if known is value
-                    }
-                )
-        return self.copies[function]

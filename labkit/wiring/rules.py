@@ -4,11 +4,14 @@ import dis
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from labkit.base.explaining import quote_line
+
+# Tensors and numbers, and among gradients and tangents None too.
+Values: TypeAlias = Sequence[Any]
 
 
 def definition_of(function: Any) -> str:
@@ -17,11 +20,11 @@ def definition_of(function: Any) -> str:
     return f"\n{quote_line(code.co_filename, code.co_firstlineno)}" if code else ""
 
 
-class Derivative:
+class Rule:
     """A registered backward or jvp: `function(inputs, outputs, grads or tangents)`."""
 
     def __init__(self, kind: str, op_name: str, function: Callable[..., Any]) -> None:
-        self.title, self.function = f"the {kind} of op {op_name}", function
+        self.kind, self.title, self.function = kind, f"the {kind} of op {op_name}", function
         signature = inspect.signature(function)
         self.takes_needs = kind == "backward" and "needs" in signature.parameters
         try:
@@ -34,10 +37,20 @@ class Derivative:
             ) from None
         self.reads_outputs = _may_read_second_argument(function)
 
-    def results(self, returned: Any, names: Sequence[str], what: str) -> Sequence[Any]:
-        """What the function returned, as one item for each name."""
+    def call(
+        self,
+        inputs: Values,
+        outputs: Values,
+        changes: Values,
+        names: Sequence[str],
+        needs: Sequence[bool] = (),
+    ) -> Values:
+        """What the function returns, as one item for each name."""
+        keywords = {"needs": tuple(needs)} if self.takes_needs else {}
+        returned = self.function(tuple(inputs), tuple(outputs), tuple(changes), **keywords)
         results = returned if isinstance(returned, tuple | list) else (returned,)
         if len(results) != len(names):
+            what = "gradient" if self.kind == "backward" else "tangent"
             raise ValueError(
                 f"{self.title} must return a {what}, or None, for each of ({', '.join(names)}), "
                 f"but returned {len(results)}.{definition_of(self.function)}"
@@ -55,9 +68,41 @@ class Derivative:
             )
 
 
+class _Adapted(Rule):
+    """A rule for a form of the op that takes other inputs. See `Rules.adapted`."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        to_own: Callable[..., Values],
+        from_own: Callable[[Values], Values],
+        names: Sequence[str],
+    ) -> None:
+        vars(self).update(
+            {name: getattr(rule, name) for name in ("kind", "title", "function", "reads_outputs")}
+        )
+        self._rule, self._to_own, self._from_own, self._names = rule, to_own, from_own, names
+
+    def call(
+        self,
+        inputs: Values,
+        outputs: Values,
+        changes: Values,
+        names: Sequence[str],
+        needs: Sequence[bool] = (),
+    ) -> Values:
+        own = self._to_own(inputs)
+        if self.kind == "jvp":
+            return self._rule.call(own, outputs, self._to_own(changes, lambda constant: None), names)
+        own_needs = self._to_own(needs, lambda constant: False)
+        return self._from_own(self._rule.call(own, outputs, changes, self._names, own_needs))
+
+
 def _may_read_second_argument(function: Callable[..., Any]) -> bool:
     """Outputs that no derivative reads are not saved: they can be freed, or changed in place."""
     if not inspect.isfunction(function) or function.__code__.co_argcount < 2:
+        return True
+    if {"locals", "vars", "eval", "breakpoint"} & set(function.__code__.co_names):
         return True
     name = function.__code__.co_varnames[1]
     used = (step.argval for step in dis.get_instructions(function))
@@ -66,8 +111,8 @@ def _may_read_second_argument(function: Callable[..., Any]) -> bool:
 
 @dataclass(frozen=True)
 class Rules:
-    backward: Derivative | None = None
-    jvp: Derivative | None = None
+    backward: Rule | None = None
+    jvp: Rule | None = None
     cpu: Callable[..., Any] | None = None
     launch: Callable[..., Any] | None = None
     validation: Callable[..., None] | None = None
@@ -75,3 +120,26 @@ class Rules:
     @property
     def reads_outputs(self) -> bool:
         return any(rule.reads_outputs for rule in (self.backward, self.jvp) if rule)
+
+    def adapted(
+        self,
+        count: int,
+        to_own: Callable[..., Values],
+        from_own: Callable[[Values], Values],
+        names: Sequence[str],
+    ) -> "Rules":
+        """The rules for a form of the op that takes `count` other inputs.
+
+        `to_own(values, fixed)` arranges those as the rules take them, with `fixed(value)` for each input that
+        the form has fixed. `from_own` goes the other way, and `names` are those of the rules' inputs.
+        """
+
+        def filling(rule: Callable[..., Any] | None) -> Callable[..., Any] | None:
+            return rule and (lambda batch, *args: rule(batch, *to_own(args[:count]), *args[count:]))
+
+        backward, jvp = (
+            rule and _Adapted(rule, to_own, from_own, names) for rule in (self.backward, self.jvp)
+        )
+        check = self.validation
+        validation = check and (lambda *inputs: check(*to_own(inputs)))
+        return Rules(backward, jvp, filling(self.cpu), filling(self.launch), validation)

@@ -4,38 +4,26 @@ Autograd cannot go back through such a kernel, one with shared memory for instan
 to any kernel, and second derivatives are symmetric, so forward mode gives the same numbers.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
 from labkit.wiring import generated
-from labkit.wiring.generated import Values
-
-if TYPE_CHECKING:
-    from labkit.wiring.op import Op
-
-# While a registered backward runs under create_graph: each op that it calls, with its inputs and outputs.
-calls: ContextVar[list[tuple["Op", Values, Values]] | None] = ContextVar("labkit_calls", default=None)
+from labkit.wiring.calling import Calls, collecting_calls
+from labkit.wiring.definition import Definition, Values
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[list[Any]]:
+def watching() -> AbstractContextManager[Calls]:
     """Collect the ops that a backward calls, if its result may be differentiated in reverse mode."""
-    seen: list[Any] = []
-    token = calls.set(seen if torch.is_grad_enabled() and not internals.forward_mode_is_on() else None)
-    try:
-        yield seen
-    finally:
-        calls.reset(token)
+    return collecting_calls(torch.is_grad_enabled() and not internals.forward_mode_is_on())
 
 
-def differentiable(op: "Op", inputs: Values, grads: Values, gradients: Values, seen: Values) -> Values:
+def differentiable(op: Definition, inputs: Values, grads: Values, gradients: Values, seen: Values) -> Values:
     """The gradients that a backward returned. If autograd cannot go back through them, forward mode will."""
     if all(generated.has_backward(*call) for call in seen):
         return gradients
@@ -46,7 +34,7 @@ def differentiable(op: "Op", inputs: Values, grads: Values, gradients: Values, s
 
 
 def _second_order(
-    op: "Op", count: int, found: Sequence[int], args: Values, cotangents: Values, needs: Sequence[bool]
+    op: Definition, count: int, found: Sequence[int], args: Values, cotangents: Values, needs: Sequence[bool]
 ) -> list[Any]:
     inputs, grads, along = args[:count], args[count:], generated.placed(cotangents, found, count)
     _, to_inputs = generated.changes_of_backward(op, inputs, grads, needs[:count], along)

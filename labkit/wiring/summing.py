@@ -4,7 +4,7 @@ A backward is written for one sample. But where it gets a gradient from an op wh
 atomically, and returns that untouched, all samples can add into the same array.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from labkit.base import torch_internals as internals
 from labkit.wiring.batch import Batch
-from labkit.wiring.execution import Call
+from labkit.wiring.definition import Call, Values
 from labkit.wiring.samples import Samples
 
 # Below this many elements in all, private copies are cheap, and their atomics collide less.
@@ -29,7 +29,7 @@ class Sum:
 class Summing:
     """One attempt at a backward in which ops return a `Sum` wherever they can."""
 
-    def __init__(self, samples: Samples, inputs: Sequence[Any], needs: Sequence[bool]) -> None:
+    def __init__(self, samples: Samples, inputs: Values, needs: Sequence[bool]) -> None:
         self.samples, self.made_a_sum = samples, False
         batch = samples.batch
         self.inputs = [
@@ -54,12 +54,15 @@ class Summing:
             levels &= shared if needed else -1
         return levels
 
-    def call(self, call: Call, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    def call(
+        self, call: Call, inputs: Values, apply: Callable[[Call, Values], tuple[Any, ...]]
+    ) -> tuple[Any, ...]:
         op, samples = call.op, self.samples
-        only_adds = [uses.only_adds for uses in op.uses.values()][len(inputs) :]
-        if not any(only_adds) or op.rules.reads_outputs or internals.current_level() != samples.levels[-1]:
-            return op.apply(call, inputs)
+        if op.rules.reads_outputs or internals.current_level() != samples.levels[-1]:
+            return apply(call, inputs)
         starts = op.starting_outputs(inputs)
+        uses, given = op.effects(inputs, starts).uses[-len(starts) :], op.starts or [None] * len(starts)
+        only_adds = [use.only_adds and place is None for use, place in zip(uses, given, strict=True)]
         summed = tuple(
             self._levels_to_sum(t) if adds else 0 for adds, t in zip(only_adds, starts, strict=True)
         )
@@ -67,9 +70,9 @@ class Summing:
         shown = samples.show(inputs)
         # A launch sums over the samples that its inputs show it, so they must show them all.
         if not any(summed) or Batch(samples.batch.levels, shown).shape != samples.batch.shape:
-            return op.apply(call, inputs)
+            return apply(call, inputs)
         self.made_a_sum = True
-        outputs = op.apply(call._replace(levels=samples.batch.levels, summed=summed), shown)
+        outputs = apply(call._replace(levels=samples.batch.levels, summed=summed), shown)
         return tuple(
             Sum(t) if bits else samples.hide([t])[0] for t, bits in zip(outputs, summed, strict=True)
         )

@@ -110,14 +110,7 @@ def test_what_only_a_gpu_rejects_runs_with_a_warning_each_time(line, way_out):
         assert any(way_out in str(w.message) and str(w.message).endswith(line) for w in caught)
 
 
-def test_an_invalid_kernel_with_a_barrier_still_runs_in_the_simulator():
-    kernel = kernel_with("out[i] = cuda.shared.array(table.size, float32).size", "cuda.syncthreads()")
-    with pytest.warns(InvalidKernelWarning, match="(?s)simulator.*constant shape"):
-        launch(kernel, 1, 2, torch.ones(5), out := torch.zeros(2))
-    assert out.tolist() == [5, 5]
-
-
-def test_one_that_fails_there_too_leaves_nothing_behind():
+def test_a_kernel_that_does_not_compile_leaves_nothing_behind():
     kernel = kernel_with("if i == 3: out[i] = tabel[i]\n    cuda.syncthreads()", "out[i] = 1")
     before = set(threading.enumerate())
     with pytest.raises(CompileError, match="'tabel' is not defined"):

@@ -10,10 +10,11 @@ import torch
 from numba import cuda, njit
 
 from labkit.base import machine
+from labkit.base.disk_cache import DiskCache
 from labkit.base.numba_internals import functions
+from labkit.base.numba_internals.caching import cache_folder
 from labkit.kernel import cuda_path
-from labkit.runtime import workers
-from labkit_kernels.caching import Shelf, cache_on_disk
+from labkit.runtime import cache_on_disk, workers
 
 
 @pytest.fixture(params=["openmp", "python threads"])
@@ -84,24 +85,35 @@ def test_numba_internals():
     ]
 
 
-def test_kernels_still_compile_where_no_folder_is_writable():
-    def increment(x):
-        return x + 1
-
+def test_no_folder_is_writable():
     with mock.patch("tempfile.TemporaryFile", side_effect=PermissionError):
-        kernel = cache_on_disk(njit(increment))
+        assert cache_folder() is None
+        kernel = cache_on_disk(njit(lambda x: x + 1))
     assert kernel(1) == 2 and kernel.stats.cache_path is None
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:-1] + b"?"])
-def test_a_damaged_file_on_the_shelf_is_as_good_as_absent(tmp_path, damage):
-    shelf = Shelf(tmp_path, "engine-new")
-    Shelf(tmp_path, "engine-old").save("key", "stale")
-    shelf.save("key", "code")
+def test_a_damaged_cache_file_is_as_good_as_absent(tmp_path, damage):
+    cache = DiskCache(tmp_path, "new")
+    cache.save("key", ["code", "cell 1"], ["cell 1"])
     (path,) = tmp_path.iterdir()
-    assert (shelf.load("key"), shelf.load("other")) == ("code", None)
+    assert cache.load("key", ["cell 2"]) == ["code", "cell 2"]
+    assert cache.load("other") is DiskCache(tmp_path, "old").load("key") is None
     path.write_bytes(damage(path.read_bytes()))
-    assert shelf.load("key") is None
+    assert cache.load("key") is None
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setattr("labkit.base.disk_cache.MAX_BYTES", 2500)
+    cache = DiskCache(tmp_path, "")
+    for key in "ab":
+        cache.save(key, bytes(1000))
+    for path in tmp_path.iterdir():
+        os.utime(path, (0, 0))
+    cache.load("a")
+    cache.save("c", bytes(1000))
+    assert [cache.load(key) is not None for key in "abc"] == [True, False, True]
+    DiskCache(tmp_path / "gone", "").save("key", "code")
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from numba.cuda import grid as position
 
 import labkit
 from labkit.inspecting import compile_report, compiler_available
+from labkit.kernel import read
 from labkit.runtime import MAX_BLOCKS
 from labkit.wiring import Batch
 from labkit.wiring.folding import batched_kernel
@@ -109,7 +110,30 @@ ROWS, INTEGERS = torch.ones(2, 4), torch.ones(2, 4, dtype=torch.int64)
     ],
 )
 def test_batched_kernels_compile_to_cubins(kernel, layout, levels, args):
-    ranks = tuple(arg.dim() if torch.is_tensor(arg) else None for arg in args)
-    result = compile_report(batched_kernel(kernel, layout, levels, ranks), ((2,) * levels, *args))
+    ranks = tuple(arg.dim() - levels if torch.is_tensor(arg) else None for arg in args)
+    result = compile_report(batched_kernel(read(kernel), layout, levels, ranks), ((2,) * levels, *args))
     assert result.cubin_bytes > 0 and result.spill_bytes == 0
     assert (result.float64_instructions > 0) == (kernel in (lookup.kernel, norm.kernel))
+
+
+@pytest.mark.slow
+def test_samples_that_sync_their_grids():
+    @labkit.op(outputs=lambda n: torch.ones(2), grid=lambda n: (2, 1))
+    @cuda.jit
+    def count(n, out):
+        for _ in range(n[0]):
+            out[cuda.grid(1)] += 1
+            cuda.cg.this_grid().sync()
+
+    with labkit.count_launches() as launches:
+        assert torch.vmap(count)(torch.tensor([[2], [2]])).tolist() == [[3, 3], [3, 3]]
+    assert launches.count == 1
+    assert torch.vmap(count)(torch.tensor([[1], [3]])).tolist() == [[2, 2], [4, 4]]
+
+
+def test_a_batched_kernel_keeps_its_options():
+    kernel = cuda.jit(lookup.kernel.py_func, debug=True, opt=False, launch_bounds=64)
+    options = batched_kernel(read(kernel), Layout(False, False), 1, (1, 1, 1)).targetoptions
+    assert (options["debug"], options["opt"], options["launch_bounds"]) == (True, False, 64)
+    with pytest.raises(ValueError, match="launch_bounds=64, so a GPU refuses blocks of 128"):
+        torch.vmap(labkit.op(outputs=lookup.outputs)(kernel))(torch.ones(2, 100), torch.ones(2, 100))

@@ -168,7 +168,7 @@ def test_compile_and_autocast():
 
 
 def test_zero_dimensional_tensors_and_threads_that_repeat_a_store():
-    @op(outputs=lambda a, b: torch.empty_like(a))
+    @op(outputs=lambda a, b: torch.empty_like(a), grid=lambda a, b: (1, 32))
     @cuda.jit
     def product(a, b, out):
         out[()] = a[()] * b[()] * a[()]

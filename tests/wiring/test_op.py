@@ -268,7 +268,7 @@ def test_running_a_cell_again(monkeypatch):
 FACTOR = 2
 
 
-def test_every_form_of_an_op_keeps_the_globals_of_its_first_launch(monkeypatch):
+def test_every_form_of_an_op_follows_its_globals(monkeypatch):
     @cuda.jit(device=True)
     def scaled(value):
         return value * FACTOR + DEFINED_LATER  # noqa: F821
@@ -284,7 +284,7 @@ def test_every_form_of_an_op_keeps_the_globals_of_its_first_launch(monkeypatch):
     monkeypatch.setitem(globals(), "DEFINED_LATER", 0)
     assert times(x) == 2
     monkeypatch.setitem(globals(), "FACTOR", 3)
-    assert vmap(times)(x[None]) == grad(lambda t: times(t).sum())(x) == 2
+    assert vmap(times)(x[None]) == grad(lambda t: times(t).sum())(x) == times(x) == 3
 
 
 def test_tuned_launches_and_validation():
@@ -324,7 +324,7 @@ def backward_of(function):
         (lambda: lookup(doubles(3)), r"op lookup got 1 inputs, but its `outputs` takes \(table, x\)"),
         (
             lambda: lookup(doubles(3), [0.5]),
-            "`x` of op lookup must be a dense tensor or a number, but is a list",
+            "`x` of op lookup must be a dense tensor, a number, None or a tuple of those, but is a list",
         ),
         (
             lambda: new_scale(outputs=lambda *a: (a[0], a[0]))(doubles(3), 2),

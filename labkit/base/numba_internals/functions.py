@@ -5,17 +5,24 @@ import importlib
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba.core import (
+    errors,
     sigutils,
 )
+from numba.core.compiler import run_frontend
 from numba.core.registry import cpu_target
+from numba.core.ssa import reconstruct_ssa
+from numba.core.typing import templates
 from numba.core.typing.templates import Signature
 
 # numba-cuda 0.30 overloads this name when it first compiles for a GPU, and NumPy 2.5 removed it.
 vars(np).setdefault("row_stack", np.vstack)
+
+# What `@cuda.jit` or `@njit` returns. Its class differs between numba, numba-cuda and the simulator.
+Jitted: TypeAlias = Any
 
 
 def python_function(jitted: Any) -> FunctionType | None:
@@ -45,22 +52,59 @@ def known_to_numba(function: FunctionType) -> bool:
     return cpu_target.typing_context._lookup_global(function) is not None
 
 
-def overloads_of(function: Any) -> list[tuple[Callable[..., Any], bool]]:
+def _overload_templates(function: FunctionType) -> tuple[list[Any], list[Any]]:
+    """Those in numba's own registry, and those in numba-cuda's."""
+    package = (function.__module__ or "").partition(".")[0]
+    if package in ("numba", "numpy") or package in sys.stdlib_module_names:
+        return [], []
+
+    def registered(module: Any) -> list[Any]:
+        kinds = (
+            [kind for value, kind in module.builtin_registry.globals if value is function] if module else []
+        )
+        return [each for kind in kinds for each in kind.templates if hasattr(each, "_overload_func")]
+
+    return registered(templates), registered(sys.modules.get("numba.cuda.typing.templates"))
+
+
+def overloads_of(function: object) -> list[tuple[FunctionType, bool]]:
     """A function's `@overload`s that are not numba's own, and whether each prefers literals.
 
     Those for the CPU are taken if there are any, since those for CUDA may hold a GPU's instructions.
     """
-    if (getattr(function, "__module__", None) or "").partition(".")[0] in (
-        "numba",
-        "numpy",
-        *sys.stdlib_module_names,
-    ):
-        return []
-    found = getattr(cpu_target.typing_context._lookup_global(function), "templates", ())
-    if not found and (templates := sys.modules.get("numba.cuda.typing.templates")):
-        kinds = [kind for value, kind in templates.builtin_registry.globals if value is function]
-        found = [template for kind in kinds for template in kind.templates]
-    return [(t._overload_func, t.prefer_literal) for t in found if hasattr(t, "_overload_func")]
+    cpu, gpu = _overload_templates(function) if isinstance(function, FunctionType) else ([], [])
+    return [(template._overload_func, template.prefer_literal) for template in cpu or gpu]
+
+
+def is_jitable(function: object) -> bool:
+    """Whether `register_jitable` made the function its own overload."""
+    return any(overload.__name__ == "ov_wrap" for overload, _ in overloads_of(function))
+
+
+def overload_like(original: FunctionType, function: FunctionType, change: Callable[[Any], Any]) -> None:
+    """Give `function` each of the original's overloads, as `change` returns it."""
+    for module, found in zip(("numba", "numba.cuda"), _overload_templates(original), strict=True):
+        for template in found:
+            register = importlib.import_module(f"{module}.extending").overload(
+                function,
+                template._jit_options,
+                template._strict,
+                prefer_literal=template.prefer_literal,
+                **template.metadata,
+            )
+            register(change(template._overload_func))
+
+
+def jit_options(jitted: object) -> dict[str, Any]:
+    return dict(getattr(jitted, "targetoptions", {}))
+
+
+def plain_form(function: FunctionType) -> Any:
+    """numba's intermediate form of a function, in SSA and with no types. None if it cannot be read."""
+    try:
+        return reconstruct_ssa(run_frontend(function, inline_closures=True))
+    except (errors.NumbaError, errors.UnsupportedBytecodeError):
+        return None
 
 
 def cuda_has(namespace: str, name: str) -> bool:

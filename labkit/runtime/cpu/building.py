@@ -1,20 +1,19 @@
-"""A kernel's machine code for one set of argument types. The library's own is kept on disk."""
+"""A kernel's machine code for one set of argument types, kept in memory and on disk."""
 
 import ctypes
 import inspect
-import weakref
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from types import CodeType, FunctionType
+from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numba import typeof, types
 
+from labkit.base.disk_cache import disk_cache
 from labkit.base.numba_internals import compiler as internals
-from labkit.base.numba_internals.functions import declared_signatures, jit_option, python_function
+from labkit.base.numba_internals.functions import declared_signatures
 from labkit.base.numba_internals.machine import machine_identity
-from labkit.base.rebinding import names_used
+from labkit.kernel import Reading
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES, Driver
 from labkit.runtime.cpu.inference import Typed, Typing
@@ -22,7 +21,6 @@ from labkit.runtime.cpu.machine_code import Loaded, ObjectFile, compile_object
 from labkit.runtime.cpu.program import Facts, Program
 from labkit.runtime.cpu.state import SLOT_BYTES, Wait
 from labkit.runtime.errors import CompileError
-from labkit_kernels.caching import shelf_for
 
 _LAYOUT_FLAGS = 0x503  # NumPy's: C order, Fortran order, aligned, writeable.
 _PLAIN = frozenset([float, bool, complex, np.float32, np.float64, np.int32, np.int64, type(None)])
@@ -50,9 +48,6 @@ class Build:
         self.seconds_per_thread = 2e-8  # A first guess.
 
 
-_builds: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Build]] = weakref.WeakKeyDictionary()
-
-
 def _key(arg: Any) -> Any:
     """Equal for two arguments only if their numba types are. It is much quicker to find."""
     if (kind := type(arg)) is np.ndarray:
@@ -62,26 +57,23 @@ def _key(arg: Any) -> Any:
     return (kind, *map(_key, arg)) if isinstance(arg, tuple) else typeof(arg)
 
 
-def build_for(kernel: Any, args: Sequence[Any], recording: bool = False) -> Build:
-    key = (recording, *map(_key, args))
+def build_for(reading: Reading, args: Sequence[object], recording: bool = False) -> Build:
+    builds, key = reading.derived(Build, dict), (recording, *map(_key, args))
     try:
-        return _builds[kernel][key]
+        return builds[key]
     except KeyError:
         pass
     with internals.compiling():
-        builds = _builds.setdefault(kernel, {})
         if key not in builds:
-            builds[key] = _build(kernel, tuple(map(typeof, args)), recording)
+            builds[key] = _build(reading, tuple(map(typeof, args)), recording)
         return builds[key]
 
 
-def _build(kernel: Any, given: tuple[Any, ...], recording: bool) -> Build:
-    function = kernel.py_func
-    # A learner's kernel can change through any global, so only the library's are safe to keep.
-    is_librarys = (function.__module__ or "").startswith("labkit_kernels.")
-    shelf = shelf_for("engine", Path(__file__).parents[1]) if is_librarys else None
-    key = shelf and (list(_fingerprint(kernel, set())), given, recording, machine_identity())
-    if shelf and (stored := shelf.load(key)) and not stored[1].missing():
+def _build(reading: Reading, given: tuple[types.Type, ...], recording: bool) -> Build:
+    kernel, function = reading.kernel, reading.kernel.py_func
+    cache = disk_cache() if reading.is_portable else None
+    key = Build.__name__, reading.fingerprint, given, recording, machine_identity()
+    if cache and (stored := cache.load(key, reading.files)) and not stored[1].missing():
         return Build(function, stored[0], stored[1], [])
     try:
         program, sources = generate(kernel, given, recording)
@@ -94,8 +86,8 @@ def _build(kernel: Any, given: tuple[Any, ...], recording: bool) -> Build:
         place = f"\n{complaint.site.quoted}" if complaint.site else ""
         message = f"{complaint.reason}\nSo kernel {function.__name__}({shown}) does not compile.{place}"
         raise CompileError(message) from None
-    if shelf and "numba.dynamic.globals" not in sources[0]:  # Those are addresses in this process.
-        shelf.save(key, (program.facts, file))
+    if cache and "numba.dynamic.globals" not in sources[0]:  # Those are addresses in this process.
+        cache.save(key, (program.facts, file), reading.files)
     return Build(function, program.facts, file, program.constants)
 
 
@@ -148,30 +140,3 @@ def _as_declared(kernel: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
         shown = " or ".join(f"({', '.join(map(str, args))})" for args in declared)
         raise Complaint(f"The arguments do not match the signature that @cuda.jit was given: {shown}.")
     return max(fitting, key=lambda args: sum(map(lambda a, b: a == b, args, given)), default=given)
-
-
-def _fingerprint(value: Any, seen: set[int]) -> Iterator[Any]:
-    """All that a kernel depends on, apart from the library's source files. It may be generated code."""
-    function = python_function(value) or value
-    if isinstance(function, FunctionType):
-        yield function.__module__, function.__qualname__
-        if id(function) not in seen and not (function.__module__ or "").startswith("numba"):
-            seen.add(id(function))
-            names = sorted(set(names_used(function.__code__)) & function.__globals__.keys())
-            cells = [cell.cell_contents for cell in function.__closure__ or ()]
-            options = jit_option(value, "fastmath"), function.__defaults__
-            for part in function.__code__, options, *cells, *(function.__globals__[name] for name in names):
-                yield from _fingerprint(part, seen)
-    elif isinstance(value, CodeType):
-        yield value.co_code, value.co_names, value.co_varnames, value.co_argcount, value.co_filename
-        yield from _fingerprint(value.co_consts, seen)
-    elif isinstance(value, tuple):
-        yield len(value)
-        for item in value:
-            yield from _fingerprint(item, seen)
-    elif isinstance(value, np.ndarray):
-        yield value.dtype, value.shape, value.tobytes()
-    elif isinstance(value, int | float | complex | str | np.generic | types.Type | frozenset | None):
-        yield repr(value)
-    else:
-        yield getattr(value, "__name__", type(value).__name__)

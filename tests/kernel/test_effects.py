@@ -1,7 +1,7 @@
 from numba import cuda
 from numba.cuda import atomic
 
-from labkit.wiring.array_uses import array_uses
+from labkit.kernel import effects_of, read
 
 
 @cuda.jit(device=True)
@@ -14,8 +14,13 @@ def add_one(row):
     atomic.add(row, len(row) - 1, 1)
 
 
-def kinds(function):
-    return {name: set(uses.lines) for name, uses in array_uses(function).items()}
+def array_uses(function, *ranks):
+    effects = effects_of(read(cuda.jit(function)), ranks)
+    return dict(zip(effects.names, effects.uses, strict=True))
+
+
+def kinds(function, *ranks):
+    return {name: set(uses.lines) for name, uses in array_uses(function, *ranks).items()}
 
 
 def test_uses_through_views_and_device_functions():
@@ -27,7 +32,7 @@ def test_uses_through_views_and_device_functions():
         add_one(row=added[1, 2:])
         stored.flat[0] = cuda.atomic.add(counted, 0, 1)
 
-    assert kinds(kernel) == {
+    assert kinds(kernel, 2, 2, 2, 1, 1) == {
         "read": {"read"},
         "stored": {"read", "store"},
         "added": {"add"},
@@ -46,5 +51,5 @@ def test_an_array_that_is_read_back_does_not_only_add():
         cuda.atomic.add(hidden, 0, 1)
         other[1] = (hidden, hidden)[0][0]
 
-    uses = array_uses(kernel)
+    uses = array_uses(kernel, 1, 1, 1, 1)
     assert uses["swapped"].write and not uses["peeked"].only_adds and not uses["hidden"].only_adds

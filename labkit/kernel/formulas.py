@@ -1,0 +1,183 @@
+"""What can be said about a kernel's numbers before it runs, as formulas in its arguments' sizes.
+
+A formula is Python source in which `args[2].shape[0]` is a size of the third argument.
+"""
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+SYMBOLS: dict[Callable[..., Any], str] = {
+    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//", operator.mod: "%"},
+    **{
+        operator.lshift: "<<",
+        operator.rshift: ">>",
+        operator.and_: "&",
+        operator.or_: "|",
+        operator.pow: "**",
+    },
+    **{
+        operator.lt: "<",
+        operator.le: "<=",
+        operator.gt: ">",
+        operator.ge: ">=",
+        operator.eq: "==",
+        operator.ne: "!=",
+    },
+    operator.truediv: "/",
+}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!=", "+": "+", "*": "*"}
+# Given that `v OP c < bound`, the bound on v.
+_INVERSES = {
+    "+": "({bound} - {c})",
+    "-": "({bound} + {c})",
+    "*": "(-(-{bound} // max({c}, 1)))",
+    "//": "({bound} * {c})",
+    "/": "({bound} * {c})",
+    "<<": "(-(-{bound} >> {c}))",
+    ">>": "({bound} << {c})",
+}
+BLOCK_SIZE = "blockDim"
+
+
+def constant(expression: str | ast.expr, known: Mapping[str, object] | None = None) -> Any:
+    """An expression's value, or None if it names anything that is not `known`, or has no value."""
+    source = expression if isinstance(expression, str) else ast.unparse(expression)
+    try:
+        return eval(source, {"__builtins__": {"min": min, "max": max}, **(known or {})})
+    except (NameError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        return None  # It may lie in a branch that never runs.
+
+
+class Limit(NamedTuple):
+    """The position along `axis` is under `formula`."""
+
+    axis: str
+    formula: str
+
+
+@dataclass(frozen=True)
+class Number:
+    """Any number. `axes` are the positions that it is worked out from: "grid.x", "thread.y", "block.z"."""
+
+    axes: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Uniform(Number):
+    """The same in all threads."""
+
+    formula: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class AtLeast(Number):
+    """A loop's counter, or a size of the launch."""
+
+    formula: str
+    is_block_size: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position(Number):
+    """At least what `steps` make of a thread's position. Each step is an operator and its other operand."""
+
+    steps: tuple[tuple[str, str], ...] = ()
+
+    def under(self, bound: str) -> frozenset[Limit]:
+        for symbol, operand in reversed(self.steps):
+            bound = _INVERSES[symbol].format(bound=bound, c="1" if operand == BLOCK_SIZE else operand)
+        return frozenset(Limit(axis, bound) for axis in self.axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Test(Number):
+    """A comparison, with what follows from each answer."""
+
+    if_true: frozenset[Limit] = frozenset()
+    if_false: frozenset[Limit] = frozenset()
+
+
+def position(axis: str) -> Position:
+    return Position(frozenset([axis]))
+
+
+def mixed(values: Iterable[object]) -> Number:
+    """Some number that is worked out from these."""
+    return Number(frozenset().union(*(value.axes for value in values if isinstance(value, Number))))
+
+
+def negation(value: object) -> Number:
+    if isinstance(value, Test):
+        return Test(value.axes, if_true=value.if_false, if_false=value.if_true)
+    return mixed([value])
+
+
+def combined(symbol: str | None, left: object, right: object) -> Number:
+    """`left SYMBOL right`."""
+    unknown = mixed([left, right])
+    if symbol is None:
+        return unknown
+    if isinstance(left, Uniform) and isinstance(right, Uniform):
+        return Uniform(formula=f"({left.formula} {symbol} {right.formula})")
+    if isinstance(left, Test) and isinstance(right, Test) and symbol in "&|":
+        both = {"if_true": left.if_true | right.if_true}, {"if_false": left.if_false | right.if_false}
+        return Test(unknown.axes, **both[symbol == "|"])
+    if isinstance(left, Position) and isinstance(right, Position):
+        return (symbol == "+" and (_in_grid(left, right) or _in_grid(right, left))) or unknown
+    if symbol in _MIRRORED and _rank(right) > _rank(left):
+        symbol, left, right = _MIRRORED[symbol], right, left
+    if isinstance(left, AtLeast) and isinstance(right, Uniform | AtLeast) and symbol in ("+", "*"):
+        return AtLeast(formula=f"({left.formula} {symbol} {right.formula})")
+    if not isinstance(left, Position):
+        return unknown
+    if isinstance(right, AtLeast) and (symbol == "+" or (symbol == "*" and right.is_block_size)):
+        operand = BLOCK_SIZE if symbol == "*" else right.formula
+        return Position(left.axes, steps=(*left.steps, (symbol, operand)))
+    if not isinstance(right, Uniform):
+        return unknown
+    if symbol in _INVERSES and (symbol in "+-" or (constant(right.formula) or 0) >= 0):
+        return Position(left.axes, steps=(*left.steps, (symbol, right.formula)))
+    return _compared(symbol, left, right.formula)
+
+
+def _rank(value: object) -> int:
+    return 2 if isinstance(value, Position) else isinstance(value, AtLeast)
+
+
+def _compared(symbol: str, value: Position, bound: str) -> Number:
+    if symbol not in ("<", "<=", "==", ">=", ">", "!="):
+        return Number(value.axes)
+    limits = value.under(bound if symbol in ("<", ">=") else f"({bound} + 1)")
+    return (
+        Test(value.axes, if_true=limits) if symbol in ("<", "<=", "==") else Test(value.axes, if_false=limits)
+    )
+
+
+def _in_grid(block: Position, thread: Position) -> Position | None:
+    """`blockIdx.x * blockDim.x + threadIdx.x`, which is `cuda.grid(1)` written out."""
+    for axis in "xyz":
+        if block.axes == {f"block.{axis}"} and thread == position(f"thread.{axis}"):
+            sizes = (
+                (BLOCK_SIZE, "256") if axis == "x" else (BLOCK_SIZE,)
+            )  # The default grid's blocks have 256.
+            return position(f"grid.{axis}") if any(block.steps == (("*", size),) for size in sizes) else None
+    return None
+
+
+def joined(first: Number, second: Number) -> Number:
+    """A variable that holds either. A position that a loop only adds to is at least its start."""
+    if isinstance(first, Position) and isinstance(second, Position) and first.axes == second.axes:
+        start, later = sorted((first, second), key=lambda value: len(value.steps))
+        added = later.steps[len(start.steps) :]
+        rises = all(symbol == "+" and (constant(operand) or 0) >= 0 for symbol, operand in added)
+        if later.steps[: len(start.steps)] == start.steps and rises:
+            return start
+    return mixed([first, second])
+
+
+def folded(symbol: str, values: Iterable[object]) -> Number:
+    return functools.reduce(functools.partial(combined, symbol), values, Uniform(formula="1"))
