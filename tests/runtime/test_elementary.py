@@ -19,9 +19,14 @@ ALLOWED = {
     **{"log": (1, 1), "log1p": (1, 1), "log2": (1, 1), "log10": (2, 1), "pow": (4, 2), "sqrt": (0.5, 0.5)},
     **{"sin": (2, 2), "cos": (2, 2), "tan": (4, 2), "erf": (2, 2), "erfc": (4, 5)},
     **{"asin": (2, 2), "acos": (2, 2), "atan": (2, 2), "atan2": (3, 2)},
+    **{"hypot": (3, 2), "fmod": (0, 0)},
 }
-BINARY = ("pow", "atan2")
-CALLS = [f"math.{name}({'x, y' if name in BINARY else 'x'})" for name in ALLOWED] + ["x ** y", "np.arcsin(x)"]
+BINARY = ("pow", "atan2", "hypot", "fmod")
+CALLS = [f"math.{name}({'x, y' if name in BINARY else 'x'})" for name in ALLOWED] + [
+    "x ** y",
+    "np.arcsin(x)",
+    "x % y",
+]
 IN_MPMATH = {"exp2": lambda x: 2**x, "log2": lambda x: mpmath.log(x, 2), "pow": mpmath.power}
 
 
@@ -41,7 +46,7 @@ KERNEL = _kernel()
 def evaluate(x, y):
     out = np.zeros((len(CALLS), len(x)), x.dtype)
     launch(KERNEL, len(x) // 128 + 1, 128, x, y, out)
-    return dict(zip([*ALLOWED, "**", "np"], out, strict=True))
+    return dict(zip([*ALLOWED, "**", "np", "%"], out, strict=True))
 
 
 def in_float64(name, x, y):
@@ -85,13 +90,15 @@ def arguments(real, count):
 def test_each_is_as_exact_as_cudas(real, count):
     x, y = arguments(real, count)
     found = evaluate(x, y)
-    np.testing.assert_array_equal([found["**"], found["np"]], [found["pow"], found["asin"]])
+    np.testing.assert_array_equal(
+        [found["**"], found["np"], found["%"]], [found["pow"], found["asin"], x % y]
+    )
     for name, allowed in ALLOWED.items():
         expected = in_float64(name, x, y)
         finite = np.isfinite(expected.astype(real))
         np.testing.assert_array_equal(found[name][~finite], expected[~finite].astype(real), name)
         errors = found[name] - expected
-        if real is np.float64:
+        if real is np.float64 and name != "fmod":  # NumPy's is exact.
             for i in np.flatnonzero(finite & np.isfinite(y) & ((expected != 0) | (found[name] != 0))):
                 errors[i] = error_in_mpmath(name, found[name][i], x[i], y[i])
         places = np.where(finite, abs(errors) / np.spacing(abs(expected).astype(real)), 0)
@@ -105,8 +112,8 @@ def test_nan_infinities_and_zeros_are_cs(real):
     values = np.array([*sizes, *(-float(size) for size in sizes), np.nan], real)
     x, y = np.repeat(values, len(values)), np.tile(values, len(values))
     found = evaluate(x, y)
-    for name in ALLOWED:
-        expected = in_float64(name, x, y).astype(real)
+    for name in [*ALLOWED, "%"]:
+        expected = x % y if name == "%" else in_float64(name, x, y).astype(real)
         np.testing.assert_allclose(
             found[name], expected, 8 * limits.eps, limits.smallest_subnormal, err_msg=name
         )

@@ -230,22 +230,25 @@ def _conversion(family: type, otherwise: types.Type, *args: types.Type) -> Nativ
 
 
 def _on_floats(name: str, function: Callable, *args: types.Type) -> Signature | None:
-    """`**` and NumPy's functions, which numba would send to the C library. A float16 counts as a float32."""
+    """What numba would send to the C library. A float16 counts as a float32."""
     if not all(isinstance(arg, types.Integer | types.Float) for arg in args):
         return None
     typing, wide = cpu_typing_context(), tuple(float32 if arg == float16 else arg for arg in args)
     signature = typing.resolve_function_type(typing.resolve_value_type(function), wide, {})
-    if signature and all(arg in REALS for arg in signature.args):
+    if signature and all(arg in REALS for arg in signature.args) and elementary.has(name):
         generate = from_c_math(name)
         return Native(signature.return_type, signature.args, lambda code, *xs: generate(code, signature, *xs))
     return signature if float16 in args else None
 
 
-for _function in operator.pow, operator.ipow, pow:
-    OPERATORS[_function] = functools.partial(_on_floats, "pow", _function)
-for _name in elementary.FORMULAS.keys() - {"erf", "erfc", "pow"}:
-    _function = getattr(np, f"arc{_name[1:]}" if _name.startswith("a") else _name)
-    OPERATORS[_function] = functools.partial(_on_floats, _name, _function)
+_SPELLINGS: dict[str, list[Callable]] = {
+    "pow": [operator.pow, operator.ipow, pow],
+    "mod": [operator.mod, operator.imod],
+    **{name: [getattr(np, f"arc{name[1:]}")] for name in ("acos", "asin", "atan", "atan2")},
+}
+for _name in elementary.FORMULAS.keys() - {"erf", "erfc"}:
+    for _function in _SPELLINGS.get(_name) or [getattr(np, _name)]:
+        OPERATORS[_function] = functools.partial(_on_floats, _name, _function)
 OPERATORS[int] = functools.partial(_conversion, types.Integer, int64)
 OPERATORS[float] = functools.partial(_conversion, types.Float, float64)
 OPERATORS[max], OPERATORS[min] = (functools.partial(_extreme, comparison) for comparison in "><")

@@ -17,8 +17,6 @@ from labkit.runtime.cpu.kinds import Generate, Native
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-# These have no float16 form on a GPU, and give a float32.
-_WIDENING = ("floordiv", "mod")
 _FIT_IN_HALF = (float16, types.int8, boolean)
 
 
@@ -63,8 +61,7 @@ for _name, _operation in _ARITHMETIC.items():
 _fp16("neg", 1, _enter("neg", float16))
 for _name in _COMPARISONS:
     _fp16(_name, 2, _enter(_name, boolean), boolean)
-for _name in _WIDENING:
-    _enter(_name, None)
+_enter("floordiv", None)  # It has no float16 form on a GPU, and gives a float32.
 _enter("pos", float16)
 OPERATORS[abs] = functools.partial(_operator, abs, float16, from_c_math("fabs"))
 for _function in bool, operator.not_:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from labkit.base.numba_internals.machine import machine_identity
-from labkit.runtime.cpu.builtins.elementary import exponentials, logarithms, trigonometry
+from labkit.runtime.cpu.builtins.elementary import algebra, exponentials, logarithms, trigonometry
 from labkit.runtime.cpu.builtins.elementary.numbers import DOUBLE, SINGLE, Number
 
 FORMULAS: dict[str, Callable[..., Number]] = {
     name: getattr(module, name)
     for module, names in [
+        (algebra, "fmod mod hypot"),
         (exponentials, "exp exp2 expm1 sinh cosh tanh erf erfc"),
         (logarithms, "log log1p log2 log10 pow"),
         (trigonometry, "sin cos tan asin acos atan atan2"),

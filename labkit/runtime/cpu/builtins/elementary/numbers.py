@@ -82,17 +82,19 @@ class Number:
     def __abs__(self) -> Number:
         return self.intrinsic("fabs")
 
-    def call(self, name: str, *others: Operand) -> Number:
+    def _call(self, name: str, others: tuple[Operand, ...], *attributes: str) -> Number:
         values = [self.like(each).value for each in (self, *others)]
         kind = ir.FunctionType(self.value.type, [value.type for value in values])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        if not name.startswith("llvm."):
-            # Taken for a builtin, it could be lifted out of its branch and run for every thread.
-            function.attributes |= {"nobuiltin", "nounwind", "readnone"}
+        function.attributes.update(attributes)
         return self.holding(self.builder.call(function, values))
 
     def intrinsic(self, name: str, *others: Operand) -> Number:
-        return self.call(f"llvm.{name}.{self.format.name}", *others)
+        return self._call(f"llvm.{name}.{self.format.name}", others)
+
+    def from_c_library(self, name: str, *others: Operand) -> Number:
+        # Taken for a builtin, the call could be lifted out of its branch and run for every thread.
+        return self._call(name + "f" * (self.format is SINGLE), others, "nobuiltin", "nounwind", "readnone")
 
     def with_sign_of(self, other: Number) -> Number:
         return self.intrinsic("copysign", other)

@@ -22,9 +22,8 @@ _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487
 
 def _unless_huge(name: str, x: Number, value: Number) -> Number:
     """Three floats' worth of pi reduce any usual angle. The C library has the digits for the rest."""
-    is_single = x.format is SINGLE
-    is_huge = abs(x) > 2.0 ** (17 if is_single else 40)
-    return branch(is_huge, lambda: x.call(name + "f" * is_single), lambda: value)
+    is_huge = abs(x) > 2.0 ** (17 if x.format is SINGLE else 40)
+    return branch(is_huge, lambda: x.from_c_library(name), lambda: value)
 
 
 def _negated_if(condition: Number, x: Number) -> Number:
