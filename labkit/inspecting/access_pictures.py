@@ -17,10 +17,10 @@ from labkit.inspecting.records import Recording
 BANDS = {"race": "#f6c9cd", "never written": "#d9d9d9", "uninitialised": "#ddd0f0"}
 
 
-def draw_accesses(kernel: str, recording: Recording, problems: list[Problem], arrays: list[str]) -> Figure:
+def draw_accesses(recording: Recording, problems: list[Problem], arrays: list[str]) -> Figure:
     columns = len(arrays) if len(arrays) <= 4 else 3
     rows = math.ceil(len(arrays) / columns)
-    title = f"{kernel}: which thread touched which element (traced on the CPU)"
+    title = f"{recording.kernel}: which thread touched which element (traced on the CPU)"
     figure = picture(title, 0.9 + 2.7 * rows, min(WIDTH, 4.5 + 2 * columns))
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     touched: dict[tuple[str, str], set[tuple[int, int]]] = defaultdict(set)
@@ -48,10 +48,10 @@ def _draw_array(
     margin = max(4, size // 2)
     bad = [
         (min(max(b.element, -margin), size + margin), b.thread)
-        for b in recording.bad_indices
+        for b in recording.log.bad_indices
         if b.memory.name == name
     ]
-    faults = {b.fault for b in recording.bad_indices if b.memory.name == name}
+    faults = {b.fault for b in recording.log.bad_indices if b.memory.name == name}
     low, high = min([0, *(x for x, _ in bad)]), max([size - 1, 0, *(x for x, _ in bad)])
     side = min(9.0, max(2.4, 110 / max(high - low + 1, threads)))  # In points.
     legend: dict[str, Any] = {}

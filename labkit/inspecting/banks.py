@@ -19,8 +19,8 @@ class Conflicts(NamedTuple):
 class Banks(Requests, Report):
     """Shared-memory bank conflicts, counted from a trace."""
 
-    def __init__(self, kernel: str, recording: Recording) -> None:
-        super().__init__(kernel, recording, "shared")
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording, "shared")
 
     def total(self, array: str | None = None, kind: str | None = None) -> Conflicts:
         """The conflicts of one shared array, one kind ("load", "store" or "atomic"), both, or everything."""
@@ -36,11 +36,13 @@ class Banks(Requests, Report):
 
     def __repr__(self) -> str:
         if not self.requests:
-            return f"{self._kernel}: no shared memory is touched, so there are no bank conflicts"
+            return f"{self._recording.kernel}: no shared memory is touched, so there are no bank conflicts"
         parts = [(*row, self.total(*row)) for row in self._rows()] + [("total", "", self.total())]
         rows = [("array", "access", "requests", "conflicts", "worst")]
         rows += [
             (name, kind, f"{t.requests:,}", f"{t.conflicts:,}", f"{t.worst}-way" if t.conflicts else "none")
             for name, kind, t in parts
         ]
-        return f"{self._kernel}: bank conflicts (counted from a trace)\n{table(rows, text_columns=2)}"
+        return (
+            f"{self._recording.kernel}: bank conflicts (counted from a trace)\n{table(rows, text_columns=2)}"
+        )

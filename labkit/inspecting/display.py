@@ -16,6 +16,18 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def shown(value: object, digits: int = 7) -> str:
+    """A number or a tuple of them. Seven digits hide the noise of a float32 that has been widened."""
+    if isinstance(value, tuple):
+        return f"({', '.join(shown(item, digits) for item in value)}{',' * (len(value) == 1)})"
+    if isinstance(value, complex):
+        return f"{value:.{digits}g}"
+    if isinstance(value, float):
+        text = f"{value:.{digits}g}"
+        return text + ".0" * text.lstrip("-").isdigit()
+    return str(value)
+
+
 def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     """Aligned rows: the first `text_columns` to the left, the numbers after them to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

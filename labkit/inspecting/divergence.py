@@ -27,16 +27,16 @@ class Branches(NamedTuple):
 class Divergence(Report):
     """Warp divergence, counted from a trace. A warp whose threads disagree runs both ways, in turn."""
 
-    def __init__(self, kernel: str, recording: Recording) -> None:
-        self._kernel, self._recording = kernel, recording
-        threads, sites, taken, turns = recording.branches.T
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        threads, sites, taken, turns = recording.log.branches.T
         warps = recording.warp(threads)
         # A decision is one test, made by those lanes of one warp that come to it in the same turn.
         order = np.lexsort((turns, sites, warps))
         keys = np.stack((warps, sites, turns))[:, order]
         is_first = np.ones(len(order), bool)
         is_first[1:] = (keys[:, 1:] != keys[:, :-1]).any(0)
-        self._decisions = np.empty_like(order)  # One for each row of `recording.branches`.
+        self._decisions = np.empty_like(order)  # One for each row of `recording.log.branches`.
         self._decisions[order] = is_first.cumsum() - 1
         self._warps, self._sites, _ = keys[:, is_first]
         agreeing = np.bincount(self._decisions, taken)
@@ -50,12 +50,12 @@ class Divergence(Report):
         from labkit.inspecting.warp_pictures import draw_branches
 
         if not len(self._divergent):
-            raise ValueError(f"{self._kernel} has no branch to draw.")
+            raise ValueError(f"{self._recording.kernel} has no branch to draw.")
         recording = self._recording
         counts = np.bincount(self._warps, self._divergent * len(self._warps) + 1)  # Ties go to the busiest.
         warp = int(counts.argmax())
         own = self._warps[self._decisions] == warp
-        decisions, (threads, _, taken, _) = self._decisions[own], recording.branches[own].T
+        decisions, (threads, _, taken, _) = self._decisions[own], recording.log.branches[own].T
         lanes = recording.lane(threads)
         order = np.array(_program_order(lanes.tolist(), decisions.tolist()))
         first = max(0, min(int(self._divergent[order].argmax()) - 2, len(order) - _DECISIONS_DRAWN))
@@ -63,16 +63,16 @@ class Divergence(Report):
         ways = np.full((len(drawn), WARP_SIZE), -1)
         for row, decision in zip(ways, drawn, strict=True):
             row[lanes[decisions == decision]] = taken[decisions == decision]
-        title = f"{self._kernel}: warp {warp} diverges at {self._divergent[order].sum():,} of its "
+        title = f"{self._recording.kernel}: warp {warp} diverges at {self._divergent[order].sum():,} of its "
         title += counted(len(order), "test")
         if len(drawn) < len(order):
             title += f" (tests {first + 1} to {first + len(drawn)} shown)"
-        return draw_branches(title, ways, [recording.sites[site] for site in self._sites[drawn]])
+        return draw_branches(title, ways, [recording.log.sites[site] for site in self._sites[drawn]])
 
     def __repr__(self) -> str:
-        total, sites = self.total(), self._recording.sites
+        total, sites = self.total(), self._recording.log.sites
         title = (
-            f"{self._kernel}: {total.divergent:,} of {total.branches:,} branches diverge "
+            f"{self._recording.kernel}: {total.divergent:,} of {total.branches:,} branches diverge "
             "(counted from a trace)"
         )
         made: Counter[str] = Counter()

@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from labkit.inspecting.display import counted
-from labkit.inspecting.races import Pair, cells, common_unit, races
-from labkit.inspecting.records import Access, Moment, Recording
+from labkit.inspecting.display import counted, shown
+from labkit.inspecting.races import Pair, cells, common_unit, follows, races
+from labkit.inspecting.records import Access, Recording, element_name
+from labkit.runtime import BadIndex, NotFinite
 
 MAX_LISTED = 100_000  # Unwritten elements that a problem lists; it counts them all.
 _VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates", "view": "takes"}
@@ -32,6 +33,9 @@ class Problem:
     array: str | None
     message: str
     elements: Sequence[int] = ()
+    # Where a stepper shows it: a thread, counted through the launch, and a row of the log.
+    thread: int | None = field(default=None, repr=False, compare=False)
+    time: int = field(default=0, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
@@ -43,8 +47,8 @@ class DoesNotCompile(Problem):
 
 
 def index_problems(recording: Recording) -> Iterator[Problem]:
-    groups: dict[tuple, list[Any]] = defaultdict(list)
-    for bad in recording.bad_indices:
+    groups: dict[tuple, list[BadIndex]] = defaultdict(list)
+    for bad in recording.log.bad_indices:
         groups[bad.fault, bad.memory, bad.site.number].append(bad)
     for cases in groups.values():
         bad, array = cases[0], cases[0].memory.name
@@ -56,7 +60,8 @@ def index_problems(recording: Recording) -> Iterator[Problem]:
             else "which wraps round to the far end"
         )
         message = f"{recording.name(bad.thread)} {_VERBS[bad.kind]} {target}, {why}{_others(cases, 'case')}."
-        yield Problem(bad.fault, array, f"{message}\n{bad.site}", sorted({case.element for case in cases}))
+        elements = sorted({case.element for case in cases})
+        yield Problem(bad.fault, array, f"{message}\n{bad.site}", elements, bad.thread, bad.time - 1)
 
 
 def race_problems(recording: Recording) -> Iterator[Problem]:
@@ -72,44 +77,46 @@ def race_problems(recording: Recording) -> Iterator[Problem]:
             f"in no fixed order{_others(elements, 'element')}. {_RACE_ADVICE[kind]}"
         )
         places = dict.fromkeys(str(access.site) for access in (first, second))
-        yield Problem(kind, array, "\n".join([message, *places]), elements)
+        yield Problem(kind, array, "\n".join([message, *places]), elements, second.thread, second.moment.time)
 
 
 def uninitialised_problems(recording: Recording) -> Iterator[Problem]:
     for array, reads in _unset_shared_reads(recording).items():
         act = f"{_act(recording, reads[0])} before any thread has set it"
-        yield _uninitialised(array, act, "Shared", reads)
+        yield _uninitialised(array, act, "Shared", reads, reads[0].moment.time)
     for memory, reads in _unset_local_reads(recording).items():
-        element = _element(memory.name, memory.shape, reads[0].element)
+        element = element_name(memory.name, memory.shape, reads[0].element)
         act = f"{recording.name(reads[0].thread)} reads {element} before it has set it"
-        yield _uninitialised(memory.name, act, "Local", reads)
+        yield _uninitialised(memory.name, act, "Local", reads, reads[0].time)
 
 
-def _uninitialised(array: str, act: str, space: str, reads: list[Any]) -> Problem:
+def _uninitialised(array: str, act: str, space: str, reads: list[Any], time: int) -> Problem:
     elements = sorted({read.element for read in reads})
     message = f"{act}{_others(elements, 'element')}. {space} memory does not start at zero.\n{reads[0].site}"
-    return Problem("uninitialised", array, message, elements)
+    return Problem("uninitialised", array, message, elements, reads[0].thread, time)
 
 
 def _unset_shared_reads(recording: Recording) -> dict[str, list[Access]]:
     """Reads of shared memory that no thread has set. A write between the same barriers is a race instead."""
-    timed = zip(recording.accesses, recording.moments, strict=True)
-    history = [(access, moment) for access, moment in timed if access.array in recording.shared]
-    unit = common_unit([access for access, _ in history])
-    first_store: dict[int, tuple[int, Access, Moment]] = {}
-    for order, (access, moment) in enumerate(history):
-        if access.kind == "store":
-            for cell in cells(access, unit):
-                first_store.setdefault(cell, (order, access, moment))
+    history = [access for access in recording.accesses if access.array in recording.shared]
+    unit = common_unit(history)
+    first_store: dict[int, Access] = {}
+    for access in history:
+        for cell in cells(access, unit) if access.kind == "store" else ():
+            first_store.setdefault(cell, access)
     groups: dict[str, list[Access]] = defaultdict(list)
-    for order, (access, moment) in enumerate(history):
-        stored_at, store, then = first_store.get(access.address // unit, (math.inf, access, moment))
-        lane = recording.lane(access.thread)
-        same_warp = recording.warp(store.thread) == recording.warp(access.thread)
-        in_order = store.thread == access.thread or store.barriers != access.barriers
-        if stored_at > order and (in_order or same_warp and then.syncwarps[lane] > moment.syncwarps[lane]):
+    for access in history:
+        store = first_store.get(access.address // unit)
+        if store is None or (store.moment.time > access.moment.time and _in_order(recording, access, store)):
             groups[access.array].append(access)
     return groups
+
+
+def _in_order(recording: Recording, first: Access, second: Access) -> bool:
+    if first.thread == second.thread or first.barriers != second.barriers:
+        return True
+    same_warp = recording.warp(first.thread) == recording.warp(second.thread)
+    return same_warp and follows(second, first, recording.lane(first.thread))
 
 
 def _unset_local_reads(recording: Recording) -> dict[Any, list[Any]]:
@@ -145,11 +152,28 @@ def unwritten_problems(recording: Recording, outputs: Iterable[str]) -> Iterator
         unwritten = np.ones(math.prod(shape), bool)
         unwritten[written[name]] = False
         if count := int(unwritten.sum()):
-            first = _element(name, shape, int(unwritten.argmax()))
+            first = element_name(name, shape, int(unwritten.argmax()))
             message = (
                 f"no thread writes {first} ({count:,} of its {counted(unwritten.size, 'element')} missed)."
             )
             yield Problem("never written", name, message, np.flatnonzero(unwritten)[:MAX_LISTED].tolist())
+
+
+def not_finite_notes(recording: Recording) -> list[Problem]:
+    """Where the first NaN and the first infinity came from. They are no faults: a kernel may mean them."""
+    notes = {is_nan: _made(recording, made) for is_nan, made in recording.log.not_finite.items()}
+    # A NaN that was there already, in an argument or in unset memory.
+    read = next((access for access in recording.accesses if access.value != access.value), None)
+    if read and (True not in notes or read.moment.time < notes[True].time):
+        message = f"the first appears when {_act(recording, read)}.\n{read.site}"
+        notes[True] = Problem("NaN", read.array, message, (), read.thread, read.moment.time)
+    return [notes[is_nan] for is_nan in (True, False) if is_nan in notes]
+
+
+def _made(recording: Recording, made: NotFinite) -> Problem:
+    operands = f", from {' and '.join(map(shown, made.operands))}" if made.operands else ""
+    message = f"the first is made by {recording.name(made.thread)}{operands}, in {made.dtype}.\n{made.site}"
+    return Problem("NaN" if math.isnan(made.value) else "infinity", None, message, (), made.thread, made.time)
 
 
 def _elements(recording: Recording, access: Access) -> range:
@@ -157,12 +181,8 @@ def _elements(recording: Recording, access: Access) -> range:
     return range(access.element, access.element + math.ceil(access.size / recording.itemsizes[access.array]))
 
 
-def _element(array: str, shape: tuple[int, ...], element: int) -> str:
-    return f"{array}{[int(i) for i in np.unravel_index(element, shape)]}"
-
-
 def _act(recording: Recording, access: Access) -> str:
-    element = _element(access.array, recording.shapes[access.array], access.element)
+    element = recording.element_name(access.array, access.element)
     return f"{recording.name(access.thread)} {_VERBS[access.kind]} {element}"
 
 

@@ -4,9 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from labkit.inspecting.records import Access, Moment, Recording
+from labkit.inspecting.records import Access, Recording
 
-Timed = tuple[Access, Moment]
 Pair = tuple[Access, Access]
 
 
@@ -15,11 +14,11 @@ def races(recording: Recording) -> Iterator[tuple[str, Pair]]:
     unit = common_unit(recording.accesses)
     written = {cell for access in recording.accesses if access.kind != "load" for cell in cells(access, unit)}
     # A grid-wide sync orders everything before it with everything after.
-    histories: dict[tuple[int, int], list[Timed]] = defaultdict(list)
-    for access, moment in zip(recording.accesses, recording.moments, strict=True):
+    histories: dict[tuple[int, int], list[Access]] = defaultdict(list)
+    for access in recording.accesses:
         for cell in cells(access, unit):
             if cell in written:
-                histories[cell, moment.grid_syncs].append((access, moment))
+                histories[cell, access.moment.grid_syncs].append(access)
 
     for history in histories.values():
         if len(history) == 1:
@@ -35,7 +34,7 @@ def races(recording: Recording) -> Iterator[tuple[str, Pair]]:
                 break
 
 
-def _between_teams(recording: Recording, history: list[Timed], these: tuple, those: tuple) -> Pair | None:
+def _between_teams(recording: Recording, history: list[Access], these: tuple, those: tuple) -> Pair | None:
     """Accesses of these and those kinds from two blocks, or from two teams with no barrier between them.
 
     A team is one thread, or a whole warp if it calls `syncwarp`.
@@ -48,14 +47,14 @@ def _between_teams(recording: Recording, history: list[Timed], these: tuple, tho
     # Two candidates of each sort are enough, since an access can share its block or team with only one.
     blocks: dict[int, Access] = {}
     phases: dict[tuple[int, int], dict[int, Access]] = defaultdict(dict)
-    for access, _ in history:
+    for access in history:
         if access.kind in those:
             block = access.thread // recording.block_size
             if len(blocks) < 2:
                 blocks.setdefault(block, access)
             if len(teams := phases[block, access.barriers]) < 2:
                 teams.setdefault(team(access.thread), access)
-    for access, _ in history:
+    for access in history:
         if access.kind in these:
             block, own = access.thread // recording.block_size, team(access.thread)
             rivals = [other for theirs, other in phases[block, access.barriers].items() if theirs != own]
@@ -65,21 +64,26 @@ def _between_teams(recording: Recording, history: list[Timed], these: tuple, tho
     return None
 
 
-def _within_warps(recording: Recording, history: list[Timed], these: tuple, those: tuple) -> Pair | None:
+def _within_warps(recording: Recording, history: list[Access], these: tuple, those: tuple) -> Pair | None:
     """Accesses of these and those kinds from two lanes of a warp, which no `syncwarp` puts in order."""
     if not recording.synced_warps:
         return None
     # A lane's latest access is enough: if that is in order, so are its earlier ones.
-    latest: dict[tuple, dict[int, Timed]] = defaultdict(dict)
-    for access, moment in history:
+    latest: dict[tuple, dict[int, Access]] = defaultdict(dict)
+    for access in history:
         phase, lane = (recording.warp(access.thread), access.barriers), recording.lane(access.thread)
         for own, rivals in ((these, those), (those, these)):
             if access.kind in own:
-                for other_lane, (other, then) in latest[phase, rivals].items():
-                    if other_lane != lane and moment.syncwarps[other_lane] <= then.syncwarps[other_lane]:
+                for other_lane, other in latest[phase, rivals].items():
+                    if other_lane != lane and not follows(access, other, other_lane):
                         return (access, other) if own is these else (other, access)
-                latest[phase, own][lane] = access, moment
+                latest[phase, own][lane] = access
     return None
+
+
+def follows(access: Access, other: Access, other_lane: int) -> bool:
+    """Whether a `syncwarp` puts an access after one by another lane of its warp."""
+    return access.moment.syncwarps[other_lane] > other.moment.syncwarps[other_lane]
 
 
 def common_unit(accesses: list[Access]) -> int:

@@ -59,14 +59,20 @@ class Request:
 class Requests:
     """The requests of one launch to global or to shared memory."""
 
-    def __init__(self, kernel: str, recording: Recording, memory: str) -> None:
-        self._kernel, self._recording, self._memory = kernel, recording, memory
+    def __init__(self, recording: Recording, memory: str) -> None:
+        self._recording, self._memory = recording, memory
         arrays = set(recording.arrays_in(memory))
         visits: Counter[tuple] = Counter()
         grouped: dict[tuple, list[Access]] = defaultdict(list)
-        for access, moment in zip(recording.accesses, recording.moments, strict=True):
+        for access in recording.accesses:
             if access.array in arrays:
-                place = (access.site.number, moment.turn, access.barriers, access.kind, access.array)
+                place = (
+                    access.site.number,
+                    access.moment.iteration,
+                    access.barriers,
+                    access.kind,
+                    access.array,
+                )
                 # One statement can touch several elements, as `x, y, z = row` does.
                 visits[access.thread, place] += 1
                 grouped[recording.warp(access.thread), place, visits[access.thread, place]].append(access)
@@ -87,7 +93,8 @@ class Requests:
         if chosen := self._select(array, kind):
             return chosen
         raise ValueError(
-            f"{self._kernel} made no request of {self._memory} memory with array={array!r} and kind={kind!r}."
+            f"{self._recording.kernel} made no request of {self._memory} memory "
+            f"with array={array!r} and kind={kind!r}."
         )
 
     def _rows(self) -> list[tuple[str, str]]:

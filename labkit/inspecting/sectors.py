@@ -32,8 +32,8 @@ class Traffic(NamedTuple):
 class Sectors(Requests, Report):
     """Global-memory traffic, counted from a trace. Caches are not modelled, and nothing is timed."""
 
-    def __init__(self, kernel: str, recording: Recording) -> None:
-        super().__init__(kernel, recording, "global")
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(recording, "global")
 
     def total(self, array: str | None = None, kind: str | None = None) -> Traffic:
         """The traffic of one argument, one kind ("load", "store" or "atomic"), both, or everything."""
@@ -55,5 +55,5 @@ class Sectors(Requests, Report):
             + (f"{t.bytes_used:,}", f"{t.efficiency:.0%}")
             for name, kind, t in parts
         ]
-        title = f"{self._kernel}: 32-byte sectors (counted, not measured on a GPU)"
+        title = f"{self._recording.kernel}: 32-byte sectors (counted, not measured on a GPU)"
         return f"{title}\n{table(rows, text_columns=2)}"

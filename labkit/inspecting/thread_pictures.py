@@ -72,7 +72,7 @@ def _window(position: int, length: int) -> range:
     return range(start, min(length, start + _MOST_CELLS))
 
 
-def draw_threads(kernel: str, recording: Recording, threads: Sequence[int], arrays: list[str]) -> Figure:
+def draw_threads(recording: Recording, threads: Sequence[int], arrays: list[str]) -> Figure:
     grids = [_Grid(name, recording, threads) for name in arrays]
     several = len(threads) > 1
     side = min(_CELL, _ROOM / max(len(grid.columns) for grid in grids))
@@ -89,7 +89,7 @@ def draw_threads(kernel: str, recording: Recording, threads: Sequence[int], arra
 
     who = f"threads {', '.join(map(str, threads))}" if several else recording.name(threads[0])
     who = f"{len(threads)} threads" if len(threads) > 6 else who
-    figure = picture(f"{kernel}: what {who} touched", bottom + 0.9)
+    figure = picture(f"{recording.kernel}: what {who} touched", bottom + 0.9)
     panel = figure.subplots()
     panel.set_axis_off()
     for grid, place in zip(grids, places, strict=True):

@@ -1,26 +1,33 @@
 """`trace`: run a kernel on the CPU engine, recording what each thread does, and report on it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from labkit.inspecting import problems
 from labkit.inspecting.banks import Banks
-from labkit.inspecting.copies import copy_arguments, kernel_function, named_arguments
+from labkit.inspecting.convergence import absent_lane_problem, convergence_problems
+from labkit.inspecting.copies import Copies, copy_arguments, kernel_function, named_arguments
 from labkit.inspecting.display import Report, counted
 from labkit.inspecting.divergence import Divergence
+from labkit.inspecting.history import History
 from labkit.inspecting.problems import Problem
 from labkit.inspecting.records import Recording, TraceTooLong
 from labkit.inspecting.sectors import Sectors
-from labkit.runtime import CompileError, launch_shape, record
+from labkit.inspecting.stepper.position import Position
+from labkit.inspecting.stepper.replay import Replay
+from labkit.inspecting.stepper.widget import Stepper
+from labkit.runtime import CompileError, Failure, launch_shape, record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_THREADS, MAX_ACCESSES, MAX_STEPS = 65_536, 500_000, 5_000_000
+MAX_HISTORY, MAX_STEPPED_BYTES = 1_000_000, 32 * 2**20
+_OTHER_BITS = 0x5555_5555_5555_5555  # Large and finite, as a float or an integer of either width.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,15 +52,75 @@ class Trace(Report):
     """One traced launch: its `problems`, its `accesses`, and its `arrays` as the kernel left them."""
 
     def __init__(
-        self, kernel: str, recording: Recording, arrays: dict[str, np.ndarray], found: list[Problem]
+        self, recording: Recording, before: Copies | None, after: Copies, found: list[Problem]
     ) -> None:
-        self._kernel, self._recording = kernel, recording
-        self.accesses, self.arrays, self.problems = recording.accesses, arrays, found
+        self._recording, self._before = recording, before
+        self.accesses, self.arrays, self.problems = recording.accesses, after.arrays, found
+        self.blocks, self.threads = recording.blocks, recording.threads
         self.shapes, self.shared = recording.shapes, recording.shared
 
     @property
     def ok(self) -> bool:
         return not self.problems
+
+    @property
+    def complete(self) -> bool:
+        """False if `truncate=True` cut the launch short."""
+        failure = self._recording.log.failure
+        return not failure or failure.kind in ("barrier", "error")
+
+    @cached_property
+    def not_finite(self) -> list[Problem]:
+        """Where the first NaN and the first infinity came from, if there were any."""
+        return problems.not_finite_notes(self._recording)
+
+    def thread_name(self, thread: int) -> str:
+        """For a thread that is counted through the launch, as in `accesses`."""
+        return self._recording.name(thread)
+
+    def history(self, thread: int | Sequence[int], block: int | Sequence[int] = 0) -> History:
+        """The lines that one thread of a block ran, in order. Each step has `line`, `source` and `values`.
+
+        >>> import labkit, numpy
+        >>> from numba import cuda
+        >>> @cuda.jit
+        ... def double(x):
+        ...     i = cuda.grid(1)
+        ...     x[i] *= 2
+        >>> labkit.trace(double, 2, 4, numpy.ones(8)).history(3, block=1)[0].values
+        {'i': 7}
+        """
+        return History(self._recording, self._recording.thread_number(thread, block))
+
+    def stepper(
+        self,
+        thread: int | Sequence[int] | None = None,
+        block: int | Sequence[int] = 0,
+        *,
+        array: str | None = None,
+        index: int | Sequence[int] = 0,
+    ) -> Stepper:
+        """A widget that steps through a thread, and shows its variables, its warp's, and the arrays.
+
+        It opens at the start of `thread`, or at the step that last wrote `array[index]`. With neither, it
+        opens at the first problem or NaN.
+        """
+        recording, found = self._recording, [*self.problems, *self.not_finite]
+        if found and isinstance(found[0], problems.DoesNotCompile):
+            raise ValueError(f"There is nothing to step through. {found[0].message}")
+        if self._before is None:
+            limit = f"{MAX_STEPPED_BYTES >> 20} MiB"
+            raise TraceTooLong(f"The stepper takes at most {limit} of arguments. Trace a smaller input.")
+        position = Position(recording, Replay(recording, self._before), found)
+        position.thread = recording.thread_number(thread or 0, block)
+        first = next((problem for problem in found if problem.thread is not None), None)
+        if array is not None:
+            position.go_to_writer(array, recording.element_number(array, index))
+        elif thread is None and block == 0 and first:
+            position.go_to_time(first.thread or 0, first.time)
+        if not position.history:
+            raise ValueError(f"The trace stopped before {recording.name(position.thread)} began.")
+        return Stepper(position)
 
     @property
     def barriers(self) -> int:
@@ -74,21 +141,21 @@ class Trace(Report):
 
     @cached_property
     def sectors(self) -> Sectors:
-        return Sectors(self._kernel, self._recording)
+        return Sectors(self._recording)
 
     @cached_property
     def banks(self) -> Banks:
-        return Banks(self._kernel, self._recording)
+        return Banks(self._recording)
 
     @cached_property
     def divergence(self) -> Divergence:
-        return Divergence(self._kernel, self._recording)
+        return Divergence(self._recording)
 
     def figure(self, *arrays: str) -> "Figure":
         """A picture of which thread read and wrote which element, for the named arrays or all of them."""
         from labkit.inspecting.access_pictures import draw_accesses
 
-        return draw_accesses(self._kernel, self._recording, self.problems, self._to_draw(arrays))
+        return draw_accesses(self._recording, self.problems, self._to_draw(arrays))
 
     def thread_figure(self, *threads: int, arrays: Iterable[str] | None = None) -> "Figure":
         """A picture of the arrays, with the cells that these threads read and wrote coloured in.
@@ -102,22 +169,23 @@ class Trace(Report):
             raise ValueError(f"threads must be numbers from 0 to {count - 1}, but they are {threads}.")
         work = self.counts().per_thread + self.counts(memory="shared").per_thread
         names = self._to_draw(_names(arrays or ()))
-        return draw_threads(self._kernel, self._recording, threads or (int(work.argmax()),), names)
+        return draw_threads(self._recording, threads or (int(work.argmax()),), names)
 
     def _to_draw(self, arrays: Iterable[str]) -> list[str]:
         known = list(self._recording.shapes)
         if unknown := [name for name in arrays if name not in known]:
             raise ValueError(f"arrays must be among {known}, but got {unknown}.")
         if not known:
-            raise ValueError(f"{self._kernel} has no arrays to draw.")
+            raise ValueError(f"{self._recording.kernel} has no arrays to draw.")
         return list(arrays) or known
 
     def __repr__(self) -> str:
         size = self._recording.block_size
         launch = f"{counted(self._recording.thread_count // size, 'block')} of {counted(size, 'thread')}"
         verdict = counted(len(self.problems), "problem") if self.problems else "no problems"
-        lines = [f"{self._kernel}, traced on {launch}: {verdict}"]
-        lines += [f"- {problem}".replace("\n", "\n    ") for problem in self.problems]
+        lines = [f"{self._recording.kernel}, traced on {launch}: {verdict}"]
+        lines[0] += " so far (it was cut short)" * (not self.complete)
+        lines += [f"- {problem}".replace("\n", "\n    ") for problem in (*self.problems, *self.not_finite)]
         return "\n".join(lines)
 
 
@@ -128,11 +196,15 @@ def trace(
     *args: Any,
     outputs: Iterable[str] | None = None,
     shared_bytes: int = 0,
+    history_block: int | None = None,
+    truncate: bool = False,
 ) -> Trace:
     """Run a `@cuda.jit` kernel on the CPU, on copies of `args`, and look for bad indices, races and gaps.
 
     The arguments are `launch`'s. `outputs` names the parameters that must be written in full. By default they
-    are those that the kernel stores to without reading what the caller put there.
+    are those that the kernel stores to without reading what the caller put there. `history_block` keeps only
+    one block's steps, for a launch that has too many. With `truncate`, one that passes a limit is traced up
+    to there, and its trace is not `complete`.
 
     >>> import torch
     >>> from numba import cuda
@@ -147,9 +219,10 @@ def trace(
     4 in all, and at most 1 by one thread
     """
     function, shape = kernel_function(kernel), launch_shape(blocks, threads)
-    copies = copy_arguments(named_arguments(function, args))
-    recording = Recording(*shape, copies.arrays)
-    if recording.thread_count > MAX_THREADS:
+    named = named_arguments(function, args)
+    copies = copy_arguments(named)
+    recording = Recording(function.__name__, *shape, copies.arrays)
+    if recording.thread_count > MAX_THREADS and not truncate:
         raise TraceTooLong(
             f"The tracer runs at most {MAX_THREADS:,} threads, but blocks and threads ask for "
             f"{recording.thread_count:,}. Trace a smaller input."
@@ -160,31 +233,46 @@ def trace(
             f"outputs must hold names of array parameters, out of {list(copies.arrays)}, "
             f"but it is {outputs!r}."
         )
-    limits = {"max_accesses": MAX_ACCESSES, "max_steps": MAX_STEPS}
+    limits = {"max_accesses": MAX_ACCESSES, "max_steps": MAX_STEPS, "max_threads": MAX_THREADS}
+    run = partial(record, kernel, *shape, shared_bytes=shared_bytes, max_history=MAX_HISTORY, **limits)
     try:
-        log = record(kernel, *shape, *copies.args, shared_bytes=shared_bytes, **limits)
+        log = run(*copies.args, history_block=history_block)
     except CompileError as error:
-        return Trace(function.__name__, recording, copies.arrays, [problems.DoesNotCompile(str(error))])
-    stopped = log.failure and _failure_problem(recording, log.failure)
+        return Trace(recording, None, copies, [problems.DoesNotCompile(str(error))])
+    is_cut = log.failure and log.failure.kind not in ("barrier", "error")
+    stopped = [_failure_problem(recording, log.failure)] if log.failure and not (is_cut and truncate) else []
     recording.read(log, copies.addresses)
-    found = [*problems.index_problems(recording), *problems.race_problems(recording)]
-    if stopped:  # What is missing then proves nothing.
-        found.append(stopped)
-    else:
+    found = [*problems.index_problems(recording), *convergence_problems(function, recording)]
+    found += [*problems.race_problems(recording), *stopped]
+    if not stopped:  # After a stop, what is missing proves nothing.
         found += problems.uninitialised_problems(recording)
+    if not log.failure:
         found += problems.unwritten_problems(
             recording, problems.default_outputs(recording) if names is None else names
         )
-    return Trace(function.__name__, recording, copies.arrays, found)
+    if log.absent_lanes and not log.failure:  # That is harmless if other bits there give the same results.
+        other = copy_arguments(named)
+        run(*other.args, undefined=_OTHER_BITS, prints=False)
+        if any(other.arrays[name].tobytes() != array.tobytes() for name, array in copies.arrays.items()):
+            found.append(absent_lane_problem(recording))
+    is_small = sum(array.nbytes for array in copies.arrays.values()) <= MAX_STEPPED_BYTES
+    return Trace(recording, copy_arguments(named) if is_small else None, copies, found)
 
 
-def _failure_problem(recording: Recording, failure: Any) -> Problem:
+def _failure_problem(recording: Recording, failure: Failure) -> Problem:
     """Why the launch stopped early. A limit is no fault of the kernel's, so it raises instead."""
     if failure.kind == "barrier":
-        return Problem("barrier", None, failure.message)
+        return Problem("barrier", None, failure.message, (), failure.thread, failure.time)
     thread, where = recording.name(failure.thread), f"\n{failure.site}" if failure.site else ""
     if failure.kind == "error":
-        return Problem("error", None, f"{thread} raised {failure.message.rstrip('.')}.{where}")
+        return Problem(
+            "error",
+            None,
+            f"{thread} raised {failure.message.rstrip('.')}.{where}",
+            (),
+            failure.thread,
+            failure.time,
+        )
     limit = (
         f"records at most {MAX_ACCESSES:,} array accesses"
         if failure.kind == "accesses"

@@ -3,7 +3,8 @@
 from labkit.runtime.arguments import host_arguments, ranks_of
 from labkit.runtime.backends import chosen_backend, cpu_backend
 from labkit.runtime.counting import count_launches, observe_launches, record_launch
-from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, Record, Sync
+from labkit.runtime.cpu.inference import infer_types
+from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, NotFinite, Record, Sync
 from labkit.runtime.cpu.state import Site
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
@@ -22,6 +23,7 @@ __all__ = [
     "Failure",
     "InvalidKernelWarning",
     "Memory",
+    "NotFinite",
     "Record",
     "Site",
     "Sync",
@@ -30,6 +32,7 @@ __all__ = [
     "count_launches",
     "cpu_backend",
     "host_arguments",
+    "infer_types",
     "launch",
     "launch_shape",
     "observe_launches",

@@ -142,20 +142,16 @@ def record(
     threads: Extent,
     *args: object,
     shared_bytes: int = 0,
-    max_accesses: int = 500_000,
-    max_steps: int = 5_000_000,
+    **options: Any,
 ) -> Record:
     """Launch on one CPU core, in place, and log every access, barrier and branch. `trace` is built on this.
 
     A bad index is logged and skipped. A deadlock, an exception or a passed limit ends the run, and is the
-    record's `failure`. A step is a test of a branch or a turn of a loop. Shared and local memory start
-    as zeros.
+    record's `failure`. The options are those of `cpu.recording.Options`.
     """
     known = _launchable(kernel)
     grid, block = launch_shape(blocks, threads)
     known.check(block, args)
     shared_bytes, arrays = dynamic_shared_bytes(shared_bytes), tuple(host_arguments(known.name, args))
     build = _build(kernel, arrays, shared_bytes, recording=True)
-    return Recorder(build, grid, block, shared_bytes, (max_accesses, max_steps)).record_launch(
-        kernel.py_func, arrays
-    )
+    return Recorder(build, grid, block, shared_bytes, **options).record_launch(kernel.py_func, arrays)

@@ -22,16 +22,16 @@ def test_every_way_to_touch_memory_is_logged():
         tile[1, :] = a + b
         for value in tile[1]:
             own[2] = value
-        cuda.atomic.add(pair[1], 1, x.flat[4] + own[1])
+        cuda.atomic.add(pair[1], 1, x.flat[4] + own[2])
         points[1].y = 3
 
     x, points = np.arange(12.0).reshape(3, 4)[::-1, ::2], np.zeros(2, [("x", "f4"), ("y", "f4")])
     log = record(touch, 1, 1, x, (x, sums := np.zeros(2)), points)
-    assert log.failure is None and sums.tolist() == [0, x.flat[4]] and points["y"].tolist() == [0, 3]
+    assert log.failure is None and sums.tolist() == [0, x.flat[4] + x[1].sum()] and points["y"].tolist() == [0, 3]
     assert accesses(log) == [
         *[("load", "x", 2), ("load", "x", 3), ("store", "tile", 2), ("store", "tile", 3)],
         *[("load", "tile", 2), ("store", "own", 2), ("load", "tile", 3), ("store", "own", 2)],
-        *[("load", "x", 4), ("load", "own", 1), ("atomic", "pair[1]", 1), ("store", "points", 1)],
+        *[("load", "x", 4), ("load", "own", 2), ("atomic", "pair[1]", 1), ("store", "points", 1)],
     ]
     assert (log.events[-1].offset, log.events[-1].size) == (12, 4)
     assert log.events[-1].site.source == "points[1].y = 3"
@@ -84,10 +84,10 @@ def test_syncs_branches_and_turns():
 
     log = record(skip, 2, 2, np.zeros(3))
     first, second = ([e for e in log.events if isinstance(e, Access) and e.thread == t] for t in (2, 3))
-    assert [(a.site, a.turn) for a in first[2:]] == [(a.site, a.turn) for a in second]
-    assert len({a.turn for a in first}) == 3 and len({a.site for a in first}) == 2
+    assert [(a.site, a.iteration) for a in first[2:]] == [(a.site, a.iteration) for a in second]
+    assert len({a.iteration for a in first}) == 3 and len({a.site for a in first}) == 2
     syncs = [(e.thread, e.kind, e.lanes) for e in log.events if isinstance(e, Sync)]
-    assert syncs[:4] == [(0, "barrier", 0), (1, "barrier", 0), (0, "warp", 3), (1, "warp", 3)]
+    assert syncs[:4] == [(0, "barrier", 0), (1, "barrier", 0), (0, "shuffle", 3), (1, "shuffle", 3)]
     tests = [row for row in log.branches.tolist() if log.sites[row[1]].source.startswith("if")]
     assert [taken for thread, _, taken, _ in tests if thread == 1] == [0, 1, 1]
 

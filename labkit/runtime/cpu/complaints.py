@@ -131,6 +131,8 @@ def from_numba(error: Exception) -> Complaint:
         return Complaint(
             "numba lost track of a call's result, as it can after `:=`. Assign it on its own line."
         )
+    if "IMPORT_NAME" in text:
+        return Complaint("A kernel cannot use `import`. Put it above the kernel.")
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     reason = next((line for line in lines if not line.startswith("Failed in")), type(error).__name__)
-    return Complaint(reason.rstrip(".") + ".")
+    return Complaint(reason.partition(" Raised from ")[0].rstrip(".") + ".")

@@ -9,7 +9,8 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -34,11 +35,13 @@ from labkit.base.numba_internals.functions import (
 )
 from labkit.kernel import cuda_path
 from labkit.runtime.cpu import complaints
-from labkit.runtime.cpu.builtins import BUILTINS, NAMESPACES, OPERATORS, REGISTERS, choose
+from labkit.runtime.cpu.builtins import BUILTINS, NAMESPACES, OPERATORS, REGISTERS, choose, printing
 from labkit.runtime.cpu.builtins.methods import METHODS, own_method
 from labkit.runtime.cpu.complaints import Complaint, suggestion
 from labkit.runtime.cpu.kinds import DeviceCall, DeviceFunction, Named, Native, Typed
+from labkit.runtime.cpu.searching import stand_in
 from labkit.runtime.cpu.shapes import fold_array_shapes
+from labkit.runtime.cpu.state import Site
 from labkit.runtime.errors import CompileError
 
 
@@ -146,6 +149,8 @@ class Typing:
         key = getattr(function, "typing_key", None)
         if operator.getitem in (key, function):
             args = args[0], _without_none(args[1])
+        if own := stand_in(key, args, kws):
+            return self._call(own, args, kws)
         if key in METHODS:
             return METHODS[key](
                 *_bound(key.removeprefix("own."), METHODS[key], [function.this, *args], {}).args
@@ -193,8 +198,9 @@ class Typing:
             except ForceLiteralArg:
                 self._typed[key] = Complaint("`literally` needs a constant.", typed.site(None))
             except (NumbaError, UnsupportedBytecodeError) as error:
-                self._typed[key] = complaint = complaints.from_numba(error)
+                complaint = complaints.from_numba(error)
                 complaint.site = complaint.site or typed.site(_line_of(error))
+                self._typed[key] = printing.advice(function, complaint.site) or complaint
             except BaseException:
                 del self._typed[key]
                 raise
@@ -251,6 +257,8 @@ def _without_none(index: types.Type) -> types.Type:
 
 
 def _line_of(error: Exception) -> int | None:
+    if in_bytecode := re.search(r"Raised from .* \((\d+)\)", str(error)):
+        return int(in_bytecode[1])
     return getattr(getattr(error, "loc", None), "line", None)
 
 
@@ -291,28 +299,39 @@ class Assignment(NamedTuple):
     line: int
     operation: str  # "binop", "call", "getitem" and so on. "" for an argument, a constant or a copy.
     type: types.Type
+    site: Site
+    callee: str  # Of an operator or a call: "truediv", "math.sqrt", or a device function's name.
 
 
-def infer_types(function: FunctionType, args: Sequence[types.Type]) -> list[Assignment]:
+def _assignments(typed: Typed) -> Iterator[Assignment]:
+    for statement in typed.statements():
+        if isinstance(statement, ir.Assign):
+            operation = statement.value.op if isinstance(statement.value, ir.Expr) else ""
+            callee = statement.value.fn.__name__ if operation in ("binop", "inplace_binop", "unary") else ""
+            if operation == "call":
+                callee = complaints.described(typed.typemap[statement.value.func.name])
+            target, site = statement.target, typed.site(statement.loc.line)
+            kind = types.unliteral(typed.typemap[target.name])
+            yield Assignment(internals.variable_name(target), site.line, operation, kind, site, callee)
+
+
+def infer_types(
+    function: FunctionType, args: Sequence[types.Type], callees: bool = False
+) -> list[Assignment]:
     """The type that CUDA gives each value of a function, jitted or plain, for these types of arguments.
 
     A variable has an entry for each assignment, and for each place where paths with different ones join.
+    With `callees`, those of the user's device functions that it calls come after its own.
     """
     plain = python_function(function) or function
     try:
         with internals.compiling(), internals.generating(internals.cpu_target_context(), None):
-            typed = Typing().typed(function, plain, tuple(args))
+            found = [Typing().typed(function, plain, tuple(args))]
     except Complaint as complaint:
         raise CompileError(
             complaint.reason + (f"\n{complaint.site.quoted}" if complaint.site else "")
         ) from None
-    return [
-        Assignment(
-            internals.variable_name(statement.target),
-            statement.loc.line,
-            statement.value.op if isinstance(statement.value, ir.Expr) else "",
-            types.unliteral(typed.typemap[statement.target.name]),
-        )
-        for statement in typed.statements()
-        if isinstance(statement, ir.Assign)
-    ]
+    for typed in found if callees else ():  # The list grows meanwhile.
+        called = {callee: None for block in typed.form.blocks.values() for callee in typed.callees(block)}
+        found += [callee for callee in called if callee.is_users and callee not in found]
+    return [assignment for typed in found for assignment in _assignments(typed)]

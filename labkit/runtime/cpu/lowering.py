@@ -22,7 +22,7 @@ from labkit.runtime.cpu.hooks import RecordingHooks
 from labkit.runtime.cpu.inference import attribute_of, builtin_path, engine_function
 from labkit.runtime.cpu.kinds import DeviceCall, Named, Native, Typed
 from labkit.runtime.cpu.loops import Loops
-from labkit.runtime.cpu.state import BYTES, I32, I64, Thread, call
+from labkit.runtime.cpu.state import BYTES, I32, I64, Site, Thread, call
 from labkit.runtime.cpu.unit import CompilationUnit
 
 # How much stack a recursive device function may use. A worker thread may have as little as 512 KiB.
@@ -87,7 +87,12 @@ class Lowering(internals.Lower, Emitter):
         self.unit.being_lowered[self.typed] = self.function
         self.thread = Thread(self.builder, self.function.args[1])
         self.loops = Loops(self)
-        self.hooks = RecordingHooks(self) if self.unit.recording and not self.typed.is_engines else None
+        # Of the engine's own Python, only what stands in for a call in the kernel is recorded.
+        is_recorded = self.caller.hooks if self.caller else self.unit.recording and not self.typed.is_engines
+        self.hooks = RecordingHooks(self) if is_recorded else None
+
+    def own_site(self) -> Site:
+        return self.caller.own_site() if self.caller and self.typed.is_engines else super().own_site()
 
     def call_python(
         self, function: Callable, kinds: Sequence[types.Type], values: Sequence[Value], result: types.Type
@@ -114,11 +119,13 @@ class Lowering(internals.Lower, Emitter):
         self.post_block(block)
 
     def lower_inst(self, statement: ir.Stmt) -> None:
-        if self.hooks and isinstance(statement, ir.Branch):
-            self.hooks.branch(self._cast_var(statement.cond, types.boolean))
         if reason := rejections.of_statement(self.typed, statement):
             self.unit.reject(reason, self.users_site())
+        if self.hooks:
+            self.hooks.before(statement)
         super().lower_inst(statement)
+        if self.hooks:
+            self.hooks.after(statement)
 
     def lower_assign(self, kind: types.Type, statement: ir.Assign) -> Value:
         if isinstance(statement.value, ir.Global | ir.FreeVar):
@@ -140,8 +147,6 @@ class Lowering(internals.Lower, Emitter):
             return self.cast(self._call(signature, expr), signature.callee.result, kind)
         if expr.op == "getattr" and isinstance(owner := self.typeof(expr.value.name), Named | types.Module):
             return self._constant(kind, attribute_of(owner, expr.attr))
-        if self.hooks:
-            self.hooks.before_expression(expr, kind)
         value = super().lower_expr(kind, expr)
         if expr.op == "getiter":
             self.loops.start_range(self.blocks[self.label], kind, value)
@@ -194,8 +199,6 @@ class Lowering(internals.Lower, Emitter):
                     "raised", (RecursionError, (f"{callee.function.__name__} calls itself too deeply.",))
                 )
             self.burn(I64(1 if self.hooks else sum(1 for _ in callee.statements())))
-        if self.hooks:
-            self.hooks.before_call()
         return call_lowered(self.context, self.thread, lower(self.unit, callee, self), callee, values)
 
     def _access(

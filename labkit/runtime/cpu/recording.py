@@ -1,25 +1,26 @@
 """Running a kernel on one core, with a log of what each thread did."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.driver import shared_extent
-from labkit.runtime.cpu.hooks import ROW_WORDS, Row
+from labkit.runtime.cpu.hooks import ROW_WORDS
 from labkit.runtime.cpu.host import Host, unravel
 from labkit.runtime.cpu.running import run_in_phases
-from labkit.runtime.cpu.state import Launch, Site, Wait
+from labkit.runtime.cpu.state import Launch, Message, Site, Wait
 from labkit.runtime.geometry import Dim3
 
 _LOG_ROWS = 2**14
-_ACCESSES = {Row.LOAD: "load", Row.STORE: "store", Row.ATOMIC: "atomic"}
-_SYNCS = {Wait.BLOCK: "barrier", Wait.GRID: "grid", Wait.SYNCWARP: "syncwarp"}
+_SYNCS = {Wait.BLOCK: "barrier", Wait.GRID: "grid", Wait.ACTIVE: "activemask"}
+_ACCESSES, _STEPS = ("load", "store", "atomic"), ("line", "variable", "exit")
 
 
 @dataclass(eq=False)
@@ -39,7 +40,8 @@ class Memory:
 class Access(NamedTuple):
     """`element` is row-major, and `offset` is in bytes from element 0.
 
-    `turn` is equal for two threads when they are in the same turn of every loop around the access.
+    `iteration` is equal for two threads when they are in the same iteration of every loop around the access.
+    `time` is its row's number in the log. `value` is what the element then held, or None for a whole record.
     """
 
     thread: int
@@ -49,16 +51,33 @@ class Access(NamedTuple):
     offset: int
     size: int
     site: Site
-    turn: int
+    iteration: int
+    time: int
+    value: np.generic | None
 
 
 class Sync(NamedTuple):
-    """A thread passes a "barrier", "grid", "syncwarp" or other "warp" operation, with these `lanes`."""
+    """A thread passes a "barrier", "grid", "syncwarp", "shuffle", "vote", "match" or "activemask"."""
 
     thread: int
     kind: str
     site: Site
-    lanes: int
+    iteration: int
+    time: int
+    kernel_line: int  # In a device function, the line of the kernel that calls it.
+    lanes: int  # Of a warp operation: those that took part, and those that its mask named.
+    mask: int
+
+
+class NotFinite(NamedTuple):
+    """An operation gives a NaN that no operand was, or an infinity from finite numbers."""
+
+    thread: int
+    site: Site
+    time: int
+    value: float
+    dtype: str
+    operands: list[float]  # Empty if it has more than two.
 
 
 class BadIndex(NamedTuple):
@@ -70,24 +89,37 @@ class BadIndex(NamedTuple):
     indices: tuple[int, ...]
     shape: tuple[int, ...]
     site: Site
+    time: int
 
 
 class Failure(NamedTuple):
-    kind: str  # "barrier", "error", or the limit that was passed: "accesses" or "steps"
+    kind: str  # "barrier", "error", or the limit that was passed: "accesses", "steps" or "threads"
     thread: int
     site: Site
     message: str
+    time: int
 
 
 @dataclass(eq=False)
 class Record:
-    """What `record` saw. `branches` has a row (thread, site number, taken, turn) for each test."""
+    """What `record` saw. `branches` has a row (thread, site number, taken, iteration) for each test.
+
+    `steps` has a row (time, probe, thread, iteration, data, data) for each "line" that a thread began, each
+    "variable" that it set and its "exit". The probe is a position in `probes`.
+    """
 
     sites: list[Site]
+    probes: list[Message]
     memories: list[Memory] = field(default_factory=list)
     events: list[Access | Sync] = field(default_factory=list)
     bad_indices: list[BadIndex] = field(default_factory=list)
     branches: np.ndarray = field(default_factory=lambda: np.empty((0, 4), np.int64))
+    steps: np.ndarray = field(default_factory=lambda: np.empty((0, 6), np.int64))
+    has_all_steps: bool = True
+    exits: dict[int, Site] = field(default_factory=dict)  # By thread.
+    not_finite: dict[bool, NotFinite] = field(default_factory=dict)  # The first NaN (True) and infinity.
+    # Each shuffle that read a lane which took no part: the first thread to do so, the lane, and the time.
+    absent_lanes: dict[Site, tuple[int, int, int]] = field(default_factory=dict)
     failure: Failure | None = None
 
 
@@ -133,35 +165,45 @@ class _Layout:
         return element if rest < self.memory.itemsize else None
 
 
+class Options(NamedTuple):
+    max_accesses: int = 500_000
+    max_steps: int = 5_000_000  # Tests of branches, and iterations of loops.
+    max_threads: int = 65_536
+    max_history: int = 1_000_000  # Rows of `Record.steps`. Past this the run goes on without them.
+    history_block: int | None = None  # Keep only this block's steps.
+    undefined: int = 0  # The bits that a shuffle reads from a lane that takes no part.
+    prints: bool = True
+
+
 class Recorder(Host):
-    def __init__(
-        self, build: Build, grid: Dim3, block: Dim3, shared_bytes: int, limits: tuple[int, int]
-    ) -> None:
-        self.max_accesses, self.max_steps = limits
-        self.fuel = min(self.max_steps, 2**16)
+    def __init__(self, build: Build, grid: Dim3, block: Dim3, shared_bytes: int, **options: Any) -> None:
+        self.options = Options(**options)
+        self.fuel = min(self.options.max_steps, 2**16)
         super().__init__(build, grid, block, shared_bytes, {})
         self.log = np.empty((_LOG_ROWS, ROW_WORDS), np.int64)
         self.words[Launch.log], self.words[Launch.log_rows] = self.log.ctypes.data, _LOG_ROWS
-        self.record = Record(build.facts.sites)
+        self.record = Record(build.facts.sites, build.facts.messages)
+        self.kinds = np.array([probe.kind for probe in build.facts.messages])
+        self.site_numbers = np.array([probe.site.number for probe in build.facts.messages])
         self.layouts: dict[int, _Layout] = {}
         self.arguments: list[int] = []
         # For each thread, where its shared and local arrays start, by their numbers.
         self.starts: dict[int, dict[int, int]] = {}
-        self.branches = [self.record.branches]
-        self.accesses = self.branch_tests = self.turns = self.syncs = 0
+        self.branches, self.steps = [self.record.branches], [self.record.steps]
+        self.time = self.accesses = self.branch_tests = self.iterations = self.syncs = self.step_rows = 0
 
     def record_launch(self, function: Callable, args: tuple[object, ...]) -> Record:
         self._number_memories(inspect.signature(function).bind(*args).arguments)
-        blocks = math.prod(self.grid)
-        try:
-            if self.build.syncs_grid:
+        blocks, allowed = math.prod(self.grid), self.options.max_threads // math.prod(self.block)
+        with contextlib.suppress(_Stop):
+            if not self.build.syncs_grid:
+                self.run(0, min(blocks, allowed), args)
+            elif blocks <= allowed:
                 run_in_phases(self, lambda *phase: self.run(0, blocks, args, *phase))
-            else:
-                self.run(0, blocks, args)
             self._read_log()
-        except _Stop:
-            pass
-        self.record.branches = np.concatenate(self.branches)
+            if blocks > allowed:
+                self._stop("threads", 0, Site(0, function.__name__, "", 0))
+        self.record.branches, self.record.steps = np.concatenate(self.branches), np.concatenate(self.steps)
         return self.record
 
     def _number_memories(self, arguments: dict[str, object]) -> None:
@@ -193,42 +235,78 @@ class Recorder(Host):
         return 0
 
     def _read_log(self) -> None:
-        rows, sites, events = self.log[: self.words[Launch.logged]], self.record.sites, self.record.events
-        self.words[Launch.logged] = 0
-        is_branch = rows[:, 0] == Row.BRANCH
-        self.branches.append(rows[is_branch][:, [2, 1, 5, 3]])
-        self.branch_tests += len(self.branches[-1])
-        for kind, site, thread, turn, number, value, size, guess in rows[~is_branch].tolist():
-            if kind in _ACCESSES:
-                if layout := self.layouts.get(number := number or self._number_at(value, thread)):
-                    self._count_access(thread, sites[site])
-                    offset = value - self._start_of(number, thread)
-                    element = layout.element(offset, guess) or 0
-                    events.append(
-                        Access(
-                            thread, _ACCESSES[kind], layout.memory, element, offset, size, sites[site], turn
-                        )
-                    )
-            elif kind == Row.ALLOCATE:
-                starts = self.starts.setdefault(thread, {})
-                starts.pop(number, None)  # The newest goes last: it may reuse the stack of an older one.
-                starts[number] = value
-            else:
-                events.append(
-                    Sync(thread, _SYNCS.get(size, "warp"), sites[site], value if size > Wait.GRID else 0)
-                )
-                self.syncs += 1
+        rows, record = self.log[: self.words[Launch.logged]], self.record
+        times = np.arange(self.time, self.time + len(rows))
+        self.words[Launch.logged], self.time = 0, self.time + len(rows)
+
+        def of_kind(*kinds: str) -> np.ndarray:
+            return np.isin(self.kinds, kinds)[rows[:, 0]]
+
+        tests = rows[of_kind("branch")]
+        self.branches.append(np.column_stack([tests[:, 1], self.site_numbers[tests[:, 0]], tests[:, [3, 2]]]))
+        self.branch_tests += len(tests)
+        self._keep_steps(np.column_stack([times, rows[:, [0, 1, 2, 6, 7]]])[of_kind(*_STEPS)])
+        rest = ~of_kind("branch", "line", "variable")
+        for time, row, data in zip(
+            times[rest].tolist(), rows[rest, :6].tolist(), rows[rest, 6:], strict=True
+        ):
+            self._read_row(time, data, record.probes[row[0]], *row[1:])
         # A barrier counts as several steps, since its event takes as much memory as several tests.
-        if self.branch_tests + 4 * self.syncs > self.max_steps:
-            self._stop("steps", int(rows[-1, 2]), sites[rows[-1, 1]])
+        if self.branch_tests + 4 * self.syncs > self.options.max_steps:
+            self._stop("steps", int(rows[-1, 1]), record.probes[rows[-1, 0]].site)
+
+    def _keep_steps(self, steps: np.ndarray) -> None:
+        if (block := self.options.history_block) is not None:
+            steps = steps[steps[:, 2] // math.prod(self.block) == block]
+        self.step_rows += len(steps)
+        self.record.has_all_steps = self.step_rows <= self.options.max_history
+        if self.record.has_all_steps:
+            self.steps.append(steps)
+
+    def _read_row(
+        self,
+        time: int,
+        data: np.ndarray,
+        probe: Message,
+        thread: int,
+        iteration: int,
+        first: int,
+        second: int,
+        address: int,
+    ) -> None:
+        record, (kind, site, detail) = self.record, probe
+        if kind in _ACCESSES:
+            if layout := self.layouts.get(number := first or self._number_at(address, thread)):
+                self._count_access(thread, site)
+                (dtype, size), offset = detail, address - self._start_of(number, thread)
+                value = None if dtype is None else data.view(dtype)[0]
+                where = layout.memory, layout.element(offset, second) or 0, offset, size
+                record.events.append(Access(thread, kind, *where, site, iteration, time, value))
+        elif kind == "allocate":
+            starts = self.starts.setdefault(thread, {})
+            starts.pop(first, None)  # The newest goes last: it may reuse the stack of an older one.
+            starts[first] = address
+        elif kind == "wait":
+            wait, line = detail
+            lanes = (first, second) if wait > Wait.ACTIVE else (0, 0)
+            record.events.append(
+                Sync(thread, _SYNCS.get(wait, wait.name.lower()), site, iteration, time, line, *lanes)
+            )
+            self.syncs += 1
+        elif kind == "exit":
+            record.exits[thread] = site
+        elif math.isnan(value := np.int64(first).view(float).item()) not in record.not_finite:
+            count, dtype = detail
+            operands = data.view(float)[: count * (count <= 2)].tolist()
+            record.not_finite[math.isnan(value)] = NotFinite(thread, site, time, value, dtype, operands)
 
     def _count_access(self, thread: int, site: Site) -> None:
         self.accesses += 1
-        if self.accesses > self.max_accesses:
+        if self.accesses > self.options.max_accesses:
             self._stop("accesses", thread, site)
 
     def _stop(self, kind: str, thread: int, site: Site, message: str = "") -> NoReturn:
-        self.record.failure = Failure(kind, thread, site, message)
+        self.record.failure = Failure(kind, thread, site, message, self.time)
         raise _Stop
 
     def _running_thread(self) -> int:
@@ -249,10 +327,19 @@ class Recorder(Host):
         self._read_log()
 
     def pause(self, site: Site, values: Sequence[int]) -> None:
-        self.turns += self.fuel + 1
-        if self.turns > self.max_steps:
+        self.iterations += self.fuel + 1
+        if self.iterations > self.options.max_steps:
             self._read_log()
             self._stop("steps", self._running_thread(), site)
+
+    def printed(self, *message: Any) -> None:
+        if self.options.prints:
+            super().printed(*message)
+
+    def absent_lane(self, site: Site, values: Sequence[int]) -> None:
+        time = self.time + self.words[Launch.logged]
+        self.record.absent_lanes.setdefault(site, (self._running_thread(), values[0], time))
+        self.words[Launch.values] = self.options.undefined
 
     def bad_index(
         self, site: Site, values: Sequence[int], kind: str, name: str, axes: list[int], ndim: int
@@ -281,7 +368,9 @@ class Recorder(Host):
         else:
             memory = Memory(name or "an array", "constant", shape, 0, address)
         fault = "out of range" if outside else "negative index"
-        self.record.bad_indices.append(BadIndex(thread, fault, kind, memory, element, indices, shape, site))
+        self.record.bad_indices.append(
+            BadIndex(thread, fault, kind, memory, element, indices, shape, site, self.time)
+        )
 
     def raised(self, site: Site, values: Sequence[int], kind: type[BaseException], args: tuple) -> NoReturn:
         self._read_log()

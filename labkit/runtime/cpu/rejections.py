@@ -8,7 +8,7 @@ from numba import prange, types
 
 from labkit.base.numba_internals.compiler import ir
 from labkit.base.numba_internals.functions import overloads_of, python_function
-from labkit.runtime.cpu.kinds import DIM3, DeviceCall, Named, Typed
+from labkit.runtime.cpu.kinds import DIM3, DeviceFunction, Named, Typed
 
 _CUDA_UFUNCS = """
     sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh deg2rad radians
@@ -56,7 +56,7 @@ def _of_function(function: Callable) -> str | None:
     name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
     owner = type(getattr(function, "__self__", None)).__module__
     if "random" in module or "random" in owner:
-        return f"CUDA has no random.{name}. Use the xoroshiro128p functions of numba.cuda.random."
+        return f"CUDA has no random.{name}. Use uniform or normal from labkit_kernels.random."
     if name == "mark_try_block":
         return "On a GPU, a kernel cannot use `try`. Test for the case with `if`."
     if isinstance(function, np.ufunc) and name not in _CUDA_UFUNCS.split():
@@ -83,7 +83,7 @@ def _of_call(typed: Typed, call: ir.Expr) -> str | None:
     if isinstance(function, Named):
         if call.kws and not function.name.startswith(_TAKE_KEYWORDS) and not function.name.endswith("_sync"):
             return f"On a GPU, {function.name} takes no keywords. Pass its arguments by position."
-    elif isinstance(signature, DeviceCall):
+    elif isinstance(function, DeviceFunction):
         callee, name = signature.callee, function.name
         if callee.is_users and not python_function(callee.source) and not overloads_of(callee.source):
             return f"{name} is a plain Python function. Decorate it with @cuda.jit(device=True)."

@@ -47,11 +47,14 @@ def _touched(code: Emitter, expr: ir.Expr, result: types.Type) -> Iterator[tuple
 
 
 def whole_array_accesses(
-    code: Emitter, expr: ir.Expr, result: types.Type
-) -> Iterator[tuple[Action, types.Type, Value]]:
-    """Emits a loop over each such array, and yields inside it: the action, the dtype and the pointer."""
+    code: Emitter, expr: ir.Expr, result: types.Type, action: Action
+) -> Iterator[tuple[types.Type, Value]]:
+    """Emits a loop over each array that gets `action`, and yields the dtype and a pointer inside it."""
     builder = code.builder
-    for action, kind, value in _touched(code, expr, result):
-        array = code.array(kind, value)
-        with cgutils.loop_nest(builder, cgutils.unpack_tuple(builder, array.shape, kind.ndim), I64) as index:
-            yield action, kind.dtype, cgutils.get_item_pointer(code.context, builder, kind, array, index)
+    for done, kind, value in _touched(code, expr, result):
+        if done == action:
+            array = code.array(kind, value)
+            with cgutils.loop_nest(
+                builder, cgutils.unpack_tuple(builder, array.shape, kind.ndim), I64
+            ) as index:
+                yield kind.dtype, cgutils.get_item_pointer(code.context, builder, kind, array, index)
