@@ -16,10 +16,12 @@ from labkit.base.numba_internals.machine import machine_identity
 from labkit.kernel import Reading
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES, Driver
-from labkit.runtime.cpu.inference import Typed, Typing
+from labkit.runtime.cpu.inference import Typing
+from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.machine_code import Loaded, ObjectFile, compile_object
-from labkit.runtime.cpu.program import Facts, Program
 from labkit.runtime.cpu.state import SLOT_BYTES, Wait
+from labkit.runtime.cpu.target import target
+from labkit.runtime.cpu.unit import CompilationUnit, Facts
 from labkit.runtime.errors import CompileError
 
 _LAYOUT_FLAGS = 0x503  # NumPy's: C order, Fortran order, aligned, writeable.
@@ -76,8 +78,8 @@ def _build(reading: Reading, given: tuple[types.Type, ...], recording: bool) -> 
     if cache and (stored := cache.load(key, reading.files)) and not stored[1].missing():
         return Build(function, stored[0], stored[1], [])
     try:
-        program, sources = generate(kernel, given, recording)
-        file = compile_object(sources, program.libraries, [ENTRY, FRAME_BYTES], 1 if recording else 3)
+        unit, sources = generate(kernel, given, recording)
+        file = compile_object(sources, unit.libraries, [ENTRY, FRAME_BYTES], 1 if recording else 3)
         if missing := file.missing():
             raise Complaint(f"It calls {', '.join(missing)}, which has no CPU version on this system.")
     except Complaint as complaint:
@@ -87,22 +89,22 @@ def _build(reading: Reading, given: tuple[types.Type, ...], recording: bool) -> 
         message = f"{complaint.reason}\nSo kernel {function.__name__}({shown}) does not compile.{place}"
         raise CompileError(message) from None
     if cache and "numba.dynamic.globals" not in sources[0]:  # Those are addresses in this process.
-        cache.save(key, (program.facts, file), reading.files)
-    return Build(function, program.facts, file, program.constants)
+        cache.save(key, (unit.facts, file), reading.files)
+    return Build(function, unit.facts, file, unit.constants)
 
 
-def generate(kernel: Any, given: tuple[Any, ...], recording: bool) -> tuple[Program, list[str]]:
+def generate(kernel: Any, given: tuple[Any, ...], recording: bool) -> tuple[CompilationUnit, list[str]]:
     """The kernel and its driver, as LLVM assembly."""
     function, taken = kernel.py_func, _as_declared(kernel, given)
     parameters = inspect.signature(function)
     given, taken = (tuple(internals.fold_argument_types(parameters, kinds, {})) for kinds in (given, taken))
-    program = Program(recording)
-    with internals.generating(program.context, program):
+    unit = CompilationUnit(target(), recording)
+    with internals.generating(unit.context, unit):
         typed = (typing := Typing()).typed(kernel, function, taken)
-        program.may_suspend = typed.cooperates and not typing.met_recursion
+        unit.may_suspend = typed.cooperates and not typing.met_recursion
         _check_returns_nothing(typed)
-        support = Driver(program, typed, given).emit()
-    return program, [str(program.module), support]
+        support = Driver(unit, typed, given).emit()
+    return unit, [str(unit.module), support]
 
 
 def _check_returns_nothing(typed: Typed) -> None:

@@ -1,12 +1,10 @@
 """Shapes such as `(TILE, TILE + 1)`, which are constant but which CUDA's compiler does not work out."""
 
-from typing import Any
-
 from labkit.base.numba_internals.compiler import build_definitions, ir
 from labkit.kernel import constants_in, cuda_path
 
 
-def _is_written_out(node: Any, definitions: dict[str, list[Any]]) -> bool:
+def _is_written_out(node: ir.Var | ir.Inst, definitions: dict[str, list[ir.Inst]]) -> bool:
     """Whether CUDA's compiler knows a constant too: it is a literal, a global or a tuple of those."""
     if isinstance(node, ir.Var):
         return all(_is_written_out(each, definitions) for each in definitions[node.name])
@@ -15,7 +13,7 @@ def _is_written_out(node: Any, definitions: dict[str, list[Any]]) -> bool:
     return isinstance(node, ir.Const | ir.Global | ir.FreeVar)
 
 
-def fold_array_shapes(form: Any) -> list[tuple[str, int]]:
+def fold_array_shapes(form: ir.FunctionIR) -> list[tuple[str, int]]:
     """Put constants in place of such shapes. Returns what a GPU would say about each, and the line."""
     definitions, constants, rejections = build_definitions(form.blocks), constants_in(form), []
     for block in form.blocks.values():
