@@ -42,7 +42,8 @@ class _Exits:
 def convergence_problems(function: FunctionType, recording: Recording) -> Iterator[Problem]:
     """The first case at each line."""
     if recording.syncs:
-        exits, found = _Exits(function, recording), {}
+        exits = _Exits(function, recording)
+        found: dict[str, Problem] = {}
         for sync, text in (*_at_barriers(recording, exits), *_at_warp_operations(recording, exits)):
             message = f"{recording.name(sync.thread)} {text}\n{sync.site}"
             found.setdefault(str(sync.site), Problem("barrier", None, message, (), sync.thread, sync.time))

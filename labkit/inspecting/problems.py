@@ -84,10 +84,10 @@ def uninitialised_problems(recording: Recording) -> Iterator[Problem]:
     for array, reads in _unset_shared_reads(recording).items():
         act = f"{_act(recording, reads[0])} before any thread has set it"
         yield _uninitialised(array, act, "Shared", reads, reads[0].moment.time)
-    for memory, reads in _unset_local_reads(recording).items():
-        element = element_name(memory.name, memory.shape, reads[0].element)
-        act = f"{recording.name(reads[0].thread)} reads {element} before it has set it"
-        yield _uninitialised(memory.name, act, "Local", reads, reads[0].time)
+    for memory, own in _unset_local_reads(recording).items():
+        element = element_name(memory.name, memory.shape, own[0].element)
+        act = f"{recording.name(own[0].thread)} reads {element} before it has set it"
+        yield _uninitialised(memory.name, act, "Local", own, own[0].time)
 
 
 def _uninitialised(array: str, act: str, space: str, reads: list[Any], time: int) -> Problem:

@@ -142,7 +142,7 @@ def record(
     threads: Extent,
     *args: object,
     shared_bytes: int = 0,
-    **options: Any,
+    **options: int | None,
 ) -> Record:
     """Launch on one CPU core, in place, and log every access, barrier and branch. `trace` is built on this.
 

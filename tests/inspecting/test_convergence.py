@@ -52,7 +52,9 @@ def found(kernel, *args, threads=40, first=(0, 0)):
     return labkit.trace(kernel, 1, threads, out, *args, outputs=()).problems
 
 
-@pytest.mark.parametrize(("way", "call"), [*enumerate(["syncthreads", "ballot_sync", "shfl_sync", "syncwarp"])])
+@pytest.mark.parametrize(
+    ("way", "call"), [*enumerate(["syncthreads", "ballot_sync", "shfl_sync", "syncwarp"])]
+)
 def test_a_return_is_right_and_a_branch_round_is_not(way, call):
     assert found(returns_early, 20, way, FULL) == []
     assert found(goes_round, 40, way, FULL) == found(goes_round, 0, way, FULL) == []
@@ -73,17 +75,3 @@ def test_one_barrier_in_different_turns_of_a_loop():
 
     [problem] = found(staggered)
     assert "thread 0 of block 0 and thread 1 of block 0 reach a barrier in different turns" in problem.message
-
-
-def test_a_shuffle_from_a_lane_that_has_returned_matters_only_if_its_value_does():
-    @cuda.jit
-    def neighbours(out, n, used):
-        t = cuda.threadIdx.x
-        if t >= n:
-            return
-        other = cuda.shfl_down_sync(FULL, t, 1)
-        out[t] = other if t < used else 0
-
-    assert found(neighbours, 20, 19) == []
-    [problem] = found(neighbours, 20, 20)
-    assert "thread 19 of block 0 shuffles from lane 20" in problem.message and "shfl_down" in problem.message

@@ -7,6 +7,7 @@ import itertools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
+from typing import TypeAlias
 
 import numba
 from llvmlite.ir import Function, IRBuilder, Value
@@ -55,7 +56,8 @@ __all__ = [
     "parse_dtype", "populate_array",
 ]  # fmt: skip
 
-ArrayStruct = cgutils.ValueStructProxy  # An array's fields in generated code: data, shape, strides and so on.
+# An array's fields in generated code: data, shape, strides and so on.
+ArrayStruct: TypeAlias = cgutils.ValueStructProxy
 
 # Type inference.
 

@@ -4,7 +4,7 @@ import inspect
 import linecache
 import math
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from labkit.inspecting.display import counted, shown
@@ -148,7 +148,7 @@ def _width(values: Iterable[object]) -> int:
     return _COLUMNS // (1 + any(len(shown(value, 4)) > 4 for value in values if value is not None))
 
 
-def _grid(rows: list[tuple[object, list[str]]], label: str, first_column: int) -> str:
+def _grid(rows: Sequence[tuple[object, list[str]]], label: str, first_column: int) -> str:
     columns = range(first_column, first_column + max(len(cells) for _, cells in rows))
     top = ["<th></th>", *(f"<th>{label.format(column)}</th>" for column in columns)]
     return _table([top, *([f"<th>{start}</th>", *cells] for start, cells in rows)], "grid")
@@ -206,7 +206,7 @@ def _array(position: Position, name: str) -> str:
             go=f"cell {number} {element}",
             title=f"{recording.element_name(name, element)} is {held}{source}",
         )
-    rows: list[tuple[object, list[str]]] = [
+    rows = [
         (
             start
             if len(shape) < 2

@@ -165,9 +165,7 @@ class Typing:
             raise complaints.bad_call(function, [*args, *kws.values()], error)
         return signature
 
-    def _call(
-        self, source: FunctionType, args: Sequence[types.Type], kws: dict[str, types.Type]
-    ) -> DeviceCall:
+    def _call(self, source: Any, args: Sequence[types.Type], kws: dict[str, types.Type]) -> DeviceCall:
         function = python_function(source) or _implementation(source, args, kws)
         _bound(function.__name__, function, args, kws)
         parameters = inspect.signature(function)
