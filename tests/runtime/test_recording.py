@@ -27,7 +27,11 @@ def test_every_way_to_touch_memory_is_logged():
 
     x, points = np.arange(12.0).reshape(3, 4)[::-1, ::2], np.zeros(2, [("x", "f4"), ("y", "f4")])
     log = record(touch, 1, 1, x, (x, sums := np.zeros(2)), points)
-    assert log.failure is None and sums.tolist() == [0, x.flat[4] + x[1].sum()] and points["y"].tolist() == [0, 3]
+    assert (
+        log.failure is None
+        and sums.tolist() == [0, x.flat[4] + x[1].sum()]
+        and points["y"].tolist() == [0, 3]
+    )
     assert accesses(log) == [
         *[("load", "x", 2), ("load", "x", 3), ("store", "tile", 2), ("store", "tile", 3)],
         *[("load", "tile", 2), ("store", "own", 2), ("load", "tile", 3), ("store", "own", 2)],
