@@ -29,6 +29,7 @@ _KERNEL_OPTIONS = (
     "launch_bounds",
     "max_registers",
     "link",
+    "extensions",
     "lto",
     "shared_memory_carveout",
 )
@@ -138,7 +139,10 @@ class Walk:
         copy.__qualname__, copy.__module__ = function.__qualname__, function.__module__
         # numba takes the parameters, defaults included, when it wraps the function.
         copy.__defaults__ = self.visit(self.look_up(function, "__defaults__"))
-        copy.__kwdefaults__ = function.__kwdefaults__
+        copy.__kwdefaults__ = {
+            name: self.visit(value) for name, value in (function.__kwdefaults__ or {}).items()
+        }
+        vars(copy).update(vars(function))
         result = self._copies[id(original)] = self.wrap(original, copy)
         for name in global_names:
             self._fill(namespace, function.__globals__, name)
@@ -168,7 +172,7 @@ def is_followed(value: object, package: str = "") -> bool:
     if not isinstance(value, FunctionType) or _package(value) in ("labkit_kernels", "torch", *_COMPILERS):
         return False
     is_near = is_users_file(value.__code__.co_filename) or _package(value) == package or overloads_of(value)
-    return bool(is_near) and not _keeps_state(value.__code__)
+    return bool(is_near) and not _keeps_state(value.__code__) and vars(value).keys() <= {"__wrapped__"}
 
 
 @functools.lru_cache(1024)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from labkit.kernel.effects import Effects
-from labkit.kernel.flow import Access, Line
+from labkit.kernel.formulas import FUNCTIONS, THREADS
+from labkit.kernel.operations import Access, Line
 
-THREADS = 256
 _BLOCKS = {2: (32, 8), 3: (32, 4, 2)}
 _MAX_THREADS = 1024
 
@@ -42,12 +42,14 @@ def default_grid(effects: Effects) -> Callable[[Sequence[object]], tuple[Shape, 
         effects.cooperates and count != 1
     ):
         raise UnknownGrid("its threads cooperate, so the size of a block matters")
+    if not count and effects.asks:
+        raise UnknownGrid("it asks for a thread's position, but indexes no array by it")
     if not count:
         return lambda args: (1, 1)
     extents = [
         _extent(effects, f"{kind}.{axis}") if f"{kind}.{axis}" in used else "1" for axis in "xyz"[:count]
     ]
-    sizes = eval(f"lambda args: ({', '.join(extents)},)", {"ceil": math.ceil})
+    sizes = eval(f"lambda args: ({', '.join(extents)},)", dict(FUNCTIONS))
     if kind == "thread":
         return lambda args: _one_block(sizes(args))
     if shares:
@@ -62,7 +64,7 @@ def _extent(effects: Effects, axis: str) -> str:
         if axis in access.axes:
             if limits := _limits(access, axis):
                 needs.add(f"min({', '.join(limits)})" if len(limits) > 1 else limits[0])
-            elif access.kind not in ("read", "view") and not access.roots.isdisjoint(effects.names):
+            elif access.kind not in ("read", "place") and not access.roots.isdisjoint(effects.names):
                 needs, unlimited = set(), access
                 break
             else:
@@ -71,7 +73,7 @@ def _extent(effects: Effects, axis: str) -> str:
         reason = (
             f"nothing limits a thread's position along {axis[-1]} by the size of an array or by an argument"
         )
-        raise UnknownGrid(reason, unlimited and unlimited.line)
+        raise UnknownGrid(reason, unlimited.line if unlimited else None)
     return f"ceil(max(0, {', '.join(sorted(needs))}))"
 
 

@@ -4,13 +4,15 @@ A formula is Python source in which `args[2].shape[0]` is a size of the third ar
 """
 
 import ast
-import functools
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-SYMBOLS: dict[Callable[..., Any], str] = {
+import numpy as np
+
+SYMBOLS: dict[object, str] = {
     **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//", operator.mod: "%"},
     **{
         operator.lshift: "<<",
@@ -34,20 +36,27 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!=",
 _INVERSES = {
     "+": "({bound} - {c})",
     "-": "({bound} + {c})",
-    "*": "(-(-{bound} // max({c}, 1)))",
+    "*": "(-(-{bound} // ({c} or 1)))",
     "//": "({bound} * {c})",
     "/": "({bound} * {c})",
     "<<": "(-(-{bound} >> {c}))",
     ">>": "({bound} << {c})",
 }
+# In each block of a default grid along x.
+THREADS = 256
 BLOCK_SIZE = "blockDim"
+# What a formula may name. `plain` makes a Python number of NumPy's, which could overflow.
+FUNCTIONS = {
+    **{"min": min, "max": max, "int": int, "ceil": math.ceil, "inf": math.inf, "nan": math.nan},
+    "plain": lambda number: number.item() if isinstance(number, np.generic) else number,
+}
 
 
 def constant(expression: str | ast.expr, known: Mapping[str, object] | None = None) -> Any:
     """An expression's value, or None if it names anything that is not `known`, or has no value."""
     source = expression if isinstance(expression, str) else ast.unparse(expression)
     try:
-        return eval(source, {"__builtins__": {"min": min, "max": max}, **(known or {})})
+        return eval(source, {"__builtins__": FUNCTIONS, **(known or {})})
     except (NameError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None  # It may lie in a branch that never runs.
 
@@ -107,7 +116,7 @@ def position(axis: str) -> Position:
 
 def mixed(values: Iterable[object]) -> Number:
     """Some number that is worked out from these."""
-    return Number(frozenset().union(*(value.axes for value in values if isinstance(value, Number))))
+    return Number(frozenset().union(*(getattr(value, "axes", ()) for value in values)))
 
 
 def negation(value: object) -> Number:
@@ -161,9 +170,7 @@ def _in_grid(block: Position, thread: Position) -> Position | None:
     """`blockIdx.x * blockDim.x + threadIdx.x`, which is `cuda.grid(1)` written out."""
     for axis in "xyz":
         if block.axes == {f"block.{axis}"} and thread == position(f"thread.{axis}"):
-            sizes = (
-                (BLOCK_SIZE, "256") if axis == "x" else (BLOCK_SIZE,)
-            )  # The default grid's blocks have 256.
+            sizes = (BLOCK_SIZE, f"({THREADS})") if axis == "x" else (BLOCK_SIZE,)
             return position(f"grid.{axis}") if any(block.steps == (("*", size),) for size in sizes) else None
     return None
 
@@ -179,5 +186,8 @@ def joined(first: Number, second: Number) -> Number:
     return mixed([first, second])
 
 
-def folded(symbol: str, values: Iterable[object]) -> Number:
-    return functools.reduce(functools.partial(combined, symbol), values, Uniform(formula="1"))
+def product(values: Iterable[object]) -> Number:
+    result: Number = Uniform(formula="1")
+    for value in values:
+        result = combined("*", result, value)
+    return result

@@ -105,13 +105,13 @@ class _Reader(Walk):
         self.digest.update(repr(parts).encode())
 
     def look_up(self, owner: Owner, name: str) -> Any:
+        self.note(name)
         value = self.earlier.found.get((id(owner), name)) if self.earlier else None
         try:
             value = super().look_up(owner, name) if value is None else value
         finally:  # A name that is not set yet is watched too.
             if not _is_librarys(owner):
                 self.bindings.add(owner, name, value)
-        self.note(name)
         return value
 
     def wrap(self, original: object, function: FunctionType) -> object:
@@ -141,6 +141,7 @@ class _Reader(Walk):
             self.note(len(value), getattr(value, "_fields", None))
         elif isinstance(value, ModuleType):
             self.note(value.__name__)
+            self._numbers[id(value)] = len(self._numbers)
         elif not is_followed(value, self.package):
             self.note(self._description(value))
         return super().visit(value)
@@ -217,7 +218,8 @@ def first_reading(kernel: Jitted) -> Reading:
     try:
         return kernel.labkit_reading
     except AttributeError:
-        return vars(kernel).setdefault("labkit_reading", read(kernel))
+        kernel.labkit_reading = reading = read(kernel)
+        return reading
 
 
 def forget_reading(kernel: Jitted) -> None:

@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from numba import cuda
 
-from labkit.kernel.formulas import Number, Uniform, joined, mixed
+from labkit.kernel.formulas import Number, Uniform, constant, joined, mixed
 
 UNKNOWN = Number()
 
@@ -47,41 +48,62 @@ class Loop:
     more: Number = UNKNOWN
 
 
-Value: TypeAlias = Number | View | Parts | Static | Method | Loop
+@dataclass(frozen=True)
+class Register:
+    """`cuda.threadIdx` or one of its kin."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Slice:
+    """`bounds` is () unless they are all constants. `axes` are as for a `Number`."""
+
+    bounds: tuple[int | None, ...] = ()
+    axes: frozenset[str] = frozenset()
+
+
+Value: TypeAlias = Number | View | Parts | Static | Method | Loop | Register | Slice
 # An argument: an array's number of axes, None for a number, or a tuple of those.
 Rank: TypeAlias = "int | None | tuple[Rank, ...]"
 
-SLICE = Static(frozenset(["slice"]))
+_REGISTERS = {
+    id(getattr(cuda, name)): Register(name) for name in ("threadIdx", "blockIdx", "blockDim", "gridDim")
+}
 
 
 def argument(name: str, formula: str, rank: Rank) -> Value:
     if isinstance(rank, tuple):
         return Parts(tuple(argument(name, f"{formula}[{k}]", part) for k, part in enumerate(rank)))
     if rank is None:
-        return Uniform(formula=formula)
+        return Uniform(formula=f"plain({formula})")
     return View(frozenset([name]), tuple(f"{formula}.shape[{axis}]" for axis in range(rank)))
 
 
-def static(name: str, value: object) -> Value:
-    """A constant, a global or a module's attribute."""
+def static(value: object, name: str = "") -> Value:
+    """A constant, a global or a module's attribute. If it is an array, `name` is its root."""
     if isinstance(value, tuple):
-        return Parts(tuple(static(name, part) for part in value), getattr(value, "_fields", ()))
+        return Parts(tuple(static(part, name) for part in value), getattr(value, "_fields", ()))
     if isinstance(value, np.ndarray):
         return View(frozenset([name]), tuple(map(str, value.shape)))
     if isinstance(value, int | float | np.integer | np.floating):
-        number = int(value) if isinstance(value, int | np.integer) else float(value)
-        return (
-            Uniform(formula=f"({number})" if number < 0 else str(number))
-            if np.isfinite(float(value))
-            else UNKNOWN
-        )
+        return Uniform(formula=f"({int(value) if isinstance(value, int | np.integer) else float(value)})")
     if isinstance(value, slice):
-        return SLICE
-    return (
-        Static(frozenset([value]))
-        if isinstance(value, Hashable) and not isinstance(value, np.void)
-        else UNKNOWN
-    )
+        return Slice((value.start, value.stop, value.step))
+    if id(value) in _REGISTERS:
+        return _REGISTERS[id(value)]
+    is_hashable = isinstance(value, Hashable) and not isinstance(value, np.void)
+    return Static(frozenset([value])) if is_hashable else UNKNOWN
+
+
+def known(value: Value) -> Any:
+    """The constant that a value is, or None."""
+    if isinstance(value, Parts):
+        parts = tuple(map(known, value.items))
+        return None if any(part is None for part in parts) else parts
+    if isinstance(value, Static):
+        return next(iter(value.options)) if len(value.options) == 1 else None
+    return constant(value.formula) if isinstance(value, Uniform) else None
 
 
 def views_in(value: Value) -> Iterator[View]:
@@ -107,6 +129,8 @@ def either(first: Value, second: Value) -> Value:
             return View(first.roots | second.roots, shape)
         case Parts(), Parts() if len(first.items) == len(second.items):
             return Parts(tuple(map(either, first.items, second.items)), first.fields)
+        case Slice(), Slice():
+            return Slice((), first.axes | second.axes)
         case Static(), Static():
             return Static(first.options | second.options)
         case Loop(), Loop():

@@ -53,7 +53,7 @@ class Definition:
     grid: Callable[..., Any] | None
     rules: Rules
     derivatives: Derivatives
-    # Whether `outputs` names nothing that can change, so that it does the same for the same sizes.
+    # Whether `outputs` and `grid` name nothing that can change, and so do the same for the same sizes.
     outputs_is_pure: bool = False
     # For each output, the input that it starts as a copy of, or None if its start is a constant.
     # It is () if they are all constants, and None if that is not known yet. See `starts`.

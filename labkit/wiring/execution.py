@@ -158,7 +158,8 @@ def sample_grid(op: Definition, inputs: Values, outputs: Values) -> tuple[Extent
 
 def _default_grid(op: Definition, form: _Form, args: Values) -> tuple[Extent, Extent, int]:
     try:
-        return *form.grid(args), 0
+        blocks, threads = form.grid(args)
+        return blocks, threads, 0
     except UnknownGrid as unknown:
         place = f"\n{quote_line(*unknown.line)}" if unknown.line else definition_of(op.reading.kernel.py_func)
         raise ValueError(

@@ -123,7 +123,13 @@ class Op:
             kernel, outputs, grid = readings
             # `outputs` counts too, or torch.compile's own cache would keep a graph for its old dtypes.
             key = f"{self.key} {kernel.fingerprint} {outputs.fingerprint[:12]}{grid.fingerprint[:12]}"
-            parts = outputs.kernel, grid.kernel, rules, differentiating, outputs.is_portable
+            parts = (
+                outputs.kernel,
+                grid.kernel,
+                rules,
+                differentiating,
+                outputs.is_portable and grid.is_portable,
+            )
             return Definition(self.name, key, kernel, bindings, *parts)
 
         self.rules, self.definition = rules, Follower([self.kernel, self.outputs, self.grid], define).current

@@ -1,5 +1,6 @@
 """The default grid covers all that a kernel indexes, or the op asks for one."""
 
+import re
 import textwrap
 
 import numpy as np
@@ -20,7 +21,8 @@ def place():
 
 
 def threads_for(body):
-    source = f"def kernel(x, image, n, out):\n    i = cuda.grid(1)\n{textwrap.indent(body, '    ')}"
+    body = f"i = cuda.grid(1)\n{body}" if re.search(r"\bi\b", body) else body
+    source = f"def kernel(x, image, n, out):\n{textwrap.indent(body, '    ')}"
     function = function_from_source(
         "kernel", source, {"__name__": "a", "cuda": cuda, "int32": int32, "place": place}
     )
@@ -49,6 +51,9 @@ def threads_for(body):
         ("_, j = place()\nif j < x.size: x[j] = 0", 1000),
         ("if i < x[0]: x[i] = 0", 1000),
         ("t = cuda.threadIdx.x\nif t < x.size: x[t] = 0", 1000),
+        ("v = 0\nif i < n: v = 1\ncuda.atomic.add(out, 0, v)\nif i < 9: x[i] = 0", 5000),
+        ("if i < n and int(i * 0.5) < x.size: cuda.atomic.add(out, 0, 1)", 2000),
+        ("if i < image.shape[1:][0]: image[:, i] = 0", 300),
         ("if i == 0: out[0] = x.sum()", 1),
         ("for j in range(x.size): out[0] += x[j]", 1),
         ("c, r = cuda.grid(2)\nif r < image.shape[0] and c < image.shape[1]: image[r, c] = 0", (300, 70)),
@@ -65,6 +70,7 @@ def test_it_covers_and_no_more_than_a_block_is_spare(body, needed):
     ("body", "reason"),
     [
         ("if i < x[0]: cuda.atomic.add(out, 0, 1)", "nothing limits"),
+        ("print(i)", "indexes no array"),
         ("x[i % x.size] += 1", "nothing limits"),
         ("if i * i < n: cuda.atomic.add(out, 0, 1)", "nothing limits"),
         ("while i > 0:\n    i //= 2\n    x[i] = 0", "nothing limits"),

@@ -1,6 +1,8 @@
 """Imports run one way, and the light parts of the kit stay light."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from importlib import import_module
@@ -22,16 +24,23 @@ IMPORTED_BY_MODULE = {"base", "workloads"}
 DRAWING = {"matplotlib", "ipywidgets", "IPython"}
 
 
-def imports(folder):
+def module_name(path):
+    root = ROOT / "kernels" if path.is_relative_to(ROOT / "kernels") else ROOT
+    return ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imports(folder, file=None):
     """Each dotted name imported anywhere in a folder, inside functions too."""
-    for path in folder.rglob("*.py"):
+    for path in [folder / file] if file else folder.rglob("*.py"):
         package = ".".join(path.parent.relative_to(ROOT).parts)
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name.split(".")) for alias in node.names)
+                yield from ((path.relative_to(ROOT), alias.name.split(".")) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 module = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((path.name, f"{module}.{alias.name}".split(".")) for alias in node.names)
+                yield from (
+                    (path.relative_to(ROOT), f"{module}.{alias.name}".split(".")) for alias in node.names
+                )
 
 
 def test_every_package_has_a_layer():
@@ -48,6 +57,30 @@ def taken_from_other_packages(package):
 def test_imports_run_one_way(package):
     taken = taken_from_other_packages(package)
     assert [(file, home) for file, home, _ in taken if ORDER.index(home) > ORDER.index(package)] == []
+
+
+def test_no_files_import_each_other_in_a_ring():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    paths = [path for folder in (ROOT / "labkit", ROOT / "kernels") for path in folder.rglob("*.py")]
+    graph = {module_name(path): set() for path in paths}
+    for path in paths:
+        for _, name in imports(path.parent, path.name):
+            prefixes = (".".join(name[:length]) for length in range(len(name), 1, -1))
+            graph[module_name(path)].update([next((each for each in prefixes if each in graph), "")])
+    graphlib.TopologicalSorter(graph).prepare()  # It raises with the ring.
+
+
+def test_private_numba_names_are_in_one_place():
+    private = re.compile(
+        r"numba\.(core|np|cpython|experimental|cuda\.(args|cudadrv|dispatcher|np|simulator|typing))\b"
+    )
+    found = [
+        (file, ".".join(name))
+        for folder in (ROOT / "labkit", ROOT / "kernels")
+        for file, name in imports(folder)
+        if private.match(".".join(name)) and file.parent.name != "numba_internals"
+    ]
+    assert found == []
 
 
 @pytest.mark.slow
