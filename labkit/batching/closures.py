@@ -44,7 +44,7 @@ class Watching(TorchFunctionMode):
         return value
 
 
-def tensors_among(value: Any) -> Iterator[Tensor]:
+def tensors_among(value: object) -> Iterator[Tensor]:
     """The tensors in one argument or result of a torch operation."""
     if isinstance(value, Tensor):
         yield value

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,21 +11,22 @@ from labkit.base import torch_internals as internals
 from labkit.base.offsets import require_integer_vector, require_offsets, require_offsets_form
 from labkit.batching.validating import whole_number
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def reads_offsets(function: Function) -> Function:
+def reads_offsets(function: Callable[P, T]) -> Callable[P, T]:
     """Keep `function` out of torch.compile's graphs, whose shapes cannot depend on values."""
 
     @functools.wraps(function)
-    def between_graphs(*args: Any, **kwargs: Any) -> Any:
+    def between_graphs(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_dynamo_compiling():
             from labkit.batching import eager
 
             return eager.ragged(function, *args, **kwargs)
         return function(*args, **kwargs)
 
-    return cast(Function, between_graphs)
+    return between_graphs
 
 
 @reads_offsets

@@ -40,7 +40,7 @@ class Fingerprint:
         )
 
 
-class Recorder:
+class Fingerprinter:
     """Takes the fingerprints of one pass over the chunks."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ class Recorder:
         else:
             self.constants.add(zlib.crc32(description))
 
-    def finish_chunk(self, outputs: Sequence[Any]) -> Fingerprint:
+    def finish_chunk(self, outputs: Sequence[object]) -> Fingerprint:
         """The fingerprint of what has run since the last call."""
         operations, reads, self._operations, self._reads = self._operations, self._reads, 0, {}
         tracked = [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]
@@ -84,7 +84,7 @@ class Recorder:
         return Fingerprint(operations, tuple(map(_sums, tracked)))
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return "T"
     if isinstance(value, _PLAIN_VALUES):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from labkit.base import torch_internals as internals
 from labkit.batching.chunked_call import ChunkedCall
 from labkit.batching.closures import Swap, leaves_behind, running_modules, state_of
-from labkit.batching.fingerprints import Fingerprint, Recorder
+from labkit.batching.fingerprints import Fingerprint, Fingerprinter
 
 _PASS_IT_IN = "Pass such values as arguments with in_dims=None."
 
@@ -27,7 +27,7 @@ class FirstPass:
         self.closed_over: dict[int, Tensor] = {}
         # Leaves that the outputs depend on by a route that cannot be watched, and so cannot be rerun.
         self.unreachable: dict[int, Tensor] = {}
-        self.recorder = Recorder()
+        self.fingerprinter = Fingerprinter()
         self.fingerprints: list[Fingerprint] = []
 
     def run(self, start: int, count: int) -> list[Any]:
@@ -58,8 +58,8 @@ class FirstPass:
             return stand_ins[id(tensor)]
 
         with call.original_autocast(), internals.saved_tensor_hooks_paused():
-            outputs = call.run(chunk, (_under_batching(stand_in), self.recorder.observe))
-        self.fingerprints.append(self.recorder.finish_chunk(outputs))
+            outputs = call.run(chunk, (_under_batching(stand_in), self.fingerprinter.observe))
+        self.fingerprints.append(self.fingerprinter.finish_chunk(outputs))
         for leaf in leaves_behind(output for output in outputs if isinstance(output, Tensor)):
             if id(leaf) not in own_leaves:
                 self.unreachable[id(leaf)] = leaf
@@ -115,7 +115,7 @@ def _room_for_all(piece: Any, dim: int | None, rows: int) -> Any:
     return piece.new_empty(shape)
 
 
-def _is_differentiable(output: Any) -> bool:
+def _is_differentiable(output: object) -> bool:
     return isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())
 
 
@@ -134,7 +134,7 @@ class ChunkGradients:
         ]
         self._closed_over = dict(zip(first.closed_over, self._stand_ins[len(call.in_dims) :], strict=True))
         self.unused = set(self._closed_over)
-        self.recorder = Recorder()
+        self.fingerprinter = Fingerprinter()
         self.positions = [position for position, want in enumerate(wanted) if want]
 
     def forward(self, start: int, count: int) -> tuple[list[Tensor], list[Any]]:
@@ -147,7 +147,7 @@ class ChunkGradients:
 
         with torch.enable_grad(), call.original_autocast(), internals.saved_tensor_hooks_paused():
             chunk = call.cut(self._stand_ins[:arguments], start, count)
-            outputs = call.run(chunk, (_under_batching(stand_in), self.recorder.observe))
+            outputs = call.run(chunk, (_under_batching(stand_in), self.fingerprinter.observe))
         sources = [*chunk, *self._stand_ins[arguments:]]
         return [sources[position] for position in self.positions], outputs
 
@@ -172,7 +172,7 @@ def _changed(how: str) -> RuntimeError:
     )
 
 
-class _ModulesAsTheyWere(nn.ModuleList):
+class _ModuleSnapshot(nn.ModuleList):
     """The running modules, with the tensors that they hold now, which `functional_call` may have lent."""
 
     def __init__(self) -> None:
@@ -205,7 +205,7 @@ class _Rerun:
     ) -> None:
         self._call, self._first, self._chunk_size = call, first, chunk_size
         self._random_state, self._slots = random_state, slots
-        self._modules = _ModulesAsTheyWere()
+        self._modules = _ModuleSnapshot()
 
     def gradients(
         self, sources: Sequence[Tensor], wanted: Sequence[bool], grads: Sequence[Tensor | None]
@@ -242,7 +242,9 @@ class _Rerun:
     ) -> None:
         call = self._call
         targets, outputs = chunks.forward(start, count)
-        self._require_unchanged(chunks.recorder, outputs, self._first.fingerprints[start // self._chunk_size])
+        self._require_unchanged(
+            chunks.fingerprinter, outputs, self._first.fingerprints[start // self._chunk_size]
+        )
         pairs = []
         for slot, grad in upstream.items():
             if (dim := call.out_dims[slot]) is not None:
@@ -260,15 +262,17 @@ class _Rerun:
                 total = totals[position] = like.new_zeros(source.shape, dtype=dtype)
             (total if dim is None else total.narrow(dim, start, count)).add_(part)
 
-    def _require_unchanged(self, recorder: Recorder, outputs: list[Any], before: Fingerprint) -> None:
-        now = recorder.finish_chunk(outputs)
+    def _require_unchanged(
+        self, fingerprinter: Fingerprinter, outputs: list[Any], before: Fingerprint
+    ) -> None:
+        now = fingerprinter.finish_chunk(outputs)
         if len(now.sums) == len(before.sums) and not now.has_outputs_of(before):
             raise _changed("gives other values than it gave")
         if now.operations != before.operations or len(now.sums) != len(before.sums):
             raise _changed("hands torch other operations or numbers than it did")
-        if not recorder.constants <= self._first.recorder.constants:
+        if not fingerprinter.constants <= self._first.fingerprinter.constants:
             raise _changed("reads other values than it read")
-        recorder.constants.clear()
+        fingerprinter.constants.clear()
 
 
 class _Attach(torch.autograd.Function):

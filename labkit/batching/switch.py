@@ -13,7 +13,7 @@ from labkit.base import torch_internals as internals
 from labkit.batching.closures import Watching, running_modules, state_of, tensors_among, written_by
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.results import Flat, flatten_result, line_up, unflatten_result
-from labkit.batching.samples import Samples
+from labkit.batching.sample_table import SampleTable
 from labkit.batching.validating import require_callable
 
 Branch = Callable[..., Any]
@@ -63,7 +63,7 @@ def switch(index: Tensor | int, branches: Sequence[Branch] | torch.nn.ModuleList
 def _switch_per_sample(
     index: Tensor, branches: list[Branch], operands: tuple[Any, ...], enclosing: "_Group | None"
 ) -> Any:
-    samples = Samples(index)
+    samples = SampleTable(index)
     order, inverse, counts = _sort_rows(samples.stack(index), len(branches))
 
     # Pytrees cost as much as a cheap branch, so plain tensors skip them.
@@ -117,7 +117,7 @@ class _Group:
     """The samples that picked the running branch, under a vmap level of their own."""
 
     def __init__(
-        self, samples: Samples, enclosing: "_Group | None", order: Tensor, counts: list[int]
+        self, samples: SampleTable, enclosing: "_Group | None", order: Tensor, counts: list[int]
     ) -> None:
         self._samples, self._enclosing, self._order, self._counts = samples, enclosing, order, counts
         self._rows = order.split_with_sizes(counts)
@@ -229,7 +229,7 @@ def _sort_rows(labels: Tensor, branch_count: int) -> tuple[Tensor, Tensor, list[
         return order, order.argsort(), labels.bincount(minlength=branch_count).tolist()
 
 
-def _checked_branches(branches: Any) -> list[Branch]:
+def _checked_branches(branches: object) -> list[Branch]:
     if not isinstance(branches, (Sequence, torch.nn.ModuleList)):
         raise TypeError(
             f"branches must be a list, tuple or ModuleList, but got {type(branches).__name__}. "

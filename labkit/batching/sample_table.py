@@ -81,7 +81,7 @@ def _depth(marker: Tensor) -> int:
     return sum(map(internals.is_batched, internals.layers(marker)))
 
 
-def _through(function: Any, tensor: Tensor, marker: Tensor) -> Tensor:
+def _through(function: type[torch.autograd.Function], tensor: Tensor, marker: Tensor) -> Tensor:
     """Apply `function` for the vmaps further out, if any of them batches `marker`."""
     # A fresh view, because torch gives a rule's unchanged input its old batch axis back.
     return function.apply(tensor, marker) if _depth(marker) else tensor.view_as(tensor)
@@ -91,7 +91,7 @@ def _is_stack(node: Node) -> bool:
     return node.name().startswith(_Stack.__name__)
 
 
-class Samples:
+class SampleTable:
     """The samples of all the running vmaps that batch `marker`, as the rows of one table."""
 
     def __init__(self, marker: Tensor) -> None:
