@@ -1,102 +1,158 @@
-"""Choosing a chunk size from a memory budget, by watching the allocator while a few rows run."""
+"""Cutting a call into chunks that fit a memory budget.
 
-import numpy as np
-import torch
+Trials measure what a chunk of rows like a given one costs. Where `fn` holds a `switch`, a chunk is stopped
+before any branch runs whose cost is unknown or would be too much, and starts again on fewer rows.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.base.allocations import allocations
-from labkit.batching.chunked_call import ChunkedCall
-from labkit.batching.recomputing import ChunkGradients, FirstPass, sum_dtype
+from labkit.batching import choices
+from labkit.batching.choices import Path
+from labkit.batching.chunked_call import ChunkedCall, Chunker, Span
+from labkit.batching.effects import StartAgain
+from labkit.batching.trials import Trial, rows_within
 
-# torch picks other kernels for a handful of rows, so smaller trials say little about large chunks.
-_TELLING_ROWS = 32
-_GROWTH = 8
+# The next chunk's branches will differ a little from the last one's, and starting again takes time.
+_MARGIN = 0.9
 
 
-def rows_within(budget: int, call: ChunkedCall, limit: int) -> int:
-    """The largest chunk, up to `limit` rows, whose forward and backward pass fit in `budget` bytes."""
-    if call.device.type not in ("cpu", "cuda"):
-        raise ValueError(
-            f"memory_budget works on CPU and CUDA tensors, but got {call.device}. Use chunk_size."
-        )
-    # An enclosing checkpoint must not see the trials, or their backward passes would make it recompute.
-    with call.random_state_kept(), internals.saved_tensor_hooks_paused():
-        trial = _Trial(call)
-        rows, usage = 1, trial.usage(1)
-        one_row = int(usage.max())
-        if one_row > budget:
+class _Cost(NamedTuple):
+    """Up to `fits` rows that are like one row need at most `fixed + per_row * rows` bytes."""
+
+    fixed: float
+    per_row: float
+    fits: float
+    # How many of the row's samples take each branch: one, unless the switch is under a vmap in `fn`.
+    branches: dict[Path, int]
+    # The parts of `fixed` that rows of other kinds pay too.
+    shared: dict[int, int]
+
+
+class BudgetChunker(Chunker):
+    """`prepare` runs one row, and returns the work to measure on rows like it."""
+
+    def __init__(self, call: ChunkedCall, limit: int, budget: int, prepare: Callable[[Span], Trial]) -> None:
+        if call.device.type not in ("cpu", "cuda"):
             raise ValueError(
-                f"memory_budget is {budget:,} bytes, but one row alone needs {one_row:,}"
-                f"{' with its backward pass' if trial.has_backward else ''}. Raise the budget to that."
+                f"memory_budget works on CPU and CUDA tensors, but got {call.device}. Use chunk_size."
             )
-        fits = budget // one_row
-        if 2 * one_row - trial.shared_bytes <= budget:
-            # What the shared tensors' gradients take is not paid again by a second row.
-            fits = max(fits, 2)
-        while rows < min(fits, limit):
-            fewer, lower = rows, usage
-            rows = min(fits, limit, 4 if rows == 1 else _GROWTH * rows)
-            usage = trial.usage(rows)
-            if len(usage) == len(lower):
-                fits = _extrapolate(fewer, lower, rows, usage, budget, limit)
-                settled = rows >= _TELLING_ROWS
+        super().__init__(call, limit)
+        self._budget, self._prepare = budget, prepare
+        self._costs: list[_Cost] = []
+        self._measured_with: object = None
+        self._rows = 1
+        # A row before this one takes a branch of unknown cost. Halving the chunks finds it.
+        self._unknown_before = 0
+        self._to_measure: int | None = None
+        self._last_measured: int | None = None
+
+    def span_from(self, start: int) -> Span:
+        effects = self.call.effects
+        # Copies of rewritten rows, or running rows alone, change what was measured.
+        if self._measured_with != (way := (len(effects.rewritten), effects.one_at_a_time)):
+            self._measured_with, self._costs = way, []
+        span = super().span_from(start)
+        if not self._costs or self._to_measure == start:
+            self._costs.append(self._measure(span._replace(rows=1)))
+            self._to_measure, self._last_measured, self._rows = None, start, self._most_rows()
+        rows = min(span.rows, self._rows)
+        if start < self._unknown_before:
+            rows = min(rows, (self._unknown_before - start + 1) // 2)
+        return span._replace(rows=rows)
+
+    def _most_rows(self) -> int:
+        """What runs before the first switch is a part of every cost, so the cheapest rows vouch for it."""
+        return int(min(max(cost.fits for cost in self._costs), self.limit))
+
+    def _measure(self, row: Span) -> _Cost:
+        call, labels = self.call, dict[Path, Tensor]()
+
+        def note(path: Path, own: Tensor) -> Tensor:
+            labels[path] = own.clone()
+            return own
+
+        def repeat(path: Path, own: Tensor) -> Tensor:
+            """Labels that are drawn at random must not send the trial's rows down other branches."""
+            noted = labels.get(path, own)
+            return noted.repeat(len(own) // len(noted)) if len(noted) and not len(own) % len(noted) else own
+
+        def run(rows: int) -> None:
+            with choices.reported_to(repeat):
+                trial.run(row._replace(rows=rows, repeated=bool(labels) or row.start + rows > call.rows))
+
+        # An enclosing checkpoint must not see the trials, or their backward passes would make it recompute.
+        with call.effects.undone(), internals.saved_tensor_hooks_paused():
+            with choices.reported_to(note):
+                trial = self._prepare(row)
+            limit = 1 if row.alone else self.limit
+            one_row, fits = rows_within(
+                self._budget, run, trial.held, sum(trial.gradients.values()), limit, call.device
+            )
+        if one_row > self._budget:
+            raise ValueError(
+                f"memory_budget is {self._budget:,} bytes, but one row alone needs {one_row:,}"
+                f"{trial.passes} (row {row.start}). Raise the budget to that."
+            )
+        per_row = (self._budget - one_row) / (fits - 1) if fits > 1 else one_row
+        branches = {
+            branch: count
+            for path, own in labels.items()
+            for branch, count in choices.counted(path, own).items()
+        }
+        return _Cost(max(one_row - per_row, 0), per_row, fits, branches, trial.gradients | {0: trial.held})
+
+    @contextmanager
+    def guarding(self, span: Span) -> Iterator[None]:
+        taken: dict[Path, int] = {}
+
+        def admit(path: Path, labels: Tensor) -> Tensor:
+            taken.update(choices.counted(path, labels))
+            room = self._room_for(taken, span.rows)
+            if span.rows == 1 and (room or 0) < 1 and self._last_measured != span.start and not span.alone:
+                self._to_measure = span.start
+            elif span.rows > 1 and room is None:
+                self._unknown_before = span.start + span.rows
             else:
-                # The allocations do not pair up, so assume that all of them grow with the rows.
-                fits = rows * budget // int(usage.max())
-                settled = fits >= limit or fits < 1.25 * rows
-            if usage.max() > budget:
-                return max(fewer, min(fits, rows - 1))
-            if settled:
-                break
-        return min(max(fits, rows), limit)
+                self._rows = max(int(min(_MARGIN * (room or 0) * span.rows, self._most_rows())), 1)
+                if span.rows == 1 or (room or 0) >= 1:
+                    return labels
+            raise StartAgain(self.call.effects)
 
+        with choices.reported_to(admit):
+            yield
 
-def _extrapolate(fewer: int, lower: np.ndarray, rows: int, usage: np.ndarray, budget: int, limit: int) -> int:
-    """Extend the usage after each allocation separately, since the peak can move as rows are added."""
-    growth = usage - lower
-    rising = growth > 0
-    if not rising.any():
-        return limit
-    return rows + int(((budget - usage[rising]) * ((rows - fewer) / growth[rising]) // 1).min())
+    def _room_for(self, taken: dict[Path, int], rows: int) -> float | None:
+        """How many times over the budget holds these rows, or None if the cost of a branch is unknown.
 
+        The chunk costs no more than any mix of measured rows that takes each branch at least as often.
+        """
+        mix, covered = Counter[int](), Counter[Path]()
+        # The innermost first, since their rows also take the branches around them.
+        for branch in sorted(taken, key=len, reverse=True):
+            if (missing := taken[branch] - covered[branch]) <= 0:
+                continue
+            able = [
+                (c.per_row / c.branches[branch], k) for k, c in enumerate(self._costs) if branch in c.branches
+            ]
+            if not able:
+                return None
+            kind = min(able)[1]
+            added = math.ceil(missing / self._costs[kind].branches[branch])
+            mix[kind] += added
+            covered.update({path: added * count for path, count in self._costs[kind].branches.items()})
+        mix[next(iter(mix), 0)] += max(rows - mix.total(), 0)
 
-class _Trial:
-    """Runs the first rows of a call as a chunk, forward and backward."""
-
-    def __init__(self, call: ChunkedCall) -> None:
-        self._call, self._first = call, FirstPass(call)
-        if torch.is_grad_enabled():
-            self._first.run(0, 1)
-        self._sources = [*call.inputs, *self._first.closed_over.values()]
-        self._wanted = [torch.is_grad_enabled() and source.requires_grad for source in self._sources]
-        self.has_backward = any(self._wanted) or bool(self._first.unreachable)
-
-        dims = call.in_dims + [None] * len(self._first.closed_over)
-        shared = [
-            t for t, dim, want in zip(self._sources, dims, self._wanted, strict=True) if want and dim is None
-        ]
-        self.shared_bytes = sum(tensor.nbytes for tensor in shared)
-        # Held throughout: float32 totals for 16-bit gradients, and three copies of the random state.
-        self._held = sum(t.numel() * sum_dtype(t).itemsize for t in shared if sum_dtype(t) != t.dtype)
-        self._held += 3 * sum(state.nbytes for state in call.random_state() or ())
-
-    def usage(self, rows: int) -> np.ndarray:
-        """The bytes in use after each allocation and each release."""
-        changes = allocations(lambda: self._run(rows), self._call.device)
-        if sum(changes):
-            # What stays allocated, such as cuBLAS's workspace, is paid once and is no cost of a row.
-            changes = allocations(lambda: self._run(rows), self._call.device)
-        return np.cumsum([max(self._held, 1), *changes], dtype=np.int64)
-
-    def _run(self, rows: int) -> None:
-        call = self._call
-        # One thread, so that CUDA's backward pass is recorded in order.
-        with torch.no_grad(), torch.autograd.set_multithreading_enabled(False):
-            if not self.has_backward:
-                with call.original_autocast():
-                    call.run(call.cut(call.inputs, 0, rows))
-                return
-            chunks = ChunkGradients(call, self._first, self._sources, self._wanted)
-            targets, outputs = chunks.forward(0, rows)
-            chunks.backward(targets, [(o, torch.ones_like(o)) for o in outputs if isinstance(o, Tensor)])
+        fixed, growing, paid = 0.0, 0.0, set[int]()
+        for kind, count in mix.items():
+            cost = self._costs[kind]
+            fixed += max(cost.fixed - sum(cost.shared[key] for key in paid & cost.shared.keys()), 0)
+            growing += count * cost.per_row
+            paid |= cost.shared.keys()
+        return (self._budget - fixed) / max(growing, 1)

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from labkit.base import torch_internals as internals
-from labkit.batching.budget import rows_within
-from labkit.batching.chunked_call import ChunkedCall
+from labkit.batching.budget import BudgetChunker
+from labkit.batching.chunked_call import ChunkedCall, Chunker, Span
+from labkit.batching.effects import Mapped
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
-from labkit.batching.recomputing import run_with_recomputation
+from labkit.batching.recomputing import run_with_recomputation, trial_like
 from labkit.batching.validating import require_callable, require_randomness, whole_number
 
 
@@ -58,46 +60,66 @@ def chunked_vmap(
                 "memory_budget cannot be kept inside a torch.func transform or forward-mode autograd. "
                 "Use chunk_size there, move the transform into fn, or take gradients with .backward()."
             )
-        size = min(limit or call.rows, call.rows)
-        if budget is not None and call.rows:
-            size = rows_within(budget, call, size)
-
-        if call.rows == 0:
-            outputs = _run_on_no_rows(call)
-        elif size == call.rows:
-            outputs = call.run(call.inputs)
-        elif transformed:
-            outputs = _run_keeping_graphs(call, size)
+        rows = min(limit or call.rows, call.rows)
+        if rows == 0:
+            return internals.tree_unflatten(_run_on_no_rows(call), call.out_structure)
+        if budget is None:
+            chunker = Chunker(call, rows)
         else:
-            outputs = run_with_recomputation(call, size)
+            chunker = BudgetChunker(call, rows, budget, functools.partial(trial_like, call))
+        outputs = _run_whole(chunker)
+        if outputs is None:
+            outputs = _run_keeping_graphs(chunker) if transformed else run_with_recomputation(chunker, budget)
         return internals.tree_unflatten(outputs, call.out_structure)
 
     return in_chunks
 
 
 def _run_on_no_rows(call: ChunkedCall) -> list[Any]:
-    try:
-        return call.run(call.inputs)
-    except EMPTY_VMAP_ERRORS:
-        inputs = zip(call.inputs, call.in_dims, strict=True)
-        outputs = call.run(
-            [tensor if dim is None else placeholder_row(tensor, dim) for tensor, dim in inputs]
-        )
-        return [
-            o if dim is None else o.narrow(dim, 0, 0) for o, dim in zip(outputs, call.out_dims, strict=True)
-        ]
+    with suppress(*EMPTY_VMAP_ERRORS), call.effects.attempt():
+        return call.run(call.inputs, alone=False).result
+    inputs = zip(call.inputs, call.in_dims, strict=True)
+    row = [tensor if dim is None else placeholder_row(tensor, dim) for tensor, dim in inputs]
+    with call.effects.undone():
+        outputs = call.run(row, alone=True).result
+    return [o if dim is None else o.narrow(dim, 0, 0) for o, dim in zip(outputs, call.out_dims, strict=True)]
 
 
-def _run_keeping_graphs(call: ChunkedCall, chunk_size: int) -> list[Any]:
+def _run_whole(chunker: Chunker) -> list[Any] | None:
+    """The outputs of one plain vmap, if all the rows fit in a chunk."""
+    call = chunker.call
+    while True:
+        with call.effects.attempt():
+            span = chunker.span_from(0)
+            if span.rows < call.rows:
+                return None
+            with chunker.guarding(span):
+                outputs, rewritten = call.run(call.inputs, span.alone)
+            for position, rows in rewritten.items():
+                call.inputs[position].copy_(rows)
+            return outputs
+
+
+def _run_keeping_graphs(chunker: Chunker) -> list[Any]:
     """Only ordinary operations, which every transform can follow."""
+    call = chunker.call
     # One split per input: a slice per chunk would allocate a full-size gradient per chunk.
     shares = [
-        t if dim is None else t.split(chunk_size, dim)
+        t if dim is None else t.split(chunker.limit, dim)
         for t, dim in zip(call.inputs, call.in_dims, strict=True)
     ]
-    results = [
-        call.run([share if isinstance(share, torch.Tensor) else share[number] for share in shares])
-        for number, _ in enumerate(call.spans(chunk_size))
-    ]
-    outputs = zip(zip(*results, strict=True), call.out_dims, strict=True)
-    return [pieces[0] if dim is None else torch.cat(pieces, dim) for pieces, dim in outputs]
+
+    def run(span: Span) -> Mapped:
+        if span.alone or call.effects.rewritten:  # autograd refuses writes that reach the results of a split
+            return call.run(span.cut(call.inputs, call.in_dims), span.alone)
+        return call.run(
+            [s if isinstance(s, torch.Tensor) else s[span.start // chunker.limit] for s in shares], False
+        )
+
+    results = []
+    for span, (outputs, rewritten) in chunker.each(run):
+        results.append(outputs)
+        for position, rows in rewritten.items():
+            span.of(call.inputs[position], call.in_dims[position] or 0).copy_(rows)
+    columns = zip(zip(*results, strict=True), call.out_dims, strict=True)
+    return [pieces[0] if dim is None else torch.cat(pieces, dim) for pieces, dim in columns]

@@ -1,14 +1,42 @@
 """One call of a vmapped function, cut into chunks of rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.batching.closures import Observer, Swap, Watching
+from labkit.batching.closures import Runner, Swap, Watching
+from labkit.batching.effects import Effects, Mapped, dims_of_result
+
+T = TypeVar("T")
+
+
+class Span(NamedTuple):
+    """The rows of one chunk."""
+
+    start: int
+    rows: int
+    # One row, which runs as it would in a loop. See `Effects.vmap`.
+    alone: bool = False
+    # For a trial: the row at `start`, over and over.
+    repeated: bool = False
+
+    def cut(self, tensors: Sequence[Tensor], dims: Sequence[int | None]) -> list[Tensor]:
+        return [t if dim is None else self.of(t, dim) for t, dim in zip(tensors, dims, strict=True)]
+
+    def of(self, tensor: Tensor, dim: int) -> Tensor:
+        if self.repeated:
+            return tensor.narrow(dim, self.start, 1).expand(resized(tensor, dim, self.rows))
+        return tensor.narrow(dim, self.start, self.rows)
+
+
+def resized(tensor: Tensor, dim: int, size: int) -> list[int]:
+    shape = list(tensor.shape)
+    shape[dim] = size
+    return shape
 
 
 class ChunkedCall:
@@ -17,7 +45,7 @@ class ChunkedCall:
     def __init__(
         self, fn: Callable[..., Any], args: tuple[Any, ...], in_dims: Any, out_dims: Any, randomness: str
     ) -> None:
-        self._fn, self._out_dims, self.randomness = fn, out_dims, randomness
+        self._fn, self._out_dims = fn, out_dims
         leaves, self._in_structure = internals.tree_flatten(args)
         dims = _dims_per_leaf(in_dims, leaves, self._in_structure)
         self._constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -35,6 +63,7 @@ class ChunkedCall:
             )
         self.rows = sizes[0]
         self.device = mapped[0][0].device
+        self.effects = Effects(self.device, randomness, self.inputs)
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", self.device.type}
@@ -44,18 +73,7 @@ class ChunkedCall:
         self.out_dims: list[int | None] = []
         self.out_structure: internals.TreeSpec
 
-    def spans(self, chunk_size: int) -> Iterator[tuple[int, int]]:
-        """The first row and the row count of each chunk. With randomness="same", all draw alike."""
-        state = self.random_state() if self.randomness == "same" else None
-        for start in range(0, self.rows, chunk_size):
-            self.set_random_state(state)
-            yield start, min(chunk_size, self.rows - start)
-
-    def cut(self, inputs: Sequence[Tensor], start: int, count: int) -> list[Tensor]:
-        pairs = zip(inputs, self.in_dims, strict=True)
-        return [tensor if dim is None else tensor.narrow(dim, start, count) for tensor, dim in pairs]
-
-    def run(self, chunk: Sequence[Tensor], watch: tuple[Swap, Observer] | None = None) -> list[Any]:
+    def run(self, chunk: Sequence[Tensor], alone: bool, watch: tuple[Swap, Runner] | None = None) -> Mapped:
         """The flattened outputs for one chunk. `watch` is what `Watching` takes."""
 
         def on_one_row(*tensors: Tensor) -> Any:
@@ -71,14 +89,11 @@ class ChunkedCall:
                 [watch[0](o) if isinstance(o, Tensor) else o for o in outputs], structure
             )
 
-        on_one_row.__name__ = getattr(self._fn, "__name__", "fn")  # vmap's errors quote it
-        result = torch.vmap(on_one_row, tuple(self.in_dims), self._out_dims, self.randomness)(*chunk)
+        on_one_row.__name__ = getattr(self._fn, "__name__", "fn")
+        result, rewritten = self.effects.vmap(on_one_row, chunk, self.in_dims, self._out_dims, alone)
         outputs, self.out_structure = internals.tree_flatten(result)
-        # vmap has accepted out_dims, so only its special case of (dim,) for a bare tensor fails to broadcast.
-        self.out_dims = internals.broadcast_to_leaves(self._out_dims, self.out_structure) or list(
-            internals.tree_flatten(self._out_dims)[0][: len(outputs)]
-        )
-        return outputs
+        self.out_dims = dims_of_result(self._out_dims, self.out_structure)
+        return Mapped(outputs, rewritten)
 
     @contextmanager
     def original_autocast(self) -> Iterator[None]:
@@ -88,28 +103,41 @@ class ChunkedCall:
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             yield
 
-    def random_state(self) -> list[Tensor] | None:
-        if self.randomness == "error":
-            return None
-        with internals.transforms_paused():
-            if self.device.type == "cpu":
-                return [torch.get_rng_state()]
-            return [torch.get_rng_state(), torch.get_device_module(self.device).get_rng_state(self.device)]
 
-    def set_random_state(self, state: list[Tensor] | None) -> None:
-        if state is not None:
-            with internals.transforms_paused():
-                torch.set_rng_state(state[0])
-                if self.device.type != "cpu":
-                    torch.get_device_module(self.device).set_rng_state(state[1], self.device)
+class Chunker:
+    """Cuts a call into chunks of `limit` rows."""
 
-    @contextmanager
-    def random_state_kept(self) -> Iterator[None]:
-        state = self.random_state()
-        try:
-            yield
-        finally:
-            self.set_random_state(state)
+    def __init__(self, call: ChunkedCall, limit: int) -> None:
+        self.call, self.limit = call, limit
+
+    def span_from(self, start: int) -> Span:
+        if self.call.effects.one_at_a_time:
+            return Span(start, 1, alone=True)
+        return Span(start, min(self.limit, self.call.rows - start))
+
+    def guarding(self, span: Span) -> AbstractContextManager[None]:
+        """Around a chunk's run, which may then be made to start again on fewer rows."""
+        return nullcontext()
+
+    def each(self, run: Callable[[Span], T]) -> Iterator[tuple[Span, T]]:
+        """Each chunk in turn, with what `run` makes of it."""
+        start = 0
+
+        def turns() -> Iterator[None]:
+            while start < self.call.rows:
+                yield
+
+        for _ in self.call.effects.draws.alike(turns()):
+            done = [self._run_from(start, run)]
+            start += done[0][0].rows
+            yield done.pop()  # Not kept here, where it would live through the next chunk.
+
+    def _run_from(self, start: int, run: Callable[[Span], T]) -> tuple[Span, T]:
+        while True:
+            with self.call.effects.attempt():
+                span = self.span_from(start)
+                with self.guarding(span):
+                    return span, run(span)
 
 
 def _dims_per_leaf(in_dims: Any, leaves: list[Any], structure: internals.TreeSpec) -> list[int | None]:

@@ -1,35 +1,32 @@
 """Finding what a function closes over, by watching what it hands to torch."""
 
 import inspect
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-Swap = Callable[[Tensor], Tensor]
-# (the operation's name, its arguments, its keyword arguments, its result)
-Observer = Callable[[str, tuple[Any, ...], dict[str, Any], Any], None]
+from labkit.base import torch_internals as internals
 
-_WRITES = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|\w*div|mod|pow|and|or|xor|[lr]shift)__")
-_KEEP_VALUES = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "share_memory_"}
+Swap = Callable[[Tensor], Tensor]
+# Runs an operation: (the operation, its arguments, its keyword arguments) -> its result.
+Runner = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Watching(TorchFunctionMode):
-    """Every torch operation inside gets `swap(t)` for each tensor argument `t`, and is shown to `observe`."""
+    """Every torch operation inside gets `swap(t)` for each tensor argument `t`, and goes through `run`."""
 
-    def __init__(self, swap: Swap, observe: Observer) -> None:
+    def __init__(self, swap: Swap, run: Runner) -> None:
         super().__init__()
-        self._swap, self._observe = swap, observe
+        self._swap, self._run = swap, run
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args = tuple(map(self._swapped, args))
         kwargs = {name: self._swapped(value) for name, value in kwargs.items()} if kwargs else {}
-        result = func(*args, **kwargs)
-        self._observe(getattr(func, "__name__", ""), args, kwargs, result)
-        return result
+        return self._run(func, args, kwargs)
 
     def _swapped(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -44,20 +41,21 @@ class Watching(TorchFunctionMode):
         return value
 
 
-def tensors_among(value: object) -> Iterator[Tensor]:
-    """The tensors in one argument or result of a torch operation."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        yield from (item for item in value if isinstance(item, Tensor))
+def under_batching(swap: Swap) -> Swap:
+    """Extend `swap` to plain tensors that the function has handed to a vmap of its own."""
 
+    def extended(tensor: Tensor) -> Tensor:
+        if not internals.is_wrapped(tensor):
+            return swap(tensor)
+        if not internals.is_batched(tensor):
+            return tensor
+        inner = internals.unwrap_once(tensor)
+        swapped = extended(inner)
+        if swapped is inner:
+            return tensor
+        return internals.add_batch_dim(swapped, internals.batch_dim_of(tensor), internals.level_of(tensor))
 
-def written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The arguments whose values a torch operation changes, going by torch's naming rules."""
-    name = name.partition(".")[0]  # torch.ops names an overload, as in "add_.Tensor"
-    if (name.endswith("_") and _WRITES.fullmatch(name) and name not in _KEEP_VALUES) or kwargs.get("inplace"):
-        return list(tensors_among(args[0] if args else next(iter(kwargs.values()))))
-    return list(tensors_among(kwargs["out"])) if "out" in kwargs else []
+    return extended
 
 
 def running_modules() -> list[nn.Module]:
@@ -77,6 +75,26 @@ def state_of(module: nn.Module) -> dict[str, Tensor]:
         **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
         **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
     }
+
+
+class ModuleSnapshot(nn.ModuleList):
+    """The running modules, with the tensors that they hold now, which `functional_call` may have lent."""
+
+    def __init__(self) -> None:
+        super().__init__(running_modules())
+        self._states = [state_of(module) for module in self]
+
+    def run(self, work: Callable[[], None]) -> None:
+        lent: dict[str, Tensor] = {}
+        for number, (module, state) in enumerate(zip(self, self._states, strict=True)):
+            now = state_of(module)
+            lent |= {
+                f"{number}.{name}": tensor for name, tensor in state.items() if now.get(name) is not tensor
+            }
+        torch.func.functional_call(self, lent, (work,), tie_weights=False)
+
+    def forward(self, work: Callable[[], None]) -> None:
+        work()
 
 
 def leaves_behind(tensors: Iterable[Tensor], stop_at: Callable[[Node], bool] | None = None) -> list[Tensor]:

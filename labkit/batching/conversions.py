@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ def reads_offsets(function: Callable[P, T]) -> Callable[P, T]:
     """Keep `function` out of torch.compile's graphs, whose shapes cannot depend on values."""
 
     @functools.wraps(function)
-    def between_graphs(*args: P.args, **kwargs: P.kwargs) -> T:
+    def between_graphs(*args: Any, **kwargs: Any) -> T:  # Dynamo fails on P.args here.
         if torch.compiler.is_dynamo_compiling():
             from labkit.batching import eager
 

@@ -9,35 +9,48 @@ import math
 import numbers
 import weakref
 import zlib
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.batching.closures import tensors_among, written_by
+from labkit.batching.writes import tensors_among, written_by
 
 _PLAIN_VALUES = (numbers.Number, np.generic, str, torch.dtype, type(None), type(...))
 _INTEGERS = {1: torch.int8, 2: torch.int16}
+# Multiples of the golden ratio fall evenly, and in step with no shape.
+_SPREAD = np.arange(32) * (math.sqrt(5) - 1) / 2 % 1
 
 
-@dataclass(frozen=True)
-class Fingerprint:
+class Summary(NamedTuple):
+    """Of one output. A checksum would not do: atomic adds come in another order each time."""
+
+    total: complex
+    magnitude: float
+    # Some elements from all over it, which show a change that keeps the sums.
+    picks: np.ndarray
+    elements: int
+    # The share of a magnitude that rounding can explain.
+    rounding: float
+
+    def agrees_with(self, other: "Summary") -> bool:
+        if self.elements != other.elements or not self.elements or not math.isfinite(self.magnitude):
+            return self.elements == other.elements
+        sums = max(abs(self.total - other.total), abs(self.magnitude - other.magnitude))
+        scale = np.abs(self.picks).mean() + self.magnitude / self.elements
+        picks = np.abs(self.picks - other.picks).mean()
+        return sums <= self.rounding * self.magnitude and bool(picks <= self.rounding * scale)
+
+
+class Fingerprint(NamedTuple):
     """Of one run on one chunk."""
 
     # A checksum of the operations on the rows, or on anything that needs a gradient, in order.
     operations: int
-    # Each output's sum, the sum of its magnitudes, and the share of that which rounding can explain.
-    sums: tuple[tuple[complex, float, float], ...]
-
-    def has_outputs_of(self, other: "Fingerprint") -> bool:
-        return all(
-            not math.isfinite(size) or max(abs(total - total_now), abs(size - size_now)) <= share * size
-            for (total, size, share), (total_now, size_now, _) in zip(other.sums, self.sums, strict=True)
-        )
+    outputs: tuple[Summary, ...]
 
 
 class Fingerprinter:
@@ -52,36 +65,39 @@ class Fingerprinter:
         # Each tensor is read once a pass. One that the function itself writes to has no checksum.
         self._checksums: dict[int, tuple[weakref.ref[Tensor], Hashable]] = {}
 
-    def observe(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def run(self, operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, name = operation(*args, **kwargs), getattr(operation, "__name__", "")
         written = written_by(name, args, kwargs)
-        if not written and next(tensors_among(result), None) is None:
-            return
+        if not written and not tensors_among(result):
+            return result
         self._checksums.update((id(tensor), (weakref.ref(tensor), None)) for tensor in written)
         varies = False
-        for value in (*args, *kwargs.values()):
-            for tensor in tensors_among(value):
-                if tensor.requires_grad or internals.is_wrapped(tensor):
-                    varies = True
-                else:
-                    self._reads[id(tensor), name] = weakref.ref(tensor)
+        for tensor in tensors_among(*args, *kwargs.values()):
+            if tensor.requires_grad or internals.is_wrapped(tensor):
+                varies = True
+            else:
+                self._reads[id(tensor), name] = weakref.ref(tensor)
         description = f"{name}{_describe(args)}{_describe(list(kwargs.items()))}".encode()
         if varies:
             self._operations = zlib.crc32(description, self._operations)
         else:
             self.constants.add(zlib.crc32(description))
+        return result
+
+    def start_chunk(self) -> None:
+        self._operations, self._reads = 0, {}
 
     def finish_chunk(self, outputs: Sequence[object]) -> Fingerprint:
-        """The fingerprint of what has run since the last call."""
-        operations, reads, self._operations, self._reads = self._operations, self._reads, 0, {}
+        """The fingerprint of what has run since `start_chunk`."""
         tracked = [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]
         # Temporaries are gone by now, unless backward needs them.
-        for (_, name), reference in reads.items() if tracked else ():
+        for (_, name), reference in self._reads.items() if tracked else ():
             if (tensor := reference()) is not None:
                 known = self._checksums.get(id(tensor))
                 if known is None or known[0]() is not tensor:
                     known = self._checksums[id(tensor)] = reference, _contents(tensor)
                 self.constants.add((name, known[1]))
-        return Fingerprint(operations, tuple(map(_sums, tracked)))
+        return Fingerprint(self._operations, tuple(map(summary_of, tracked)))
 
 
 def _describe(value: object) -> str:
@@ -118,8 +134,12 @@ def _checksum(array: np.ndarray) -> int:
     return total
 
 
-def _sums(output: Tensor) -> tuple[complex, float, float]:
+def summary_of(output: Tensor) -> Summary:
     values, wide = output.detach(), torch.promote_types(output.dtype, torch.float32)
-    size = torch.linalg.vector_norm(values, 1, dtype=wide)
-    # Atomic adds come in another order each time.
-    return values.sum(dtype=wide).item(), size.item(), torch.finfo(output.dtype).eps ** 0.5
+    magnitude = torch.linalg.vector_norm(values, 1, dtype=wide).item()
+    count = values.numel()
+    places = np.arange(count) if count <= len(_SPREAD) else (_SPREAD * count).astype(np.int64)
+    picks = np.array(values.take(torch.from_numpy(places).to(values.device)).tolist())
+    return Summary(
+        values.sum(dtype=wide).item(), magnitude, picks, count, torch.finfo(output.dtype).eps ** 0.5
+    )

@@ -1,290 +1,231 @@
-"""A chunked forward pass that saves nothing, and a backward pass that reruns one chunk at a time.
+"""A chunked forward pass that saves nothing, and backward passes that rerun one chunk at a time.
 
 Checkpointing each chunk and concatenating would hold every output and every input gradient twice, and a
 graph per chunk. Here results are written in place, so working memory does not depend on the number of rows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.batching.chunked_call import ChunkedCall
-from labkit.batching.closures import Swap, leaves_behind, running_modules, state_of
-from labkit.batching.fingerprints import Fingerprint, Fingerprinter
-
-_PASS_IT_IN = "Pass such values as arguments with in_dims=None."
-
-
-class FirstPass:
-    """Runs chunks forward, and notes what the function closes over and what it does."""
-
-    def __init__(self, call: ChunkedCall) -> None:
-        self._call = call
-        # The closed-over tensors that need a gradient, by id.
-        self.closed_over: dict[int, Tensor] = {}
-        # Leaves that the outputs depend on by a route that cannot be watched, and so cannot be rerun.
-        self.unreachable: dict[int, Tensor] = {}
-        self.fingerprinter = Fingerprinter()
-        self.fingerprints: list[Fingerprint] = []
-
-    def run(self, start: int, count: int) -> list[Any]:
-        """The outputs of one chunk, with no graph.
-
-        Every chunk is watched, because with `switch` inside, each may use other parameters.
-        """
-        call = self._call
-        if not torch.is_grad_enabled():
-            return call.run(call.cut(call.inputs, start, count))
-        # A graph is built and dropped, so that the function meets the same conditions as in its rerun.
-        first_node = internals.next_node_number()
-        inputs = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in call.inputs]
-        chunk, own_leaves = call.cut(inputs, start, count), set(map(id, inputs))
-        stand_ins: dict[int, Tensor] = {}
-
-        def stand_in(tensor: Tensor) -> Tensor:
-            if not tensor.requires_grad or id(tensor) in own_leaves:
-                return tensor
-            node = tensor.grad_fn
-            if node is not None and first_node <= internals.node_number(node) < internals.next_node_number():
-                return tensor
-            if id(tensor) not in stand_ins:
-                self.closed_over[id(tensor)] = tensor
-                with internals.transforms_paused():  # Parameter, because vmap forbids requires_grad_.
-                    stand_ins[id(tensor)] = nn.Parameter(tensor.detach())
-                own_leaves.add(id(stand_ins[id(tensor)]))
-            return stand_ins[id(tensor)]
-
-        with call.original_autocast(), internals.saved_tensor_hooks_paused():
-            outputs = call.run(chunk, (_under_batching(stand_in), self.fingerprinter.observe))
-        self.fingerprints.append(self.fingerprinter.finish_chunk(outputs))
-        for leaf in leaves_behind(output for output in outputs if isinstance(output, Tensor)):
-            if id(leaf) not in own_leaves:
-                self.unreachable[id(leaf)] = leaf
-        return [output.detach() if isinstance(output, Tensor) else output for output in outputs]
+from labkit.batching.budget import BudgetChunker
+from labkit.batching.chunked_call import ChunkedCall, Chunker, Span, resized
+from labkit.batching.closures import ModuleSnapshot
+from labkit.batching.draws import RandomState
+from labkit.batching.effects import StartAgain
+from labkit.batching.fingerprints import summary_of
+from labkit.batching.first_pass import FirstPass
+from labkit.batching.stages import PASS_IT_IN, Backward, Rerun, Stage, changed, gradients
+from labkit.batching.trials import Trial
 
 
-def _under_batching(swap: Swap) -> Swap:
-    """Extend `swap` to plain tensors that the function has handed to a vmap of its own."""
-
-    def extended(tensor: Tensor) -> Tensor:
-        if not internals.is_wrapped(tensor):
-            return swap(tensor)
-        if not internals.is_batched(tensor):
-            return tensor
-        inner = internals.unwrap_once(tensor)
-        swapped = extended(inner)
-        if swapped is inner:
-            return tensor
-        return internals.add_batch_dim(swapped, internals.batch_dim_of(tensor), internals.level_of(tensor))
-
-    return extended
-
-
-def run_with_recomputation(call: ChunkedCall, chunk_size: int) -> list[Any]:
+def run_with_recomputation(chunker: Chunker, budget: int | None) -> list[Any]:
     """The flattened outputs for all rows."""
-    first, random_state = FirstPass(call), call.random_state()
+    call = chunker.call
+    first, random_state = FirstPass(call), call.effects.draws.state()
+    call.effects.journal = {} if torch.is_grad_enabled() else None
     outputs: list[Any] = []
-    for start, count in call.spans(chunk_size):
-        pieces = first.run(start, count)
-        if start == 0:
+    originals = list(call.inputs)
+    for span, (pieces, rewritten) in chunker.each(lambda span: first.run(span, call.inputs)):
+        if span.start == 0:
             outputs = [_room_for_all(p, dim, call.rows) for p, dim in zip(pieces, call.out_dims, strict=True)]
         for slot, dim in enumerate(call.out_dims):
             if dim is not None:
-                outputs[slot].narrow(dim, start, count).copy_(pieces[slot])
-        del pieces  # or it would live through the next chunk
+                span.of(outputs[slot], dim).copy_(pieces[slot])
+        for position in rewritten:
+            argument = call.inputs[position]
+            if originals[position] is argument and first.needs_backward():
+                originals[position] = argument.clone()  # for the rerun
+                argument.copy_(originals[position])  # torch refuses a leaf here, while it is still unchanged
+            span.of(argument.detach(), call.in_dims[position] or 0).copy_(rewritten[position])
+        del pieces, rewritten  # or they would live through the next chunk
 
-    sources = [*call.inputs, *first.closed_over.values(), *first.unreachable.values()]
-    slots = [slot for slot, output in enumerate(outputs) if _is_differentiable(output)]
-    if slots and torch.is_grad_enabled() and any(source.requires_grad for source in sources):
-        rerun = _Rerun(call, first, chunk_size, random_state, slots)
-        attached = _Attach.apply(rerun, [outputs[slot] for slot in slots], *sources)
-        for slot, output in zip(slots, attached, strict=True):
-            outputs[slot] = output
-    call.inputs = []  # autograd holds them from here, and frees them after backward
+    if first.needs_backward():
+        replay, targets = _Replay(call, first, random_state, budget), sorted(first.rewritten)
+        results = [*outputs, *(call.inputs[position].detach() for position in targets)]
+        results = _attach(replay, replay.rerun, results, first.sources(originals))
+        for position, rows in zip(targets, results[len(outputs) :], strict=True):
+            call.inputs[position].copy_(rows)  # The same memory: this only tells autograd.
+        outputs = results[: len(outputs)]
+    call.inputs.clear()  # autograd holds them from here, and frees them after backward
     return outputs
 
 
 def _room_for_all(piece: Any, dim: int | None, rows: int) -> Any:
     if dim is None:
         return piece.clone() if isinstance(piece, Tensor) else piece
-    shape = list(piece.shape)
-    shape[dim] = rows
-    return piece.new_empty(shape)
+    return piece.new_empty(resized(piece, dim, rows))
 
 
-def _is_differentiable(output: object) -> bool:
-    return isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())
+def trial_like(call: ChunkedCall, row: Span) -> Trial:
+    """A chunk's forward pass, and its backward pass if it has one."""
+    first = FirstPass(call)
+    # A copy of the row, which shows even a write that cannot be stopped beforehand.
+    copies = [
+        t if dim is None else row.of(t, dim).clone() for t, dim in zip(call.inputs, call.in_dims, strict=True)
+    ]
+    first.run(row._replace(start=0), copies)
+    has_backward, rerun = first.needs_backward(), Rerun(call, first)
+    sources = [*call.inputs, *first.closed_over.values()]
+
+    def run(span: Span) -> None:
+        if not has_backward:
+            with torch.no_grad(), call.original_autocast():
+                call.run(span.cut(sources, rerun.in_dims), span.alone)
+            return
+        # One thread, so that CUDA's backward pass is recorded in order.
+        with torch.autograd.set_multithreading_enabled(False):
+            pieces = span.cut(_leaves(sources), rerun.in_dims)
+            outputs = [o for o in rerun.run(span, pieces) if isinstance(o, Tensor) and o.requires_grad]
+            for output in outputs:
+                summary_of(output)
+            gradients(
+                [(o, torch.ones_like(o)) for o in outputs], pieces, [t.requires_grad for t in sources], False
+            )
+
+    passes = " with its backward pass" if has_backward else ""
+    return _trial(call, run, sources if has_backward else [], rerun.in_dims, passes)
 
 
-class ChunkGradients:
-    """Reruns chunks with autograd on, against stand-ins for the tensors that need a gradient."""
-
-    def __init__(
-        self, call: ChunkedCall, first: FirstPass, sources: Sequence[Tensor], wanted: Sequence[bool]
-    ):
-        self._call = call
-        self._keep_graph = torch.is_grad_enabled()  # on in backward only for create_graph=True
-        # Stand-ins end the inner backward pass, so the originals' hooks and graphs run once, on the total.
-        self._stand_ins = [
-            source.view_as(source) if self._keep_graph else source.detach().requires_grad_(want)
-            for source, want in zip(sources, wanted, strict=True)
-        ]
-        self._closed_over = dict(zip(first.closed_over, self._stand_ins[len(call.in_dims) :], strict=True))
-        self.unused = set(self._closed_over)
-        self.fingerprinter = Fingerprinter()
-        self.positions = [position for position, want in enumerate(wanted) if want]
-
-    def forward(self, start: int, count: int) -> tuple[list[Tensor], list[Any]]:
-        """The tensors to differentiate with respect to, and the flattened outputs of the chunk."""
-        call, arguments = self._call, len(self._call.in_dims)
-
-        def stand_in(tensor: Tensor) -> Tensor:
-            self.unused.discard(id(tensor))
-            return self._closed_over.get(id(tensor), tensor)
-
-        with torch.enable_grad(), call.original_autocast(), internals.saved_tensor_hooks_paused():
-            chunk = call.cut(self._stand_ins[:arguments], start, count)
-            outputs = call.run(chunk, (_under_batching(stand_in), self.fingerprinter.observe))
-        sources = [*chunk, *self._stand_ins[arguments:]]
-        return [sources[position] for position in self.positions], outputs
-
-    def backward(self, targets: list[Tensor], pairs: list[tuple[Tensor, Tensor]]) -> Sequence[Tensor | None]:
-        """The gradients of `targets`, given (output, its gradient) pairs."""
-        pairs = [pair for pair in pairs if pair[0].requires_grad]
-        if not pairs or not targets:
-            return [None] * len(targets)
-        outputs, grads = zip(*pairs, strict=True)
-        return torch.autograd.grad(outputs, targets, grads, allow_unused=True, create_graph=self._keep_graph)
+def _trial(
+    call: ChunkedCall,
+    run: Callable[[Span], None],
+    sources: Sequence[Tensor],
+    dims: Sequence[int | None],
+    passes: str,
+) -> Trial:
+    shared = [t for t, dim in zip(sources, dims, strict=False) if t.requires_grad and dim is None]
+    # Float32 totals for 16-bit gradients, and copies of the random state and of shared memory.
+    held = sum(t.numel() * _sum_dtype(t).itemsize for t in shared if _sum_dtype(t) != t.dtype)
+    held += 5 * sum(state.nbytes for state in call.effects.draws.state())
+    held += 2 * sum(copy.nbytes() for _, copy in (call.effects.journal or {}).values()) if sources else 0
+    return Trial(run, held, {id(tensor): tensor.nbytes for tensor in shared}, passes)
 
 
-def sum_dtype(tensor: Tensor) -> torch.dtype:
+def _sum_dtype(tensor: Tensor) -> torch.dtype:
     """A 16-bit running total stops growing after a few hundred chunks."""
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _changed(how: str) -> RuntimeError:
-    return RuntimeError(
-        f"chunked_vmap reruns fn in backward, but fn {how} in forward. Something that it reads has changed: "
-        f"a loop variable, a closed-over tensor, or train/eval mode. {_PASS_IT_IN}"
-    )
+def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Stand-ins end a chunk's backward pass, so the originals' hooks and graphs run once, on the total."""
+    return [tensor.detach().requires_grad_() if tensor.requires_grad else tensor for tensor in tensors]
 
 
-class _ModuleSnapshot(nn.ModuleList):
-    """The running modules, with the tensors that they hold now, which `functional_call` may have lent."""
+class _Replay:
+    """Runs a stage on every chunk, under the conditions of the forward pass."""
 
-    def __init__(self) -> None:
-        super().__init__(running_modules())
-        self._states = [state_of(module) for module in self]
+    def __init__(self, call: ChunkedCall, first: FirstPass, random_state: RandomState, budget: int | None):
+        self._call, self._first, self._random_state, self._budget = call, first, random_state, budget
+        self.rerun, self._modules = Rerun(call, first), ModuleSnapshot()
+        self._drew = call.effects.draws.randomness == "different" and call.effects.draws.drew_since(
+            random_state
+        )
 
-    def run(self, work: Callable[[], None]) -> None:
-        lent: dict[str, Tensor] = {}
-        for number, (module, state) in enumerate(zip(self, self._states, strict=True)):
-            now = state_of(module)
-            lent |= {
-                f"{number}.{name}": tensor for name, tensor in state.items() if now.get(name) is not tensor
-            }
-        torch.func.functional_call(self, lent, (work,), tie_weights=False)
-
-    def forward(self, work: Callable[[], None]) -> None:
-        work()
-
-
-class _Rerun:
-    """The backward pass of one call."""
-
-    def __init__(
-        self,
-        call: ChunkedCall,
-        first: FirstPass,
-        chunk_size: int,
-        random_state: list[Tensor] | None,
-        slots: list[int],
-    ) -> None:
-        self._call, self._first, self._chunk_size = call, first, chunk_size
-        self._random_state, self._slots = random_state, slots
-        self._modules = _ModuleSnapshot()
-
-    def gradients(
-        self, sources: Sequence[Tensor], wanted: Sequence[bool], grads: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        call = self._call
+    def __call__(self, stage: Stage, tensors: Sequence[Tensor], keep_graph: bool) -> list[Tensor | None]:
+        """The stage's outputs for all rows. They are gradients, of the first of `tensors`."""
         if self._first.unreachable:
             raise RuntimeError(
                 "chunked_vmap cannot deliver the gradient of a tensor that fn closes over and hands straight "
-                f"to a torch.func derivative or to TorchScript. {_PASS_IT_IN}"
+                f"to a torch.func derivative or to TorchScript. {PASS_IT_IN}"
             )
-        chunks = ChunkGradients(call, self._first, sources, wanted)
-        upstream = {slot: grad for slot, grad in zip(self._slots, grads, strict=True) if grad is not None}
-        totals: list[Tensor | None] = [None] * len(sources)
+        stand_ins = [t.view_as(t) for t in tensors] if keep_graph else _leaves(tensors)
+        totals: list[Tensor | None] = [None] * len(stage.out_dims)
 
         def add_chunks() -> None:
-            for start, count in call.spans(self._chunk_size):
-                self._add_chunk(chunks, upstream, sources, totals, start, count)
+            for span, parts in self._chunks(stage, stand_ins, keep_graph):
+                for slot, dim in enumerate(stage.out_dims):
+                    totals[slot] = _added(totals[slot], parts[slot], tensors[slot], span, dim)
+                del parts
 
-        with call.random_state_kept():
-            call.set_random_state(self._random_state)
-            self._modules.run(add_chunks)
-        if chunks.unused:
-            raise _changed("no longer uses a tensor that it closed over")
-        return totals  # autograd casts each to its tensor's dtype
+        effects = self._call.effects
+        self._call.inputs[:] = stand_ins[: len(self._call.in_dims)]
+        try:
+            with effects.draws.undone(), effects.rewound():
+                effects.draws.restore(self._random_state)
+                self.rerun.start_pass()
+                self._modules.run(add_chunks)
+        except StartAgain as signal:
+            if signal.effects is not effects:
+                raise
+            raise changed("writes in place to more than it did") from None
+        finally:
+            self._call.inputs.clear()
+        self.rerun.finish_pass()
+        return [
+            total if total is None else total.to(t.dtype) for total, t in zip(totals, tensors, strict=False)
+        ]
 
-    def _add_chunk(
-        self,
-        chunks: ChunkGradients,
-        upstream: dict[int, Tensor],
-        sources: Sequence[Tensor],
-        totals: list[Tensor | None],
-        start: int,
-        count: int,
-    ) -> None:
-        call = self._call
-        targets, outputs = chunks.forward(start, count)
-        self._require_unchanged(
-            chunks.fingerprinter, outputs, self._first.fingerprints[start // self._chunk_size]
-        )
-        pairs = []
-        for slot, grad in upstream.items():
-            if (dim := call.out_dims[slot]) is not None:
-                pairs.append((outputs[slot], grad.narrow(dim, start, count)))
-            elif start == 0:
-                pairs.append((outputs[slot], grad))
-        for position, part in zip(chunks.positions, chunks.backward(targets, pairs), strict=True):
-            if part is None:
-                continue
-            source, total = sources[position], totals[position]
-            dim = call.in_dims[position] if position < len(call.in_dims) else None
-            if total is None:
-                dtype = sum_dtype(source) if dim is None else source.dtype
-                like = source if part.is_sparse else part  # `part` is batched when the upstream gradient is
-                total = totals[position] = like.new_zeros(source.shape, dtype=dtype)
-            (total if dim is None else total.narrow(dim, start, count)).add_(part)
+    def _chunks(
+        self, stage: Stage, tensors: Sequence[Tensor], keep_graph: bool
+    ) -> Iterator[tuple[Span, list[Tensor | None]]]:
+        call, spans = self._call, self._first.fingerprints
 
-    def _require_unchanged(
-        self, fingerprinter: Fingerprinter, outputs: list[Any], before: Fingerprint
-    ) -> None:
-        now = fingerprinter.finish_chunk(outputs)
-        if len(now.sums) == len(before.sums) and not now.has_outputs_of(before):
-            raise _changed("gives other values than it gave")
-        if now.operations != before.operations or len(now.sums) != len(before.sums):
-            raise _changed("hands torch other operations or numbers than it did")
-        if not fingerprinter.constants <= self._first.fingerprinter.constants:
-            raise _changed("reads other values than it read")
-        fingerprinter.constants.clear()
+        def run(span: Span, stage: Stage = stage) -> list[Tensor | None]:
+            with torch.enable_grad():
+                return stage(span, span.cut(tensors[: len(stage.in_dims)], stage.in_dims), keep_graph)
+
+        def run_in_trial(span: Span) -> None:
+            with torch.autograd.set_multithreading_enabled(False):
+                run(span)
+
+        def prepare(row: Span) -> Trial:
+            run(row)
+            return _trial(call, run_in_trial, tensors, stage.out_dims, " with its higher derivatives")
+
+        if stage.order == 1 or self._budget is None or call.effects.one_at_a_time:
+            return ((span, run(span)) for span in call.effects.draws.alike(spans))
+        # The forward pass chose its chunks for first derivatives, and higher ones need more memory.
+        if self._drew:
+            raise RuntimeError(
+                "memory_budget cannot be kept in a second derivative with randomness='different': smaller "
+                "chunks would draw other numbers. Use chunk_size, or take the first derivative inside fn."
+            )
+        with call.effects.draws.undone():
+            for span in call.effects.draws.alike(spans):
+                run(span, self.rerun)  # Only these chunks have fingerprints.
+        return BudgetChunker(call, max(span.rows for span in spans), self._budget, prepare).each(run)
+
+
+def _added(
+    total: Tensor | None, part: Tensor | None, source: Tensor, span: Span, dim: int | None
+) -> Tensor | None:
+    if part is None:
+        return total
+    if total is None:
+        like = source if part.is_sparse else part  # `part` is batched when the upstream gradient is
+        total = like.new_zeros(source.shape, dtype=_sum_dtype(source) if dim is None else source.dtype)
+    (total if dim is None else span.of(total, dim)).add_(part)
+    return total
+
+
+def _attach(replay: _Replay, stage: Stage, results: Sequence[Any], sources: Sequence[Tensor]) -> list[Any]:
+    """A stage's finished results, tied to its inputs for autograd."""
+    floats = [
+        r if isinstance(r, Tensor) and (r.is_floating_point() or r.is_complex()) else None for r in results
+    ]
+    attached = _Attach.apply((replay, stage, floats), *sources)
+    return [result if tied is None else tied for result, tied in zip(results, attached, strict=True)]
 
 
 class _Attach(torch.autograd.Function):
-    """Ties finished outputs to their sources."""
-
     @staticmethod
-    def forward(ctx: Any, rerun: _Rerun, outputs: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.rerun = rerun
+    def forward(ctx: Any, held: tuple[_Replay, Stage, list[Tensor | None]], *sources: Tensor) -> Any:
+        ctx.replay, ctx.stage, results = held
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)
-        return tuple(outputs)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.rerun.gradients(ctx.saved_tensors, ctx.needs_input_grad[2:], grads)
+        stage = Backward(ctx.stage, ctx.needs_input_grad[1:], [grad is not None for grad in grads])
+        tensors = [*ctx.saved_tensors, *(grad for grad in grads if grad is not None)]
+        create_graph = torch.is_grad_enabled()
+        if create_graph and any(internals.is_wrapped(t) or internals.is_legacy_batched(t) for t in tensors):
+            return None, *ctx.replay(stage, tensors, True)  # This Function has no batching rule.
+        with torch.no_grad():
+            results = ctx.replay(stage, tensors, False)
+        return None, *(_attach(ctx.replay, stage, results, tensors) if create_graph else results)

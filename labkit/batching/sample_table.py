@@ -119,6 +119,10 @@ class SampleTable:
                 return True
         return False
 
+    def have_their_own(self, tensor: Tensor) -> bool:
+        """Whether each sample has memory of its own in `tensor`."""
+        return self._levels <= set(map(internals.level_of, internals.layers(tensor)))
+
     def stack(self, tensor: Tensor) -> Tensor:
         """One sample's `(...)` -> all samples' `(count, ...)`."""
         if self._direct:

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from labkit import chunked_vmap, measure
+from labkit import chunked_vmap, measure, switch
+from labkit.base import torch_internals as internals
 from labkit.measuring import peak_bytes
 
 BUDGET = 2**20
@@ -65,7 +66,7 @@ def working_memory(workload, rows, backward, device="cpu", **size):
 @pytest.mark.parametrize("workload", [density, network, wide, convolution])
 def test_working_memory_fills_the_budget_and_stays_within_it(workload, backward, rows, device):
     used = working_memory(workload, rows, backward, device, memory_budget=BUDGET)
-    assert 0.6 * BUDGET < used <= 1.25 * BUDGET
+    assert 0.6 * BUDGET < used <= BUDGET
 
 
 def test_chunk_size_bounds_backward_where_torchs_own_does_not():
@@ -127,3 +128,63 @@ def test_an_error_in_a_trial_leaves_no_profiler_running():
     with torch.no_grad(), pytest.raises(ZeroDivisionError):
         chunked_vmap(lambda x: 1 / 0, memory_budget=BUDGET)(torch.ones(3))
     assert peak_bytes(lambda: torch.ones(10**6), device="cpu") >= 4 * 10**6
+
+
+@pytest.mark.parametrize("width", [1, 3, 40])
+def test_narrow_rows_when_the_allocator_rounds_as_cudas_does(width, monkeypatch):
+    exact, seen = internals.allocations, []
+
+    def rounded(run, on_gpu):
+        return [-(-abs(size) // 512) * 512 * (1 if size > 0 else -1) for size in exact(run, on_gpu)]
+
+    def fn(x):
+        seen.append(len(torch.func.debug_unwrap(x)))
+        return x.sin().cos()
+
+    monkeypatch.setattr(internals, "allocations", rounded)
+    chunked_vmap(fn, memory_budget=BUDGET)(torch.ones(2_000_000 // width, width))
+    assert 0.7 * BUDGET < 2 * 4 * width * max(seen) <= BUDGET
+
+
+def test_second_derivatives_stay_within_the_budget():
+    fn, shape, (centres,) = density("cpu")
+    x, results = torch.randn(400, *shape, requires_grad=True), []
+
+    def train_on_slopes(mapped):
+        (slopes,) = torch.autograd.grad(mapped(x).sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(slopes.square().sum(), centres))
+
+    train_on_slopes(torch.vmap(fn))
+    used = peak_bytes(lambda: train_on_slopes(chunked_vmap(fn, memory_budget=BUDGET)), device="cpu")
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert used <= BUDGET + 8 * x.nbytes + centres.nbytes
+
+    noisy = chunked_vmap(lambda row: fn(row + torch.rand(1)), memory_budget=BUDGET, randomness="different")
+    with pytest.raises(RuntimeError, match="would draw other numbers"):
+        train_on_slopes(noisy)
+
+
+def test_branches_that_are_drawn_at_random():
+    branches = [torch.sum, lambda v: (v[:, None] * v).sin().sum()]
+    x, results = torch.ones(400, 64, requires_grad=True), []
+
+    def step():
+        y = chunked_vmap(
+            lambda v: switch((torch.rand(()) < 0.3).long(), branches, v),
+            memory_budget=BUDGET,
+            randomness="different",
+        )(x)
+        results.extend([y, *torch.autograd.grad(y.sum(), x)])
+
+    torch.manual_seed(0)
+    step()
+    assert peak_bytes(step, device="cpu") <= BUDGET + x.nbytes
+    cheap = results[0] == 64
+    assert 0.6 < cheap.float().mean() < 0.8 and torch.equal(cheap, results[1][:, 0] == 1)
+
+
+def test_a_late_row_that_is_too_costly_alone_is_named():
+    branches = [torch.sum, lambda v: (v[:, None] * v).sum()]
+    mapped = chunked_vmap(lambda i, v: switch(i, branches, v), memory_budget=BUDGET)
+    with pytest.raises(ValueError, match=r"one row alone needs .* \(row 77\)"):
+        mapped((torch.arange(100) == 77).long(), torch.ones(100, 600))

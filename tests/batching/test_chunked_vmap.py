@@ -295,8 +295,9 @@ def test_any_change_before_backward_raises_even_where_the_outputs_agree(use, row
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
-def test_a_change_that_torch_cannot_see_raises_in_any_chunk(scale):
-    factors = np.ones(7)
+@pytest.mark.parametrize("changed", [[1, 2, 3, 4, 5, 6, 7.1], [1, 3, 2, 4, 5, 6, 7]])
+def test_a_change_that_torch_cannot_see_raises_in_any_chunk_even_if_it_keeps_the_sums(scale, changed):
+    factors = np.arange(1.0, 8)
 
     class Hidden(torch.autograd.Function):
         forward = staticmethod(lambda x, i: torch.from_numpy(x.numpy(force=True) * factors[i.numpy()]))
@@ -304,24 +305,25 @@ def test_a_change_that_torch_cannot_see_raises_in_any_chunk(scale):
         backward = staticmethod(lambda ctx, g: (g, None))
         vmap = staticmethod(lambda info, in_dims, x, i: (Hidden.apply(x, i), 0))
 
-    y = in_threes(Hidden.apply)(rand(7) * scale, torch.arange(7))
-    factors[-1] = 1.01
+    y = in_threes(Hidden.apply)(rand(1).expand(7) * scale, torch.arange(7))
+    factors[:] = changed
     with pytest.raises(RuntimeError, match="gives other values"):
         y.sum().backward()
 
 
 def test_caches_counters_and_equal_tensors_are_no_change():
     calls, x, table = torch.zeros(()), rand(7), torch.arange(3.0)
-    ramp = functools.cache(lambda rows: torch.arange(3.0) * 2)
+    ramp = functools.cache(lambda: torch.arange(3.0) * 2)
 
     def fn(row):
         calls.add_(1)
         scratch = torch.empty(3, dtype=row.dtype).copy_(table)
-        return (row * ramp(len(torch.func.debug_unwrap(row))) * scratch).sum()
+        return (row * ramp() * scratch).sum()
 
     y = in_threes(fn)(x)
     table = table.clone()
     assert_close(torch.autograd.grad(y.sum(), x)[0], torch.full_like(x, 10))
+    assert calls == 7
 
 
 @pytest.mark.parametrize("size", [{"chunk_size": 3}, {"chunk_size": 3, "memory_budget": 10**6}])

@@ -281,3 +281,21 @@ def test_training_on_g2_energies_and_forces_with_a_charge_for_each_matches_a_loo
     result = train(grouped)
     assert_close(result, train(looped))
     assert result[0][-1] < result[0][0] / 2
+
+
+def test_shared_arguments():
+    values, offsets = batch([2, 0, 3])
+    w, charges = torch.ones(3, dtype=torch.float64, requires_grad=True), torch.arange(3.0)
+
+    def fn(x, w, charge, power, *, shift):
+        return (x @ w).pow(power).sum() * charge + shift
+
+    got = ragged_vmap(fn, in_dims=(None, 0, None))(values, offsets, w, charges, 2, shift=1)
+    expected = torch.stack(
+        [fn(x, w, q, 2, shift=1) for x, q in zip(values.split([2, 0, 3]), charges, strict=True)]
+    )
+    assert_close(*((y, torch.autograd.grad(y.sum(), (values, w))) for y in (got, expected)))
+    with pytest.raises(ValueError, match="one entry for each of the 3 arguments after offsets"):
+        ragged_vmap(fn, in_dims=(0, None, 0, None))(values, offsets, w, charges, 2)
+    with pytest.raises(ValueError, match=r"holds 1 for per_segment\[0\]"):
+        ragged_vmap(fn, in_dims=1)(values, offsets, w)

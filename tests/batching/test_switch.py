@@ -249,7 +249,7 @@ def test_dropout_gradient_uses_the_forward_mask():
     assert_close(slope, y)
     assert len(y.unique(dim=0)) == 7
     _, y = vmap(f, randomness="same")(torch.ones(7, 64), LABELS)
-    assert len(y.unique(dim=0)) == 3
+    assert len(y.unique(dim=0)) == 2  # The two dropouts draw alike.
     with pytest.raises(RuntimeError, match="randomness"):
         vmap(f)(torch.ones(7, 64), LABELS)
 
@@ -326,7 +326,7 @@ def test_on_a_gpu():
     assert_close(vmap(pick)(LABELS.cuda(), rand(7, 3).cuda()).cpu(), loop(pick)(LABELS, rand(7, 3)))
 
 
-@pytest.mark.parametrize("start", [torch.zeros_like, lambda x: torch.zeros(3, dtype=x.dtype)])
+@pytest.mark.parametrize("start", [torch.clone, lambda x: torch.zeros(3, dtype=x.dtype)])
 @pytest.mark.parametrize(
     "write",
     [
@@ -338,12 +338,15 @@ def test_on_a_gpu():
         lambda t: switch(t.sum().long() * 0, [lambda: t.add_(1)]),
     ],
 )
-def test_a_write_to_a_closed_over_tensor_raises(write, start):
+def test_a_write_to_a_closed_over_tensor_lands_if_vmap_batches_it(write, start):
     def f(label, x):
         total = start(x)
-        switch(label, [lambda: (write(total), x)[1]] * 3)
+        switch(label, [lambda: (write(total), x)[1], lambda: x, lambda: x])
         return total
 
+    if start is torch.clone:
+        assert_close(vmap(f)(LABELS, rand(7, 3)), loop(f)(LABELS, rand(7, 3)))
+        return
     with pytest.raises(RuntimeError, match=r"branches\[0\] writes in place.*Return the new value"):
         vmap(f)(LABELS, rand(7, 3))
 
