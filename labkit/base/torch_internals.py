@@ -90,6 +90,7 @@ _stop_profiler = _private("torch.autograd._disable_profiler_legacy")
 _record_operations = _private("torch.autograd._enable_record_function")
 
 # Modes and ops.
+torch_functions_paused = _private("torch._C.DisableTorchFunction")
 FakeTensorMode = _private("torch._subclasses.fake_tensor.FakeTensorMode")
 TorchDispatchMode = _private("torch.utils._python_dispatch.TorchDispatchMode")
 _OP_TYPES = _private("torch._ops.OpOverload"), _private("torch._ops.OpOverloadPacket")
@@ -206,6 +207,11 @@ def shared_randomness(vmaps: Sequence[Transform]) -> Iterator[None]:
             _pop_transform()
         for original in originals:
             _push_transform(original)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often the tensor's memory has been written in place. Inference tensors do not count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def node_number(node: Node) -> int:

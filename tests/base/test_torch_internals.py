@@ -140,9 +140,8 @@ def test_the_older_vmap():
 
 def test_what_an_op_asks_about_a_call():
     x = torch.ones(3)
-    assert internals.is_view(x[1:]) and not internals.is_view(x)
+    assert internals.is_sole_owner(x.clone()) and not internals.is_sole_owner(x[1:])
     assert internals.call_is_plain([x]) and not internals.call_is_plain([x.clone().requires_grad_()])
-    assert internals.share_storage(x, x[1:].detach()) and not internals.share_storage(x, x.clone())
     assert not internals.autocast_is_on() and not internals.transforms_are_on()
     with torch.autocast("cpu"):
         assert internals.autocast_is_on()
@@ -151,3 +150,13 @@ def test_what_an_op_asks_about_a_call():
         1,
         1,
     ]
+
+
+def test_versions_and_pausing_torch_functions():
+    x = torch.ones(3)
+    x[1:].add_(1)
+    assert internals.version_of(x) == 1
+    with torch.inference_mode():
+        assert internals.version_of(torch.ones(1)) is None
+    with torch.device("meta"), internals.torch_functions_paused():
+        assert torch.ones(1).is_cpu

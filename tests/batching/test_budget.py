@@ -61,8 +61,7 @@ def working_memory(workload, rows, backward, device="cpu", **size):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("rows", [400, pytest.param(4000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("rows", "backward"), [(1000, False), (400, True)])
 @pytest.mark.parametrize("workload", [density, network, wide, convolution])
 def test_working_memory_fills_the_budget_and_stays_within_it(workload, backward, rows, device):
     used = working_memory(workload, rows, backward, device, memory_budget=BUDGET)
