@@ -1,6 +1,7 @@
 """Compiling a kernel to a cubin with NVIDIA's compiler, which needs no GPU."""
 
 import functools
+import linecache
 import math
 import re
 import threading
@@ -15,11 +16,11 @@ import numba
 import numpy as np
 from numba import cuda
 
-from labkit.base.numba_internals.functions import jit_option, python_function
-from labkit.base.rebinding import rebind
+from labkit.base.numba_internals.functions import Jitted, is_jitable, jit_option, python_function
 from labkit.inspecting import ptx as ptx_text
 from labkit.inspecting.copies import kernel_function, named_arguments
-from labkit.inspecting.display import Report, counted, source_line
+from labkit.inspecting.display import Report, counted
+from labkit.kernel import copy_kernel, jit_like
 
 HOW_TO_GET_THE_COMPILER = (
     "Registers, load widths and float64 instructions need NVIDIA's compiler, which does not work here. "
@@ -80,7 +81,7 @@ class CompileReport(Report):
         )
 
 
-def compile_report(kernel: Any, args: Sequence[Any], cc: tuple[int, int] = (8, 0)) -> CompileReport:
+def compile_report(kernel: Jitted, args: Sequence[Any], cc: tuple[int, int] = (8, 0)) -> CompileReport:
     """Compile `kernel` for compute capability `cc`, with the types that a launch on `args` would give it."""
     function = kernel_function(kernel)
     signature = tuple(_numba_type(value) for _, value in named_arguments(function, args))
@@ -93,7 +94,7 @@ def compile_report(kernel: Any, args: Sequence[Any], cc: tuple[int, int] = (8, 0
         "fastmath": jit_option(kernel, "fastmath"),
         "launch_bounds": jit_option(kernel, "launch_bounds") or None,
     }
-    copies = _Copies(function)
+    copies = _Copies(kernel)
     try:
         ptx = _to_ptx(copies.kernel, signature, cc, options)
     except Exception:
@@ -150,7 +151,7 @@ def validate_capability(cc: Any) -> None:
         raise TypeError(f"cc must be a pair of ints such as (8, 0), but it is {cc!r}.")
 
 
-def _numba_type(value: Any) -> Any:
+def _numba_type(value: object) -> numba.types.Type:
     if isinstance(value, tuple):
         return numba.types.BaseTuple.from_types([_numba_type(part) for part in value], type(value))
     if not isinstance(value, np.ndarray | np.generic):
@@ -168,30 +169,24 @@ def _numba_type(value: Any) -> Any:
 class _Copies:
     """The kernel over fresh device functions that carry line numbers, leaving the user's own untouched."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self._copies: dict[int, Any] = {}
-        self._compiled: list[CodeType] = [function.__code__]
+    def __init__(self, kernel: Jitted) -> None:
+        self._compiled: list[CodeType] = []
         self._inlined: list[CodeType] = []
-        self.kernel = rebind(function, self._replace)
+        self._root = kernel
+        self.kernel = copy_kernel(kernel, wrap=self._wrap)
 
-    def _replace(self, value: Any) -> Any:
-        function = python_function(value)
-        if function is None:
-            return value
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value  # A recursive function keeps calling its original.
-            copy, code = rebind(function, self._replace), function.__code__
-            options = {
-                name: on for name in ("fastmath", "inline", "forceinline") if (on := jit_option(value, name))
-            }
-            if options.get("inline") in ("always", True):
-                self._inlined.append(code)
-                shifted = code.co_firstlineno + _LINE_SHIFT * len(self._inlined)
-                copy.__code__ = code.replace(co_firstlineno=shifted)
-            else:
-                self._compiled.append(code)
-            self._copies[id(value)] = cuda.jit(device=True, lineinfo=True, **options)(copy)
-        return self._copies[id(value)]
+    def _wrap(self, original: object, copy: FunctionType) -> object:
+        code = copy.__code__
+        if jit_option(original, "inline") in ("always", True):
+            self._inlined.append(code)
+            copy.__code__ = code.replace(
+                co_firstlineno=code.co_firstlineno + _LINE_SHIFT * len(self._inlined)
+            )
+        else:
+            self._compiled.append(code)
+        if original is self._root or not (python_function(original) or is_jitable(original)):
+            return copy
+        return jit_like(original, copy, device=True, lineinfo=True)
 
     def locate(self, file: str, line: int) -> tuple[str, int, str]:
         """The function, line and source text behind a position in the PTX."""
@@ -202,7 +197,7 @@ class _Copies:
         ]
         for code in [self._inlined[shift - 1]] if shift else same_file:
             if any(line == known for *_, known in code.co_lines()):
-                return code.co_name, line, source_line(code.co_filename, line)
+                return code.co_name, line, linecache.getline(code.co_filename, line).strip()
         return "a helper function", line, ""
 
 
@@ -221,12 +216,14 @@ def _pretend_device(cc: tuple[int, int]) -> Iterator[None]:
             cuda.dispatcher.get_current_device = real
 
 
-def _to_ptx(function: Any, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> str:
+def _to_ptx(function: FunctionType, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> str:
     with _pretend_device(cc):
         return cuda.compile_ptx(function, signature, lineinfo=True, cc=cc, **options)[0]
 
 
-def _libraries(function: Any, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> list[bytes]:
+def _libraries(
+    function: FunctionType, signature: tuple, cc: tuple[int, int], options: dict[str, Any]
+) -> list[bytes]:
     """The C++ that a kernel calls, such as float16 arithmetic. With no driver it compiles only to LTO-IR."""
     with _pretend_device(cc):
         modules, _ = cuda.compile_all(function, signature, device=False, abi="numba", cc=cc, **options)

@@ -1,7 +1,6 @@
 """Text and HTML forms of reports. They hold no addresses, paths or times, so notebooks can compare them."""
 
 import html
-import linecache
 from collections.abc import Sequence
 
 
@@ -38,8 +37,3 @@ def table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
         ).rstrip()
         for row in rows
     )
-
-
-def source_line(filename: str, line: int) -> str:
-    """The line's text, or "" without a source. IPython puts notebook cells in linecache too."""
-    return linecache.getline(filename, line).strip()

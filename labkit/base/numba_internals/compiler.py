@@ -47,8 +47,6 @@ from numba.core.typing.templates import Signature
 from numba.core.utils import OPERATORS_TO_BUILTINS
 from numba.np.arrayobj import populate_array
 
-from labkit.base.rebinding import rebind
-
 __all__ = [
     "OPERATORS_TO_BUILTINS", "CPUCallConv", "CPUContext", "CodeLibrary", "CompileResult", "DataModelManager",
     "ForceLiteralArg", "Lower", "NumbaError", "PythonAPI", "Signature", "Status", "TypeInferer",
@@ -100,8 +98,10 @@ _UNTYPED_PASSES = """
 def untyped_form(context: TypingContext, function: FunctionType, args: Sequence[types.Type]) -> ir.FunctionIR:
     """numba's intermediate form of a function. It comes from bytecode, so no source file is needed."""
     if getattr(function.__globals__.get("literal_unroll"), "__module__", "").startswith("numba.cuda"):
-        theirs = function.__globals__["literal_unroll"]
-        function = rebind(function, lambda value: numba.literal_unroll if value is theirs else value)
+        namespace = function.__globals__ | {"literal_unroll": numba.literal_unroll}
+        function = FunctionType(
+            function.__code__, namespace, None, function.__defaults__, function.__closure__
+        )
     state = compiler.Compiler(context, cpu_target_context(), None, args, None, kernel_flags(), {}).state
     state.func_id = compiler.bytecode.FunctionIdentity.from_function(function)
     state.bc = compiler.bytecode.ByteCode(state.func_id)
