@@ -20,7 +20,7 @@ from labkit.base.numba_internals.functions import Jitted, is_jitable, jit_option
 from labkit.inspecting import ptx as ptx_text
 from labkit.inspecting.copies import kernel_function, named_arguments
 from labkit.inspecting.display import Report, counted
-from labkit.kernel import copy_kernel, jit_like
+from labkit.kernel import copy_kernel, first_reading, forget_reading, jit_like
 
 HOW_TO_GET_THE_COMPILER = (
     "Registers, load widths and float64 instructions need NVIDIA's compiler, which does not work here. "
@@ -94,14 +94,15 @@ def compile_report(kernel: Jitted, args: Sequence[Any], cc: tuple[int, int] = (8
         "fastmath": jit_option(kernel, "fastmath"),
         "launch_bounds": jit_option(kernel, "launch_bounds") or None,
     }
-    copies = _Copies(kernel)
+    copies = _Copies(frozen := first_reading(kernel).kernel)
     try:
         ptx = _to_ptx(copies.kernel, signature, cc, options)
     except Exception:
         ptx = None
     if ptx is None:  # Fail again on the original, so that the error quotes true line numbers.
+        forget_reading(kernel)
         ptx = _to_ptx(function, signature, cc, options)
-    libraries = _libraries(function, signature, cc, options) if ".extern .func" in ptx else []
+    libraries = _libraries(frozen.py_func, signature, cc, options) if ".extern .func" in ptx else []
     log, cubin_bytes = _to_cubin(ptx, cc, libraries)
 
     def logged(pattern: str) -> list[int]:

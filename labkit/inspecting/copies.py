@@ -24,10 +24,12 @@ class Copies(NamedTuple):
     addresses: list[int]  # Where a GPU might have put each array's first element.
 
 
-def kernel_function(kernel: Any) -> FunctionType:
+def kernel_function(kernel: object) -> FunctionType:
     function = python_function(kernel)
     if function is None:
-        raise TypeError(f"kernel must be a function decorated with @cuda.jit, but it is {kernel!r}.")
+        raise TypeError(
+            f"kernel must be a function decorated with @cuda.jit, or an op, but it is {kernel!r}."
+        )
     return function
 
 

@@ -5,17 +5,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from labkit.base.numba_internals.functions import Jitted
 from labkit.inspecting import compiling
 from labkit.inspecting.banks import Banks
 from labkit.inspecting.compiling import CompileReport
 from labkit.inspecting.display import Report
 from labkit.inspecting.divergence import Divergence
+from labkit.inspecting.launches import launch_of
 from labkit.inspecting.occupancy import MULTIPROCESSORS, Occupancy, occupancy
 from labkit.inspecting.problems import DoesNotCompile
 from labkit.inspecting.records import TraceTooLong
 from labkit.inspecting.sectors import Sectors
 from labkit.inspecting.tracing import Trace, trace
-from labkit.runtime import launch_shape
+from labkit.wiring import Op
 
 
 class Missing(Report):
@@ -63,18 +65,18 @@ class Inspection(Report):
 
 
 def inspect_kernel(
-    kernel: Any,
-    blocks: Any,
-    threads: Any,
+    kernel: Jitted | Op,
+    /,
     *args: Any,
     cc: tuple[int, int] = (8, 0),
     outputs: Iterable[str] | None = None,
     shared_bytes: int = 0,
+    **inputs: Any,
 ) -> Inspection:
     """Trace a launch and compile its kernel for compute capability `cc`. Neither needs a GPU.
 
-    The other arguments are `trace`'s. If the launch is too large to trace, or NVIDIA's compiler is not
-    installed, that half of the report is false and says why, and the other half is still there.
+    The other arguments are `trace`'s, so it takes an op too. If the launch is too large to trace, or NVIDIA's
+    compiler is not installed, that half of the report is false and says why. The other half is still there.
 
     >>> import torch
     >>> from numba import cuda
@@ -88,15 +90,16 @@ def inspect_kernel(
     (0.5, 2)
     """
     compiling.validate_capability(cc)
+    launch = launch_of(kernel, args, inputs, shared_bytes)
     traced: Trace | Missing
     try:
-        traced = trace(kernel, blocks, threads, *args, outputs=outputs, shared_bytes=shared_bytes)
+        traced = trace(launch, outputs=outputs)
     except TraceTooLong as limit:
         traced = Missing(f"No trace was made. {limit}")
     if not compiling.compiler_available():
         return Inspection(traced, *[Missing(compiling.HOW_TO_GET_THE_COMPILER)] * 2)
     try:
-        compiled = compiling.compile_report(kernel, args, cc)
+        compiled = compiling.compile_report(launch.kernel, launch.args, cc)
     except Exception as error:
         # The engine names a mistake more plainly than NVIDIA's compiler does.
         if traced and traced.problems and isinstance(traced.problems[0], DoesNotCompile):
@@ -106,5 +109,5 @@ def inspect_kernel(
         return Inspection(
             traced, compiled, Missing(f"Occupancy is known only for cc in {[*MULTIPROCESSORS]}.")
         )
-    block_size, shared = math.prod(launch_shape(blocks, threads)[1]), compiled.shared_bytes + shared_bytes
+    block_size, shared = math.prod(launch.threads), compiled.shared_bytes + launch.shared_bytes
     return Inspection(traced, compiled, occupancy(cc, block_size, compiled.registers, shared))

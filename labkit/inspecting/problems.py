@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,19 +80,30 @@ def race_problems(recording: Recording) -> Iterator[Problem]:
         yield Problem(kind, array, "\n".join([message, *places]), elements, second.thread, second.moment.time)
 
 
-def uninitialised_problems(recording: Recording) -> Iterator[Problem]:
+def uninitialised_problems(recording: Recording, unset: dict[str, np.ndarray]) -> Iterator[Problem]:
+    """`unset` has the row-major positions of each argument that hold nothing at the start."""
+    for array, elements in unset.items():
+        left, reads = set(elements.tolist()), []
+        for access in (access for access in recording.accesses if access.array == array):
+            if access.kind == "store":
+                left.difference_update(_elements(recording, access))
+            elif access.element in left:
+                reads.append(access)
+        if reads:
+            act = f"{_act(recording, reads[0])} before any thread has set it"
+            yield _uninitialised(array, act, "An output from torch.empty", reads, reads[0].moment.time)
     for array, reads in _unset_shared_reads(recording).items():
         act = f"{_act(recording, reads[0])} before any thread has set it"
-        yield _uninitialised(array, act, "Shared", reads, reads[0].moment.time)
+        yield _uninitialised(array, act, "Shared memory", reads, reads[0].moment.time)
     for memory, own in _unset_local_reads(recording).items():
         element = element_name(memory.name, memory.shape, own[0].element)
         act = f"{recording.name(own[0].thread)} reads {element} before it has set it"
-        yield _uninitialised(memory.name, act, "Local", own, own[0].time)
+        yield _uninitialised(memory.name, act, "Local memory", own, own[0].time)
 
 
 def _uninitialised(array: str, act: str, space: str, reads: list[Any], time: int) -> Problem:
     elements = sorted({read.element for read in reads})
-    message = f"{act}{_others(elements, 'element')}. {space} memory does not start at zero.\n{reads[0].site}"
+    message = f"{act}{_others(elements, 'element')}. {space} does not start at zero.\n{reads[0].site}"
     return Problem("uninitialised", array, message, elements, reads[0].thread, time)
 
 
@@ -142,15 +153,16 @@ def default_outputs(recording: Recording) -> list[str]:
     return [name for name in stored if name not in filled and name not in recording.shared]
 
 
-def unwritten_problems(recording: Recording, outputs: Iterable[str]) -> Iterator[Problem]:
+def unwritten_problems(recording: Recording, outputs: Mapping[str, np.ndarray | slice]) -> Iterator[Problem]:
+    """`outputs` has the row-major positions that must be written, by array."""
     written: dict[str, list[int]] = defaultdict(list)
     for access in recording.accesses:
         if access.kind != "load":
             written[access.array] += _elements(recording, access)
-    for name in outputs:
+    for name, needed in outputs.items():
         shape = recording.shapes[name]
-        unwritten = np.ones(math.prod(shape), bool)
-        unwritten[written[name]] = False
+        unwritten = np.zeros(math.prod(shape), bool)
+        unwritten[needed], unwritten[written[name]] = True, False
         if count := int(unwritten.sum()):
             first = element_name(name, shape, int(unwritten.argmax()))
             message = (

@@ -7,20 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from labkit.base.numba_internals.functions import Jitted
 from labkit.inspecting import problems
 from labkit.inspecting.banks import Banks
 from labkit.inspecting.convergence import absent_lane_problem, convergence_problems
-from labkit.inspecting.copies import Copies, copy_arguments, kernel_function, named_arguments
+from labkit.inspecting.copies import Copies, copy_arguments, named_arguments
 from labkit.inspecting.display import Report, counted
 from labkit.inspecting.divergence import Divergence
 from labkit.inspecting.history import History
+from labkit.inspecting.launches import Launch, launch_of
 from labkit.inspecting.problems import Problem
 from labkit.inspecting.records import Recording, TraceTooLong
 from labkit.inspecting.sectors import Sectors
 from labkit.inspecting.stepper.position import Position
 from labkit.inspecting.stepper.replay import Replay
 from labkit.inspecting.stepper.widget import Stepper
-from labkit.runtime import CompileError, Failure, launch_shape, record
+from labkit.runtime import CompileError, Failure, record
+from labkit.wiring import Op
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -190,21 +193,25 @@ class Trace(Report):
 
 
 def trace(
-    kernel: Any,
-    blocks: Any,
-    threads: Any,
+    kernel: Jitted | Op | Launch,
+    /,
     *args: Any,
     outputs: Iterable[str] | None = None,
     shared_bytes: int = 0,
     history_block: int | None = None,
     truncate: bool = False,
+    **inputs: Any,
 ) -> Trace:
     """Run a `@cuda.jit` kernel on the CPU, on copies of `args`, and look for bad indices, races and gaps.
 
-    The arguments are `launch`'s. `outputs` names the parameters that must be written in full. By default they
-    are those that the kernel stores to without reading what the caller put there. `history_block` keeps only
-    one block's steps, for a launch that has too many. With `truncate`, one that passes a limit is traced up
-    to there, and its trace is not `complete`.
+    Call it as `trace(kernel, blocks, threads, *args)`, like `launch`, or as `trace(op, *inputs)`.
+
+    Args:
+        outputs: The parameters that must be written in full. By default they are those that a kernel stores
+            to without reading what the caller put there, or those that an op makes with `torch.empty`.
+        history_block: Keep only this block's steps, for a launch that has too many.
+        truncate: Trace a launch that passes a limit up to there. Its trace is then not `complete`.
+        inputs: An op's inputs, by name.
 
     >>> import torch
     >>> from numba import cuda
@@ -218,8 +225,9 @@ def trace(
     >>> result.counts("x", "load")
     4 in all, and at most 1 by one thread
     """
-    function, shape = kernel_function(kernel), launch_shape(blocks, threads)
-    named = named_arguments(function, args)
+    launch = kernel if isinstance(kernel, Launch) else launch_of(kernel, args, inputs, shared_bytes)
+    shape, function = (launch.blocks, launch.threads), launch.kernel.py_func
+    named = named_arguments(function, launch.args)
     copies = copy_arguments(named)
     recording = Recording(function.__name__, *shape, copies.arrays)
     if recording.thread_count > MAX_THREADS and not truncate:
@@ -233,8 +241,11 @@ def trace(
             f"outputs must hold names of array parameters, out of {list(copies.arrays)}, "
             f"but it is {outputs!r}."
         )
+    unset = {named[at][0]: elements for at, elements in (launch.unset or {}).items() if len(elements)}
     limits = {"max_accesses": MAX_ACCESSES, "max_steps": MAX_STEPS, "max_threads": MAX_THREADS}
-    run = partial(record, kernel, *shape, shared_bytes=shared_bytes, max_history=MAX_HISTORY, **limits)
+    run = partial(
+        record, launch.kernel, *shape, shared_bytes=launch.shared_bytes, max_history=MAX_HISTORY, **limits
+    )
     try:
         log = run(*copies.args, history_block=history_block)
     except CompileError as error:
@@ -245,10 +256,11 @@ def trace(
     found = [*problems.index_problems(recording), *convergence_problems(function, recording)]
     found += [*problems.race_problems(recording), *stopped]
     if not stopped:  # After a stop, what is missing proves nothing.
-        found += problems.uninitialised_problems(recording)
+        found += problems.uninitialised_problems(recording, unset)
     if not log.failure:
+        whole = problems.default_outputs(recording) if names is None and launch.unset is None else names
         found += problems.unwritten_problems(
-            recording, problems.default_outputs(recording) if names is None else names
+            recording, unset if whole is None else dict.fromkeys(whole, slice(None))
         )
     if log.absent_lanes and not log.failure:  # That is harmless if other bits there give the same results.
         other = copy_arguments(named)
@@ -261,18 +273,14 @@ def trace(
 
 def _failure_problem(recording: Recording, failure: Failure) -> Problem:
     """Why the launch stopped early. A limit is no fault of the kernel's, so it raises instead."""
-    if failure.kind == "barrier":
-        return Problem("barrier", None, failure.message, (), failure.thread, failure.time)
-    thread, where = recording.name(failure.thread), f"\n{failure.site}" if failure.site else ""
-    if failure.kind == "error":
-        return Problem(
-            "error",
-            None,
-            f"{thread} raised {failure.message.rstrip('.')}.{where}",
-            (),
-            failure.thread,
-            failure.time,
+    thread, where = recording.name(failure.thread), f"\n{failure.site}"
+    if failure.kind in ("barrier", "error"):
+        text = (
+            failure.message
+            if failure.kind == "barrier"
+            else f"{thread} raised {failure.message.rstrip('.')}.{where}"
         )
+        return Problem(failure.kind, None, text, (), failure.thread, failure.time)
     limit = (
         f"records at most {MAX_ACCESSES:,} array accesses"
         if failure.kind == "accesses"

@@ -208,6 +208,26 @@ def test_bad_calls_are_refused(monkeypatch):
         labkit.trace(block_sums, 1, 8, x, x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64])
+def test_an_op_brings_its_grid_and_says_which_outputs_start_unset(dtype):
+    @cuda.jit
+    def spread(x, step, counts, out):
+        i = cuda.grid(1)
+        cuda.atomic.add(counts, 0, 1)
+        out[i * step] = x[i]
+
+    def traced(make, step):
+        op = labkit.op(outputs=lambda x, step: (make(x[:1]), make(x)), grid=lambda x, step: (1, 4 // step))
+        return labkit.trace(op(spread), torch.arange(4, dtype=dtype), step=step)
+
+    result = traced(torch.zeros_like, 2)
+    assert result.ok and result.threads == (2, 1, 1) and result.arrays["out"].tolist() == [0, 0, 1, 0]
+    assert [(p.kind, p.array, p.elements) for p in traced(torch.empty_like, 2).problems] == [
+        ("uninitialised", "counts", [0]),
+        ("never written", "out", [1, 3]),
+    ]
+
+
 @pytest.mark.gpu
 def test_cuda_tensors_keep_their_strides():
     x = torch.arange(16.0, device="cuda")[::2]

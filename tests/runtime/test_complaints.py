@@ -35,6 +35,11 @@ def kernel_with(line, before="pass"):
         ("out[i] = tabel[i]", "The name 'tabel' is not defined. Did you mean table?"),
         ("cuda.atomic.ad(out, i, 1)", "cuda.atomic has no attribute 'ad'. Did you mean cuda.atomic.add?"),
         ("cuda.syncthread()", "Did you mean cuda.syncthreads?"),
+        ('print(f"i is {i}")', 'use an f-string, here or on a GPU. Give print each piece: print("i is", i).'),
+        ('print(f"{i}: {out[i]:.2f}")', 'print(i, ":", out[i])'),
+        ('print("%d" % i)', "cannot format text"),
+        ("breakpoint()", ".stepper()"),
+        ("import pdb", "Put it above the kernel."),
         ("out[i] = cuda.threadIdx.w", "An index register has no attribute 'w'."),
         ("out[i] = math.sqr(2.0)", "Did you mean math.sqrt?"),
         ("out[i] = table.shap[0]", "Did you mean .shape?"),
@@ -128,5 +133,13 @@ def test_types_can_be_had_without_compiling():
     found = [(value.name, value.operation, str(value.type)) for value in infer_types(scaled, [types.float32])]
     assert [kind for name, _, kind in found if name == "y"] == ["int64", "float32"]
     assert ("", "binop", "float64") in found
+    found = infer_types(lambda x: scaled(x) / 2, [types.float32], callees=True)
+    assert [value.callee for value in found if value.callee] == [
+        "scaled",
+        "truediv",
+        "cuda.grid",
+        "cuda.fma",
+        "mul",
+    ]
     with pytest.raises(CompileError, match=r"(?s)cuda.fma does not take.*y = cuda.fma"):
         infer_types(scaled, [types.float32[:]])

@@ -1,0 +1,69 @@
+"""The launch that `trace` or `inspect_kernel` is asked about: a kernel's as given, or an op's own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from labkit.base.numba_internals.functions import Jitted
+from labkit.inspecting.copies import kernel_function
+from labkit.runtime import launch_shape
+from labkit.wiring import Op
+
+_ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+
+
+class Launch(NamedTuple):
+    kernel: Jitted
+    blocks: tuple[int, int, int]
+    threads: tuple[int, int, int]
+    args: Sequence[Any]
+    shared_bytes: int
+    # Of an op: the row-major elements that `outputs` left as `torch.empty` made them, by argument.
+    unset: dict[int, np.ndarray] | None = None
+
+
+def launch_of(
+    target: Jitted | Op, args: Sequence[Any], keywords: dict[str, Any], shared_bytes: int
+) -> Launch:
+    if isinstance(target, Op):
+        if shared_bytes:
+            raise TypeError("An op's `grid` gives its shared_bytes, so leave them out here.")
+        with _FillEmpty(0xFF):  # NaN as a float, as in unset shared memory.
+            plan = target.plan(*args, **keywords)
+        with _FillEmpty(0):
+            zeroed = target.plan(*args, **keywords).args
+        unset = {
+            position: np.flatnonzero(
+                ((arg.isnan() if arg.is_floating_point() else arg != 0) & (other == 0)).cpu()
+            )
+            for position, (arg, other) in enumerate(zip(plan.args, zeroed, strict=True))
+            if isinstance(arg, torch.Tensor) and arg.data_ptr() != other.data_ptr()
+        }
+        return Launch(
+            plan.kernel, *launch_shape(plan.blocks, plan.threads), plan.args, plan.shared_bytes, unset
+        )
+    kernel_function(target)
+    args = (*args, *(keywords.pop(name) for name in ("blocks", "threads")[len(args) :] if name in keywords))
+    if len(args) < 2 or keywords:
+        given = f"the keywords {list(keywords)}" if keywords else "no threads"
+        raise TypeError(
+            f"After a kernel come blocks, threads and its arguments, by position, but got {given}."
+        )
+    return Launch(target, *launch_shape(*args[:2]), args[2:], shared_bytes)
+
+
+class _FillEmpty(TorchFunctionMode):
+    def __init__(self, byte: int) -> None:
+        super().__init__()
+        self._byte = byte
+
+    def __torch_function__(
+        self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in _ALLOCATORS:
+            result.untyped_storage().fill_(1 if self._byte and result.dtype == torch.bool else self._byte)
+        return result
