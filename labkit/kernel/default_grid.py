@@ -49,12 +49,14 @@ def default_grid(effects: Effects) -> Callable[[Sequence[object]], tuple[Shape, 
     extents = [
         _extent(effects, f"{kind}.{axis}") if f"{kind}.{axis}" in used else "1" for axis in "xyz"[:count]
     ]
-    sizes = eval(f"lambda args: ({', '.join(extents)},)", dict(FUNCTIONS))
-    if kind == "thread":
-        return lambda args: _one_block(sizes(args))
-    if shares:
-        return lambda args: (covering(sizes(args)[0])[0], THREADS)
-    return (lambda args: covering(sizes(args)[0])) if count == 1 else lambda args: _tiled(sizes(args))
+    listed = ", ".join(extents)
+    if kind == "thread" or count > 1:
+        shape = f"{'one_block' if kind == 'thread' else 'tiled'}(({listed},))"
+    else:
+        shape = f"(covering({listed})[0], {THREADS})" if shares else f"covering({listed})"
+    return eval(
+        f"lambda args: {shape}", FUNCTIONS | {"covering": covering, "one_block": _one_block, "tiled": _tiled}
+    )
 
 
 def _extent(effects: Effects, axis: str) -> str:

@@ -2,8 +2,8 @@
 
 import contextlib
 import enum
+import functools
 import hashlib
-import operator
 import sys
 import uuid
 import weakref
@@ -61,36 +61,35 @@ class Reading:
 
 
 class Bindings:
-    """Each name that a walk looked up, and what it found."""
+    """Each name that a walk looked up and what it found, and the contents of each array."""
 
     def __init__(self) -> None:
-        self._dicts: list[Any] = []
-        self._keys: list[str] = []
-        self._items: list[object] = []
-        self._owners: list[object] = []
-        self._attributes: list[str] = []
-        self._values: list[object] = []
+        self.found: dict[tuple[int, str], tuple[Owner, object]] = {}
         self.arrays: list[tuple[np.ndarray, bytes]] = []
-        self.found: dict[tuple[int, str], object] = {}
 
-    def add(self, owner: Owner, name: str, value: object) -> None:
-        if (id(owner), name) not in self.found:
-            self.found[id(owner), name] = value
-            by_key = self._dicts, self._keys, self._items
-            lists: Any = by_key if isinstance(owner, dict) else (self._owners, self._attributes, self._values)
-            for column, entry in zip(lists, (owner, name, value), strict=True):
-                column.append(entry)
+    @functools.cached_property
+    def hold(self) -> Callable[[], bool]:
+        """Whether all is still as it was. Each op call asks, so it is compiled into one expression."""
+        tests, names = ["True"], {}
+        for k, ((_, name), (owner, value)) in enumerate(self.found.items()):
+            names |= {f"owner{k}": owner, f"value{k}": value}
+            if isinstance(owner, CellType):
+                tests.append(f"_content(owner{k}) is value{k}")
+            else:
+                tests.append(
+                    f"owner{k}{f'.get({name!r})' if isinstance(owner, dict) else f'.{name}'} is value{k}"
+                )
+        for k, (array, content) in enumerate(self.arrays):
+            names |= {f"array{k}": array, f"content{k}": content}
+            tests.append(f"array{k}.tobytes() == content{k}")
+        return eval(f"lambda: {' and '.join(tests)}", names | {"_content": _content})
 
-    def hold(self) -> bool:
-        """Whether all is still as it was. Each op call asks, so the loops run in C."""
-        try:
-            if not all(map(operator.is_, map(dict.get, self._dicts, self._keys), self._items)):
-                return False
-            if not all(map(operator.is_, map(getattr, self._owners, self._attributes), self._values)):
-                return False
-        except ValueError:  # A closure variable was deleted.
-            return False
-        return not self.arrays or all(array.tobytes() == content for array, content in self.arrays)
+
+def _content(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not set.
+        return None
 
 
 class _Reader(Walk):
@@ -106,12 +105,12 @@ class _Reader(Walk):
 
     def look_up(self, owner: Owner, name: str) -> Any:
         self.note(name)
-        value = self.earlier.found.get((id(owner), name)) if self.earlier else None
+        _, value = (self.earlier.found if self.earlier else {}).get((id(owner), name), (owner, None))
         try:
             value = super().look_up(owner, name) if value is None else value
         finally:  # A name that is not set yet is watched too.
             if not _is_librarys(owner):
-                self.bindings.add(owner, name, value)
+                self.bindings.found.setdefault((id(owner), name), (owner, value))
         return value
 
     def wrap(self, original: object, function: FunctionType) -> object:

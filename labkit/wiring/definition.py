@@ -1,5 +1,6 @@
 """An op as it stands at one call. It never changes, so a backward sees what its forward saw."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -99,24 +100,29 @@ class Definition:
         except TypeError:
             self._require_takes(self.outputs, "outputs", inputs)
             raise
-        starts = list(made) if isinstance(made, (tuple, list)) else [made]
-        if not isinstance(made, Tensor) and not (starts and all(isinstance(t, Tensor) for t in starts)):
-            raise TypeError(
-                f"`outputs` of op {self.name} must return a tensor, or a tuple or list of them, but returned "
-                f"{made!r}. For example, torch.empty_like(x).{definition_of(self.outputs)}"
-            )
-        code = self.reading.kernel.py_func.__code__
-        if (
-            len(inputs) - len(self.hidden) + len(starts) != code.co_argcount
-            and not code.co_flags & inspect.CO_VARARGS
-        ):
+        starts, structure = ([made], None) if isinstance(made, Tensor) else (self._tensors(made), type(made))
+        if len(inputs) + len(starts) != self._arity and self._arity:
             raise TypeError(
                 f"kernel {self.name} takes {len(self.parameters)} arguments ({', '.join(self.parameters)}), "
                 f"but its op got {len(inputs)} inputs and `outputs` made {len(starts)} more."
                 + definition_of(self.reading.kernel.py_func)
             )
-        self.found.structure = None if isinstance(made, Tensor) else type(made)
+        self.found.structure = structure
         return starts
+
+    @functools.cached_property
+    def _arity(self) -> int:
+        """The number of inputs and outputs together, or 0 if the kernel takes any number."""
+        takes_any_number = self.reading.kernel.py_func.__code__.co_flags & inspect.CO_VARARGS
+        return 0 if takes_any_number else len(self.parameters) + len(self.hidden)
+
+    def _tensors(self, made: object) -> list[Tensor]:
+        if isinstance(made, tuple | list) and made and all(isinstance(each, Tensor) for each in made):
+            return list(made)
+        raise TypeError(
+            f"`outputs` of op {self.name} must return a tensor, or a tuple or list of them, but returned "
+            f"{made!r}. For example, torch.empty_like(x).{definition_of(self.outputs)}"
+        )
 
     def given_grid(self, inputs: Values) -> tuple[Extent, Extent, int]:
         """What `grid` makes of one sample's inputs: blocks, threads and bytes of dynamic shared memory."""

@@ -64,9 +64,9 @@ def fill(op: Definition, batch: Batch, inputs: Values, starts: list[Tensor]) -> 
     elif not op.rules.launch or op.rules.launch(batch, *inputs, *outputs) is NotImplemented:
         kernel, blocks, threads, args, shared_bytes = plan(op, batch, inputs, outputs)
         batch.launch(kernel, blocks, threads, *args, shared_bytes=shared_bytes)
-        for output, array in zip(outputs, args[len(args) - len(outputs) :], strict=True):
-            if array is not output:
-                output.copy_(array)
+        for position, output in enumerate(outputs, -len(outputs)):
+            if args[position] is not output:
+                output.copy_(args[position])
     return outputs
 
 
@@ -110,35 +110,29 @@ class _Form:
         return default_grid(self.effects)
 
 
-def _form(op: Definition, args: Values, inputs: int, levels: int) -> _Form:
-    ranks = tuple([arg.dim() - levels if isinstance(arg, Tensor) else None for arg in args])
-    try:
-        return op.found.derived[ranks, inputs]
-    except KeyError:
-        return op.derived((ranks, inputs), lambda: _Form(op, ranks, inputs))
+def _form(op: Definition, args: Values, outputs: int, levels: int) -> _Form:
+    key = outputs, *[arg.ndim - levels if isinstance(arg, Tensor) else None for arg in args]
+    return op.found.derived.get(key) or op.derived(key, lambda: _Form(op, key[1:], len(args) - outputs))
 
 
 def plan(op: Definition, batch: Batch, inputs: Values, outputs: Sequence[Tensor]) -> Plan:
-    args = [*op.passed(inputs), *outputs]
-    form = _form(op, args, len(args) - len(outputs), batch.levels)
+    args, levels = [*op.passed(inputs), *outputs], batch.levels
+    form = _form(op, args, len(outputs), levels)
     if not op.grid:
-        first = (
-            [arg[(0,) * batch.levels] if isinstance(arg, Tensor) else arg for arg in args]
-            if batch.levels
-            else args
-        )
+        first = [arg[(0,) * levels] if isinstance(arg, Tensor) else arg for arg in args] if levels else args
         blocks, threads, shared_bytes = _default_grid(op, form, first)
-    elif batch.levels:
+    elif levels:
         with Samples(batch) as samples:
             blocks, threads, shared_bytes = op.given_grid(samples.hide(inputs))
     else:
         blocks, threads, shared_bytes = op.given_grid(inputs)
     for position, value in enumerate(args):
         if isinstance(value, Tensor) and (value.dtype in SIXTEEN_BIT or not value.is_contiguous()):
-            for level in range(batch.levels):
+            for level in range(levels):
                 if value.stride(level) == 0:  # An expanded tensor is shared after all.
                     value = value.narrow(level, 0, 1)
-            args[position] = value.to(kernel_dtype(op, value.dtype, form.effects.uses[position])).contiguous()
+            dtype = kernel_dtype(op, value.dtype, form.effects.uses[position])
+            args[position] = value.to(dtype).contiguous()
     return Plan(op.reading.kernel, blocks, threads, args, shared_bytes)
 
 
@@ -153,7 +147,7 @@ def sample_grid(op: Definition, inputs: Values, outputs: Values) -> tuple[Extent
     if op.grid:
         return op.given_grid(inputs)
     args = [*op.passed(inputs), *outputs]
-    return _default_grid(op, _form(op, args, len(args) - len(outputs), 0), args)
+    return _default_grid(op, _form(op, args, len(outputs), 0), args)
 
 
 def _default_grid(op: Definition, form: _Form, args: Values) -> tuple[Extent, Extent, int]:

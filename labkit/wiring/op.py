@@ -108,14 +108,13 @@ class Op:
             )
         return names
 
-    def _find_defaults(self) -> dict[int, Any]:
-        """By position. One that has another name in the kernel may only be capturing a value, as in `n=n`."""
+    def _find_defaults(self) -> dict[int, inspect.Parameter]:
         is_pythons = inspect.isfunction(self.outputs) or inspect.ismethod(self.outputs)
-        own = inspect.signature(self.outputs).parameters.values() if is_pythons else ()
+        own = list(inspect.signature(self.outputs).parameters.values()) if is_pythons else []
         return {
-            position: parameter.default
-            for position, (parameter, name) in enumerate(zip(own, self.parameters[:-1], strict=False))
-            if parameter.default is not parameter.empty and parameter.name == name
+            position: each
+            for position, each in enumerate(own[: len(self.parameters) - 1])
+            if each.default is not each.empty and each.kind is not each.KEYWORD_ONLY
         }
 
     def _follow(self, rules: Rules) -> None:
@@ -238,7 +237,9 @@ class Op:
         return definition, inputs
 
     def _in_order(self, inputs: Values, keywords: Mapping[str, Any]) -> list[Any]:
-        given = self._defaults | dict(enumerate(inputs))
+        given = {position: each.default for position, each in self._defaults.items()} | dict(
+            enumerate(inputs)
+        )
         for name, value in keywords.items():
             if name not in self.parameters[len(inputs) : -1]:
                 problem = "twice" if name in self.parameters[: len(inputs)] else "but has no such input"
@@ -246,7 +247,15 @@ class Op:
             given[self.parameters.index(name)] = value
         if missing := [position for position in range(len(given)) if position not in given]:
             raise TypeError(self._mistake(f"got no `{self.parameters[missing[0]]}`"))
-        return [given[position] for position in range(len(given))]
+        ordered = [given[position] for position in range(len(given))]
+        last = self._defaults.get(len(ordered) - 1)
+        if last and len(inputs) < len(ordered) and last.name != self.parameters[len(ordered) - 1]:
+            # It may only capture a value, as in `lambda x, n=n`. The number of outputs tells.
+            made = self.outputs(*ordered)
+            count = len(self.parameters) - (len(made) if isinstance(made, tuple | list) else 1)
+            self._defaults = {position: each for position, each in self._defaults.items() if position < count}
+            return ordered[:count]
+        return ordered
 
     def _mistake(self, problem: str) -> str:
         takes = ", ".join(self.parameters)

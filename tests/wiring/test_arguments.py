@@ -100,6 +100,13 @@ def test_a_default_that_only_captures_a_value_is_no_input():
     capturing = labkit.op(outputs=lambda x, line, power, n=3: x.new_empty(n))(affine.kernel)
     assert capturing(torch.ones(3).double(), None, 2).tolist() == [1] * 3
 
+    @labkit.op(outputs=lambda x, k=2.0, n=3: (x.new_empty(n), x.new_empty(n)), grid=lambda x, k: (1, 3))
+    @cuda.jit
+    def fill(x, value, first, second):
+        first[cuda.grid(1)] = second[cuda.grid(1)] = value
+
+    assert [fill(torch.ones(1))[1].tolist() for _ in range(2)] == [[2] * 3] * 2
+
 
 @pytest.mark.parametrize(
     ("mistake", "message"),
