@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -39,7 +40,7 @@ def draw_accesses(recording: Recording, problems: list[Problem], arrays: list[st
 
 
 def _draw_array(
-    panel: Any, recording: Recording, name: str, by_kind: dict[str, set], problems: list[Problem]
+    panel: Axes, recording: Recording, name: str, by_kind: dict[str, set], problems: list[Problem]
 ) -> dict[str, Any]:
     """Draw one panel and return its legend entries."""
     shape, blocks = recording.shapes[name], math.prod(recording.blocks)
@@ -69,7 +70,8 @@ def _draw_array(
         )
         legend[LABELS[kind]] = Patch(color=COLOURS[kind])
     if bad:
-        panel.scatter(*np.array(sorted(set(bad))).T, s=max(side, 4) ** 2, marker="x", color=FAULT, zorder=4)
+        x, y = np.array(sorted(set(bad))).T
+        panel.scatter(x, y, s=max(side, 4) ** 2, marker="x", color=FAULT, zorder=4)
         legend["negative index" if faults == {"negative index"} else "bad index"] = Line2D(
             [], [], marker="x", color=FAULT, linestyle="none"
         )

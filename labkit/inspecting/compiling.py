@@ -6,7 +6,7 @@ import math
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
@@ -217,7 +217,7 @@ def _pretend_device(cc: tuple[int, int]) -> Iterator[None]:
             cuda.dispatcher.get_current_device = real
 
 
-def _to_ptx(function: FunctionType, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> str:
+def _to_ptx(function: Callable, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> str:
     with _pretend_device(cc):
         return cuda.compile_ptx(function, signature, lineinfo=True, cc=cc, **options)[0]
 

@@ -8,7 +8,8 @@ class Report:
     """Shows its `repr` in a terminal, and the same text, wrapped, in a notebook."""
 
     def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre-wrap">{html.escape(repr(self))}</pre>'
+        style = "white-space: pre-wrap; word-break: normal; overflow-wrap: anywhere; margin: 0"
+        return f'<pre style="{style}">{html.escape(repr(self))}</pre>'
 
 
 def counted(number: int, noun: str) -> str:

@@ -4,14 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from labkit.inspecting.display import counted, shown
 from labkit.inspecting.races import Pair, cells, common_unit, follows, races
 from labkit.inspecting.records import Access, Recording, element_name
-from labkit.runtime import BadIndex, NotFinite
+from labkit.runtime import Access as LoggedAccess
+from labkit.runtime import BadIndex, Memory, NotFinite
 
 MAX_LISTED = 100_000  # Unwritten elements that a problem lists; it counts them all.
 _VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates", "view": "takes"}
@@ -46,20 +46,24 @@ class DoesNotCompile(Problem):
         super().__init__("error", None, message)
 
 
+def bad_access(bad: BadIndex) -> str:
+    name, indices = bad.memory.name, list(bad.indices)
+    target = f"{name}{indices}" if bad.shape == bad.memory.shape else f"{indices} of a view of {name}"
+    return f"{_VERBS[bad.kind]} {target}"
+
+
 def index_problems(recording: Recording) -> Iterator[Problem]:
     groups: dict[tuple, list[BadIndex]] = defaultdict(list)
     for bad in recording.log.bad_indices:
         groups[bad.fault, bad.memory, bad.site.number].append(bad)
     for cases in groups.values():
         bad, array = cases[0], cases[0].memory.name
-        is_view = bad.shape != bad.memory.shape
-        target = f"{list(bad.indices)} of a view of {array}" if is_view else f"{array}{list(bad.indices)}"
         why = (
             f"but its shape is {bad.shape}"
             if bad.fault == "out of range"
             else "which wraps round to the far end"
         )
-        message = f"{recording.name(bad.thread)} {_VERBS[bad.kind]} {target}, {why}{_others(cases, 'case')}."
+        message = f"{recording.name(bad.thread)} {bad_access(bad)}, {why}{_others(cases, 'case')}."
         elements = sorted({case.element for case in cases})
         yield Problem(bad.fault, array, f"{message}\n{bad.site}", elements, bad.thread, bad.time - 1)
 
@@ -80,9 +84,8 @@ def race_problems(recording: Recording) -> Iterator[Problem]:
         yield Problem(kind, array, "\n".join([message, *places]), elements, second.thread, second.moment.time)
 
 
-def uninitialised_problems(recording: Recording, unset: dict[str, np.ndarray]) -> Iterator[Problem]:
-    """`unset` has the row-major positions of each argument that hold nothing at the start."""
-    for array, elements in unset.items():
+def uninitialised_problems(recording: Recording) -> Iterator[Problem]:
+    for array, elements in recording.unset.items():
         left, reads = set(elements.tolist()), []
         for access in (access for access in recording.accesses if access.array == array):
             if access.kind == "store":
@@ -101,7 +104,9 @@ def uninitialised_problems(recording: Recording, unset: dict[str, np.ndarray]) -
         yield _uninitialised(memory.name, act, "Local memory", own, own[0].time)
 
 
-def _uninitialised(array: str, act: str, space: str, reads: list[Any], time: int) -> Problem:
+def _uninitialised(
+    array: str, act: str, space: str, reads: Sequence[Access | LoggedAccess], time: int
+) -> Problem:
     elements = sorted({read.element for read in reads})
     message = f"{act}{_others(elements, 'element')}. {space} does not start at zero.\n{reads[0].site}"
     return Problem("uninitialised", array, message, elements, reads[0].thread, time)
@@ -130,7 +135,7 @@ def _in_order(recording: Recording, first: Access, second: Access) -> bool:
     return same_warp and follows(second, first, recording.lane(first.thread))
 
 
-def _unset_local_reads(recording: Recording) -> dict[Any, list[Any]]:
+def _unset_local_reads(recording: Recording) -> dict[Memory, list[LoggedAccess]]:
     known: set[tuple] = set()
     groups = defaultdict(list)
     for access in recording.local_accesses:

@@ -4,14 +4,16 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from labkit.inspecting.display import shown
+from labkit.runtime import Access as LoggedAccess
 from labkit.runtime import Record, Site, Sync
 
 Dim3 = tuple[int, int, int]
+Threads = TypeVar("Threads", int, np.ndarray)
 KINDS = ("load", "store", "atomic")
 WARP_SIZE = 32
 # Each allocation gets its own range of pretend addresses, aligned as cudaMalloc's are (to 256 bytes or more).
@@ -60,10 +62,11 @@ class Recording:
         self.shapes = {name: array.shape for name, array in arrays.items()}
         self.itemsizes = {name: array.itemsize for name, array in arrays.items()}
         self.shared: set[str] = set()
+        self.unset: dict[str, np.ndarray] = {}  # The elements of an op's outputs that start with no value.
         self.dtypes: dict[str, np.dtype] = {}  # Of shared arrays, as their accesses show them.
         self._shared_starts: dict[str, int] = {}
         self.accesses: list[Access] = []  # Of global and shared memory.
-        self.local_accesses: list[Any] = []
+        self.local_accesses: list[LoggedAccess] = []
         self.syncs: list[Sync] = []
         self.barriers: Counter[int] = Counter()  # By thread.
         self.synced_warps: set[int] = set()  # Those that call `syncwarp`.
@@ -155,12 +158,12 @@ class Recording:
         value = "" if access.value is None else f" = {shown(access.value)}"
         return f"{verb} {self.element_name(access.array, access.element)}{value}"
 
-    def warp(self, thread: Any) -> Any:
+    def warp(self, thread: Threads) -> Threads:
         """The warp's number in the launch, for a thread or an array of them. Warps do not span blocks."""
         block, within = divmod(thread, self.block_size)
         return block * -(-self.block_size // WARP_SIZE) + within // WARP_SIZE
 
-    def lane(self, thread: Any) -> Any:
+    def lane(self, thread: Threads) -> Threads:
         return thread % self.block_size % WARP_SIZE
 
     def name(self, thread: int) -> str:

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
@@ -45,7 +45,7 @@ class _Grid:
         if hidden := len(touched) - len(self.cells):
             self.heading += f" ({hidden:,} more touched)"
 
-    def draw(self, panel: Any, left: float, top: float, side: float, numbered: bool) -> None:
+    def draw(self, panel: Axes, left: float, top: float, side: float, numbered: bool) -> None:
         panel.text(left, top - 0.07, self.heading, fontsize=10, color=INK, parse_math=False)
         lines = []
         for row, length in enumerate(self.lengths):

@@ -121,6 +121,8 @@ class Trace(Report):
             position.go_to_writer(array, recording.element_number(array, index))
         elif thread is None and block == 0 and first:
             position.go_to_time(first.thread or 0, first.time)
+        else:
+            position.go(position.thread)
         if not position.history:
             raise ValueError(f"The trace stopped before {recording.name(position.thread)} began.")
         return Stepper(position)
@@ -241,7 +243,9 @@ def trace(
             f"outputs must hold names of array parameters, out of {list(copies.arrays)}, "
             f"but it is {outputs!r}."
         )
-    unset = {named[at][0]: elements for at, elements in (launch.unset or {}).items() if len(elements)}
+    recording.unset = {
+        named[at][0]: elements for at, elements in (launch.unset or {}).items() if len(elements)
+    }
     limits = {"max_accesses": MAX_ACCESSES, "max_steps": MAX_STEPS, "max_threads": MAX_THREADS}
     run = partial(
         record, launch.kernel, *shape, shared_bytes=launch.shared_bytes, max_history=MAX_HISTORY, **limits
@@ -256,11 +260,11 @@ def trace(
     found = [*problems.index_problems(recording), *convergence_problems(function, recording)]
     found += [*problems.race_problems(recording), *stopped]
     if not stopped:  # After a stop, what is missing proves nothing.
-        found += problems.uninitialised_problems(recording, unset)
+        found += problems.uninitialised_problems(recording)
     if not log.failure:
         whole = problems.default_outputs(recording) if names is None and launch.unset is None else names
         found += problems.unwritten_problems(
-            recording, unset if whole is None else dict.fromkeys(whole, slice(None))
+            recording, recording.unset if whole is None else dict.fromkeys(whole, slice(None))
         )
     if log.absent_lanes and not log.failure:  # That is harmless if other bits there give the same results.
         other = copy_arguments(named)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
@@ -111,7 +112,7 @@ def _caption(request: Request) -> str:
     return textwrap.shorten(f"warp {request.warp}, at {request.accesses[0].site}", 96, placeholder=" ...")
 
 
-def _label(panel: Any, across: str, down: str) -> None:
+def _label(panel: Axes, across: str, down: str) -> None:
     panel.set_xlabel(across, fontsize=10, color=INK)
     panel.set_ylabel(down, fontsize=10, color=INK)
     panel.tick_params(length=0, labelcolor=INK, labelsize=10)

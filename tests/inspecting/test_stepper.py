@@ -71,18 +71,23 @@ def test_it_opens_at_the_first_problem():
     stepper = traced(15).stepper()
     assert "thread 7 of block 1" in repr(stepper) and "tile[t] = x[i]" in repr(stepper)
     assert "reads x[15], but its shape is (15,)" in stepper._repr_html_()
+    assert "reads x[15]: out of range" in stepper._repr_html_()
 
 
 def test_aliases_and_views_of_other_widths_are_replayed():
     @cuda.jit
     def patch(grid, column, empty):
         grid[1].view(uint8)[4] = 7
-        column[0] += 5
+        own = cuda.local.array(2, uint8)
+        own[1] = 5
+        column[0] += own[1]
 
     grid = np.arange(6, dtype=np.int32).reshape(2, 3) * 256
     result = labkit.trace(patch, 1, 1, grid, grid[::-1, 1], np.zeros(0), outputs=())
     position = result.stepper(0).position
     assert values(position, "column", 2) == [1031, 256] and "empty" in result.stepper()._repr_html_()
+    position.go_to_barrier(1)
+    assert position.local_elements() == {"own[1]": 5}
     replayed = [cell.value for cell in position.replay.cells("grid", range(6), 0, math.inf)]
     assert replayed == result.arrays["grid"].ravel().tolist() == [0, 256, 512, 768, 1036, 1280]
 

@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import re
 import threading
 
 import numpy as np
@@ -75,7 +76,7 @@ def test_the_reason_comes_first_and_the_learners_line_last(line, reason):
     with pytest.raises(CompileError) as caught:
         launch(kernel_with(line), 1, 1, torch.ones(2), torch.ones(2))
     first, second, *place = str(caught.value).splitlines()
-    assert reason in first and not any(word in first for word in ("labkit", "Named", "Literal", "$", "<"))
+    assert reason in first and not re.search(r"labkit(?!\.trace)|Named|Literal|[$<]", first)
     assert second == "So kernel lookup(table: 1-D float32, out: 1-D float32) does not compile."
     assert place == ["In lookup, line 4 of its cell:", f"    {line}"]
 

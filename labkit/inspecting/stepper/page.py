@@ -8,17 +8,18 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from labkit.inspecting.display import counted, shown
-from labkit.inspecting.records import Access
+from labkit.inspecting.problems import bad_access
 from labkit.inspecting.stepper.position import Position
 
 _LINES, _ROWS, _COLUMNS = 25, 12, 16  # The most that are shown of the source, and of an array.
-_ARRAYS, _ACCESSES_TOLD = 12, 6
+_ARRAYS, _ACCESSES_TOLD, _LOCAL_ELEMENTS = 12, 6, 12
 # Inline, since a notebook that is not trusted loses its style sheets.
 _COLOURS = {
     "current": "rgba(255, 200, 0, 0.3)",
     "load": "rgba(30, 140, 230, 0.35)",
     "store": "rgba(230, 130, 0, 0.45)",
     "atomic": "rgba(0, 170, 120, 0.4)",
+    "bad": "rgba(230, 60, 60, 0.4)",
 }
 
 
@@ -109,6 +110,8 @@ def _variables(position: Position) -> str:
         ]
         for name, value in position.variables().items()
     ]
+    for name, value in sorted(list(position.local_elements().items())[-_LOCAL_ELEMENTS:]):
+        rows.append([_tag("th", escape(name)), _tag("td", escape(shown(value)))])
     return _section("variables", _table(rows) if rows else "none yet", "variables")
 
 
@@ -116,6 +119,9 @@ def _deeds(position: Position) -> str:
     accesses = position.step.accesses
     told = [_tag("span", escape(position.recording.describe(a)), a.kind) for a in accesses[:_ACCESSES_TOLD]]
     told += [f"and {len(accesses) - len(told):,} more"] * (len(accesses) > len(told))
+    told += [
+        _tag("span", escape(f"{bad_access(bad)}: {bad.fault}"), "bad") for bad in position.bad_indices()[:2]
+    ]
     return f"This line {' '.join(told)}" if told else "This line touched no shared or global memory."
 
 
@@ -156,7 +162,10 @@ def _grid(rows: Sequence[tuple[object, list[str]]], label: str, first_column: in
 
 def _focus(position: Position, name: str) -> int:
     """The element to keep in view: this line's, the marked one, or the thread's nearest in time."""
-    own: list[Access] = [a for a in position.recording.accesses_of(position.thread) if a.array == name]
+    if bad := [bad.element for bad in position.bad_indices() if bad.memory.name == name]:
+        # The last element that is inside, since a row that is overrun goes on into the next.
+        return min(max(bad[0] - 1, 0), math.prod(position.recording.shapes[name]) - 1)
+    own = [a for a in position.recording.accesses_of(position.thread) if a.array == name]
     if (
         position.marked
         and position.marked[0] == name

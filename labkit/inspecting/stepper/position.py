@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from labkit.inspecting.history import History, Step
 from labkit.inspecting.problems import Problem
-from labkit.inspecting.records import WARP_SIZE, Recording
+from labkit.inspecting.records import WARP_SIZE, Recording, element_name
 from labkit.inspecting.stepper.replay import Replay
+from labkit.runtime import BadIndex
 
 
 class Lane(NamedTuple):
@@ -71,6 +72,20 @@ class Position:
     def variables(self) -> dict[str, object]:
         return self.history.variables(self.index, self.step.callers)
 
+    def local_elements(self) -> dict[str, object]:
+        """Those of the thread's local arrays that it has set, the latest last."""
+        found: dict[str, object] = {}
+        following = self.history[self.index + 1].start if self.index + 1 < len(self.history) else math.inf
+        for access in self.recording.local_accesses:
+            if access.thread == self.thread and access.kind != "load" and access.time < following:
+                found.pop(name := element_name(access.memory.name, access.memory.shape, access.element), None)
+                found[name] = "?" if access.value is None else access.value.item()
+        return found
+
+    def bad_indices(self) -> list[BadIndex]:
+        own = (bad for bad in self.recording.log.bad_indices if bad.thread == self.thread)
+        return [bad for bad in own if self.history.at(bad.time - 1) == self.index]
+
     def problems(self) -> list[Problem]:
         """Those whose first case is this step."""
         own = [problem for problem in self._problems if problem.thread == self.thread]
@@ -85,13 +100,16 @@ class Position:
 
     def warp(self, name: str) -> list[Lane]:
         """A variable in each lane. One that is not active shows what it held when it last was."""
-        first = self.thread - self.recording.lane(self.thread)
         lanes = []
-        for thread in range(first, min(first + WARP_SIZE, (self.block + 1) * self.recording.block_size)):
+        for thread in self._warp(self.thread):
             index, is_active = self._matching(thread)
             value = self._thread(thread).history.variables(index, self.step.callers).get(name)
             lanes.append(Lane(thread, is_active, value))
         return lanes
+
+    def _warp(self, thread: int) -> range:
+        first, size = thread - self.recording.lane(thread), self.recording.block_size
+        return range(first, min(first + WARP_SIZE, (thread // size + 1) * size))
 
     def _matching(self, thread: int) -> tuple[int, bool]:
         """Another thread's position at the latest step that both ran, and whether that is this one."""
@@ -100,6 +118,7 @@ class Position:
         return next(shared, -1), keys[self.index] in positions
 
     def go(self, thread: int, index: int = 0, note: str = "") -> None:
+        self._thread(self._warp(thread)[-1])  # Raises now if the trace has kept only part of the warp.
         if steps := len(self._thread(thread).history):
             self.thread, self.index, self.note = thread, min(max(index, 0), steps - 1), note
         else:
