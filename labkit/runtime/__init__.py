@@ -3,13 +3,14 @@
 from labkit.runtime.arguments import host_arguments, ranks_of
 from labkit.runtime.backends import chosen_backend, cpu_backend
 from labkit.runtime.counting import count_launches, observe_launches, record_launch
+from labkit.runtime.cpu.compiling import WideningReport
 from labkit.runtime.cpu.inference import infer_types
 from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, NotFinite, Record, Sync
 from labkit.runtime.cpu.state import Site
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
 from labkit.runtime.jobs import cache_on_disk, run_jobs, runs_tuned, use_huge_pages
-from labkit.runtime.launching import launch, record
+from labkit.runtime.launching import launch, record, widening_report
 from labkit.runtime.workers import worker_count
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Record",
     "Site",
     "Sync",
+    "WideningReport",
     "cache_on_disk",
     "chosen_backend",
     "count_launches",
@@ -42,5 +44,6 @@ __all__ = [
     "run_jobs",
     "runs_tuned",
     "use_huge_pages",
+    "widening_report",
     "worker_count",
 ]

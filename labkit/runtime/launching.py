@@ -12,7 +12,8 @@ from labkit.kernel import Reading, effects_of, first_reading, forget_reading
 from labkit.runtime.arguments import host_arguments, launch_device, ranks_of, tensors_among
 from labkit.runtime.backends import chosen_backend
 from labkit.runtime.counting import observers, record_launch
-from labkit.runtime.cpu.building import Build, build_for
+from labkit.runtime.cpu.building import Build, build_for, report_on_widening
+from labkit.runtime.cpu.compiling import WideningReport
 from labkit.runtime.cpu.recording import Record, Recorder
 from labkit.runtime.cpu.running import check_launch, run
 from labkit.runtime.errors import CompileError
@@ -66,9 +67,11 @@ def _launchable(kernel: Jitted) -> _Launchable:
     return reading.derived(_Launchable, lambda: _Launchable(reading))
 
 
-def _build(kernel: Jitted, args: Sequence[object], shared_bytes: int, recording: bool = False) -> Build:
+def _build(
+    kernel: Jitted, block: Dim3, args: Sequence[object], shared_bytes: int, recording: bool = False
+) -> Build:
     try:
-        build = build_for(kernel.labkit_reading, args, recording)
+        build = build_for(kernel.labkit_reading, args, block, recording)
     except CompileError as error:
         forget_reading(kernel)
         raise error.with_traceback(None) from None
@@ -128,7 +131,7 @@ def launch(kernel: Jitted, blocks: Extent, threads: Extent, *args: object, share
         )
     else:
         arrays = tuple(host_arguments(known.name, args))
-        build = _build(kernel, arrays, shared_bytes)
+        build = _build(kernel, block, arrays, shared_bytes)
         start = functools.partial(run, build, grid, block, shared_bytes, arrays)
     # As torch's in-place ops do, so that autograd refuses a saved tensor that has been overwritten.
     increment_version(known.written(args, build))
@@ -153,5 +156,12 @@ def record(
     grid, block = launch_shape(blocks, threads)
     known.check(block, args)
     shared_bytes, arrays = dynamic_shared_bytes(shared_bytes), tuple(host_arguments(known.name, args))
-    build = _build(kernel, arrays, shared_bytes, recording=True)
+    build = _build(kernel, block, arrays, shared_bytes, recording=True)
     return Recorder(build, grid, block, shared_bytes, **options).record_launch(kernel.py_func, arrays)
+
+
+def widening_report(kernel: Jitted, threads: Extent, *args: object) -> WideningReport:
+    """What becomes of a kernel when the CPU engine runs its warps as vectors. Nothing is launched."""
+    known, block = _launchable(kernel), launch_shape(1, threads)[1]
+    known.check(block, args)
+    return report_on_widening(known.reading, tuple(host_arguments(known.name, args)), block)

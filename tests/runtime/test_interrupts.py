@@ -154,7 +154,7 @@ def test_a_kernels_machine_code_goes_when_the_kernel_does():
         x[0] = branching(1)
 
     launch(short_lived, 1, 1, x := np.zeros(1))
-    build = weakref.ref(build_for(short_lived, (x,)))
+    build = weakref.ref(build_for(short_lived.labkit_reading, (x,), (1, 1, 1)))
     del short_lived
     gc.collect()
     assert build() is None

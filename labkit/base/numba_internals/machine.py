@@ -22,6 +22,12 @@ def host_machine(level: int) -> Any:
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(**options)
 
 
+def host_features() -> tuple[str, set[str]]:
+    """The target's triple, and its features as LLVM spells them: "+avx2", "-avx512f"."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, set(features.split(","))
+
+
 def machine_identity() -> tuple[Any, ...]:
     return *cpu_target.target_context.codegen().magic_tuple(), numba.__version__, sys.version
 

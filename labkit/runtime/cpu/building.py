@@ -1,8 +1,9 @@
 """A kernel's machine code for one set of argument types, kept in memory and on disk."""
 
+import contextlib
 import ctypes
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -14,15 +15,19 @@ from labkit.base.numba_internals import compiler as internals
 from labkit.base.numba_internals.functions import declared_signatures
 from labkit.base.numba_internals.machine import machine_identity
 from labkit.kernel import Reading
+from labkit.runtime.cpu.compiling import WideningReport, compile_kernel, explain_widening
 from labkit.runtime.cpu.complaints import Complaint, described
-from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES, Driver
+from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES
 from labkit.runtime.cpu.inference import Typing
 from labkit.runtime.cpu.kinds import Typed
-from labkit.runtime.cpu.machine_code import Loaded, ObjectFile, compile_object
+from labkit.runtime.cpu.machine_code import Loaded, ObjectFile
 from labkit.runtime.cpu.state import SLOT_BYTES, Wait
 from labkit.runtime.cpu.target import target
 from labkit.runtime.cpu.unit import CompilationUnit, Facts
+from labkit.runtime.cpu.warps import WarpLayout, layout_for
 from labkit.runtime.errors import CompileError
+from labkit.runtime.geometry import Dim3
+from labkit.runtime.notices import compiling_notice
 
 _LAYOUT_FLAGS = 0x503  # NumPy's: C order, Fortran order, aligned, writeable.
 _PLAIN = frozenset([float, bool, complex, np.float32, np.float64, np.int32, np.int64, type(None)])
@@ -41,8 +46,8 @@ class Build:
         self.entry = self._loaded.function(
             ENTRY, ctypes.c_int, ctypes.py_object, ctypes.py_object, ctypes.c_void_p
         )
-        self.needs_workspace, self.slot_bytes = facts.needs_workspace, 0
-        if facts.waits:
+        self.needs_workspace, self.slot_bytes = facts.needs_workspace, facts.slot_bytes
+        if facts.waits and not facts.is_widened:
             size = SLOT_BYTES + self._loaded.function(FRAME_BYTES, ctypes.c_int64)()
             # An odd number of cache lines, so that the threads' frames do not all fall into a few cache sets.
             self.slot_bytes = size + -size % 64 | 64
@@ -59,52 +64,71 @@ def _key(arg: Any) -> Any:
     return (kind, *map(_key, arg)) if isinstance(arg, tuple) else typeof(arg)
 
 
-def build_for(reading: Reading, args: Sequence[object], recording: bool = False) -> Build:
-    builds, key = reading.derived(Build, dict), (recording, *map(_key, args))
+def _is_told_by_name(kind: types.Type) -> bool:
+    """The name of a named tuple's type leaves out its fields, and that of an enum's its values."""
+    if isinstance(kind, types.BaseAnonymousTuple):
+        return all(map(_is_told_by_name, kind))
+    return isinstance(kind, types.Array | types.Number | types.Boolean | types.NoneType)
+
+
+def build_for(reading: Reading, args: Sequence[object], block: Dim3, recording: bool = False) -> Build:
+    layout = None if recording else layout_for(block)
+    builds: dict[tuple[object, ...], Build] = reading.derived(Build, dict)
+    key = recording, layout, *map(_key, args)
     try:
         return builds[key]
     except KeyError:
         pass
     with internals.compiling():
         if key not in builds:
-            builds[key] = _build(reading, tuple(map(typeof, args)), recording)
+            builds[key] = _build(reading, tuple(map(typeof, args)), recording, layout)
         return builds[key]
 
 
-def _build(reading: Reading, given: tuple[types.Type, ...], recording: bool) -> Build:
-    kernel, function = reading.kernel, reading.kernel.py_func
-    cache = disk_cache() if reading.is_portable else None
-    key = Build.__name__, reading.fingerprint, given, recording, machine_identity()
+def _build(
+    reading: Reading, given: tuple[types.Type, ...], recording: bool, layout: WarpLayout | None
+) -> Build:
+    function = reading.kernel.py_func
+    cache = disk_cache() if reading.is_portable and all(map(_is_told_by_name, given)) else None
+    key = Build.__name__, reading.fingerprint, given, recording, layout, machine_identity()
     if cache and (stored := cache.load(key, reading.files)) and not stored[1].missing():
         return Build(function, stored[0], stored[1], [])
-    try:
-        unit, sources = generate(kernel, given, recording)
-        file = compile_object(sources, unit.libraries, [ENTRY, FRAME_BYTES], 1 if recording else 3)
+    with compiling_notice(function.__name__), _as_compile_error(function, given):
+        unit, file = compile_kernel(*_typed(reading.kernel, given), recording, layout)
         if missing := file.missing():
             raise Complaint(f"It calls {', '.join(missing)}, which has no CPU version on this system.")
+    if cache and not unit.holds_addresses:
+        cache.save(key, (unit.facts, file), reading.files)
+    return Build(function, unit.facts, file, unit.constants)
+
+
+def report_on_widening(reading: Reading, args: Sequence[object], block: Dim3) -> WideningReport:
+    given = tuple(map(typeof, args))
+    with internals.compiling(), _as_compile_error(reading.kernel.py_func, given):
+        return explain_widening(*_typed(reading.kernel, given), layout_for(block))
+
+
+@contextlib.contextmanager
+def _as_compile_error(function: FunctionType, given: tuple[types.Type, ...]) -> Iterator[None]:
+    try:
+        yield
     except Complaint as complaint:
         names = function.__code__.co_varnames[: function.__code__.co_argcount]
         shown = ", ".join(f"{name}: {described(kind)}" for name, kind in zip(names, given, strict=False))
         place = f"\n{complaint.site.quoted}" if complaint.site else ""
         message = f"{complaint.reason}\nSo kernel {function.__name__}({shown}) does not compile.{place}"
         raise CompileError(message) from None
-    if cache and "numba.dynamic.globals" not in sources[0]:  # Those are addresses in this process.
-        cache.save(key, (unit.facts, file), reading.files)
-    return Build(function, unit.facts, file, unit.constants)
 
 
-def generate(kernel: Any, given: tuple[Any, ...], recording: bool) -> tuple[CompilationUnit, list[str]]:
-    """The kernel and its driver, as LLVM assembly."""
+def _typed(kernel: Any, given: tuple[types.Type, ...]) -> tuple[Typed, tuple[types.Type, ...]]:
+    """Also gives the arguments' types as the kernel's parameters take them, with any `*args` as one."""
     function, taken = kernel.py_func, _as_declared(kernel, given)
     parameters = inspect.signature(function)
     given, taken = (tuple(internals.fold_argument_types(parameters, kinds, {})) for kinds in (given, taken))
-    unit = CompilationUnit(target(), recording)
-    with internals.generating(unit.context, unit):
-        typed = (typing := Typing()).typed(kernel, function, taken)
-        unit.may_suspend = typed.cooperates and not typing.met_recursion
-        _check_returns_nothing(typed)
-        support = Driver(unit, typed, given).emit()
-    return unit, [str(unit.module), support]
+    with internals.generating(target(), CompilationUnit(target(), recording=False)):
+        typed = Typing().typed(kernel, function, taken)
+    _check_returns_nothing(typed)
+    return typed, given
 
 
 def _check_returns_nothing(typed: Typed) -> None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import binding, ir
 from llvmlite.ir import IRBuilder, Value
@@ -34,7 +35,7 @@ from labkit.runtime.cpu.state import (
 from labkit.runtime.cpu.unit import CompilationUnit
 
 ENTRY, FRAME_BYTES = "labkit_entry", "labkit_frame_bytes"
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 _CALLS_TO_PYTHON = f"""
 declare void @PyEval_RestoreThread(ptr)
@@ -53,6 +54,13 @@ define i1 @labkit.call_host(ptr %launch) noinline cold {{
   call void @Py_DecRef(ptr %result)
   call ptr @PyEval_SaveThread()
   %raised = icmp eq ptr %result, null
+  ret i1 %raised
+}}
+
+define i1 @labkit.pause(ptr %launch, i64 %message) noinline cold {{
+  %message.at = getelementptr i64, ptr %launch, i64 {Launch.message}
+  store i64 %message, ptr %message.at
+  %raised = call i1 @labkit.call_host(ptr %launch)
   ret i1 %raised
 }}
 """
@@ -108,45 +116,39 @@ define i64 @{FRAME_BYTES}() {{
 
 def shared_extent(static_bytes: int, dynamic_bytes: int) -> tuple[int, int]:
     """Where a block's dynamic shared memory starts in its workspace, and where its threads' slots do."""
-    start = static_bytes + -static_bytes % _CACHE_LINE
-    return start, start + dynamic_bytes + -dynamic_bytes % _CACHE_LINE
+    start = static_bytes + -static_bytes % CACHE_LINE
+    return start, start + dynamic_bytes + -dynamic_bytes % CACHE_LINE
 
 
-def _define(unit: CompilationUnit, name: str, result: ir.Type, *parameters: ir.Type) -> IRBuilder:
+def define(unit: CompilationUnit, name: str, result: ir.Type, *parameters: ir.Type) -> IRBuilder:
     function = cgutils.get_or_insert_function(unit.module, ir.FunctionType(result, parameters), name)
     return ir.IRBuilder(function.append_basic_block())
 
 
-def _leaves(builder: IRBuilder, kind: types.Type, value: Value) -> Iterator[tuple[types.Type, Value]]:
-    if isinstance(kind, types.BaseTuple):
-        for item_type, item in zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True):
-            yield from _leaves(builder, item_type, item)
-    else:
-        yield kind, value
-
-
-class Driver:
+class Driver(ABC):
     def __init__(self, unit: CompilationUnit, kernel: Typed, given: tuple[types.Type, ...]) -> None:
         """`given` are the types of the values that Python passes, which a declared signature may convert."""
         self.unit, self.context, self.kernel, self.given = unit, unit.context, kernel, given
         self.body = lower(unit, kernel)
+        self.statements = sum(1 for _ in kernel.statements()) + 50 * len(unit.functions)
         self.pause = unit.message("pause", kernel.site(None))
         self.arguments_type = ir.LiteralStructType(
             [self.context.get_value_type(kind) for kind in kernel.args]
         )
         self.next_memory = len(unit.facts.allocations) + 1
 
-    def emit(self) -> str:
-        """Add the driver to the unit's module. Returns LLVM assembly to link with it."""
-        waits = self.unit.facts.waits
-        if waits:
-            self._emit_thread()
+    @abstractmethod
+    def run_threads(self, thread: Thread, slots: Value | None) -> None:
+        """All those of one block. `slots` is where its workspace goes on after shared memory."""
+
+    def emit_around_blocks(self) -> str:
+        """Returns LLVM assembly to link with the unit's module."""
         self._emit_blocks()
         self._emit_entry()
-        return _CALLS_TO_PYTHON + _COROUTINE * bool(waits)
+        return _CALLS_TO_PYTHON
 
     def _emit_entry(self) -> None:
-        builder = _define(self.unit, ENTRY, I32, BYTES, BYTES, WORDS)
+        builder = define(self.unit, ENTRY, I32, BYTES, BYTES, WORDS)
         host, objects, launch = builder.function.args
         python = self.context.get_python_api(builder)
         values = [
@@ -177,72 +179,81 @@ class Driver:
             builder.ret(I32(-1))
         if not isinstance(kind, types.Array):
             return context.cast(builder, native.value, given, kind)
-        # Tell LLVM how the size follows from the shape, so that `if i < x.size` settles the check on `x[i]`.
-        array = context.make_array(kind)(context, builder, native.value)
+        self.next_memory += 1
+        return with_memory_number(context, builder, kind, native.value, self.next_memory - 1)
+
+    def arguments(self, thread: Thread) -> list[Value]:
+        builder = thread.builder
+        pointer = builder.bitcast(thread["arguments"], self.arguments_type.as_pointer())
+        values = cgutils.unpack_tuple(builder, builder.load(pointer), len(self.kernel.args))
+        return list(map(functools.partial(self._with_known_size, builder), self.kernel.args, values))
+
+    def _with_known_size(self, builder: IRBuilder, kind: types.Type, value: Value) -> Value:
+        """Tell LLVM how size follows from shape, so that `if i < x.size` settles the check on `x[i]`."""
+        if isinstance(kind, types.BaseTuple):
+            items = map(
+                functools.partial(self._with_known_size, builder),
+                kind,
+                cgutils.unpack_tuple(builder, value, len(kind)),
+            )
+            return self.context.make_tuple(builder, kind, list(items))
+        if not isinstance(kind, types.Array):
+            return value
+        array = self.context.make_array(kind)(self.context, builder, value)
         shape = [
             builder.and_(size, I64(2**63 - 1))
             for size in cgutils.unpack_tuple(builder, array.shape, kind.ndim)
         ]
         array.shape = cgutils.pack_array(builder, shape, I64)
         array.nitems = functools.reduce(builder.mul, shape, I64(1))
-        self.next_memory += 1
-        return with_memory_number(context, builder, kind, array_value(array), self.next_memory - 1)
+        return array_value(array)
 
-    def _arguments(self, thread: Thread) -> list[Value]:
-        builder = thread.builder
-        pointer = builder.bitcast(thread["arguments"], self.arguments_type.as_pointer())
-        return cgutils.unpack_tuple(builder, builder.load(pointer), len(self.kernel.args))
-
-    def _run_kernel(self, thread: Thread, values: list[Value]) -> None:
+    def run_kernel(self, thread: Thread, values: list[Value]) -> None:
         if size := self.unit.returned_local_bytes:
             space = cgutils.alloca_once(thread.builder, ir.ArrayType(I8, size))
-            space.align = _CACHE_LINE
+            space.align = CACHE_LINE
             thread["returned_locals"] = thread.builder.bitcast(space, BYTES)
         call_lowered(self.context, thread, self.body, self.kernel, values)
 
-    def _emit_thread(self) -> None:
-        builder = _define(self.unit, "labkit.thread", I32, WORDS, BYTES, I64, I64, I64, I64)
-        builder.function.attributes.add("alwaysinline")
-        slot, block, rank, *position = builder.function.args
-        thread = Thread(
-            builder, cgutils.alloca_once_value(builder, builder.load(Thread(builder, block).pointer))
-        )
-        thread["slot"], thread["rank"] = slot, builder.and_(rank, I64(0x3FF))
-        for axis, index in zip("xyz", position, strict=True):
-            thread[f"threadIdx.{axis}"] = builder.and_(builder.trunc(index, I32), I32(0x3FF))
-        self._run_kernel(thread, self._arguments(thread))
-        builder.ret(I32(FINISHED))
+    def call_engine(
+        self, thread: Thread, function: Callable, kinds: Sequence[types.Type], values: Sequence[Value]
+    ) -> Value:
+        typed = engine_function(function, tuple(kinds))
+        return call_lowered(self.context, thread, lower(self.unit, typed), typed, values)
+
+    def run_scheduler(self, thread: Thread, slots: Value, frames: Value | None) -> None:
+        builder, nothing = thread.builder, self.context.get_constant_null
+        fresh = cgutils.is_null(builder, thread.setting(Launch.resuming))
+        warps = types.boolean if max(self.unit.facts.waits) >= Wait.ACTIVE else types.none
+        kinds = scheduler.SLOTS, types.int64, scheduler.SLOTS if frames else types.none, types.boolean, warps
+        values = [
+            slots,
+            thread.setting(Launch.slot_words),
+            frames or nothing(types.none),
+            fresh,
+            nothing(warps),
+        ]
+        thread.stop_if(builder.not_(self.call_engine(thread, scheduler.run_block, kinds, values)))
 
     def _emit_blocks(self) -> None:
-        builder = _define(self.unit, "labkit.blocks", I32, WORDS, BYTES)
+        builder = define(self.unit, "labkit.blocks", I32, WORDS, BYTES)
         builder.function.attributes.add("alwaysinline")
         thread = Thread(builder, cgutils.alloca_once_value(builder, ir.Constant(THREAD, None)))
         thread["launch"], thread["arguments"] = builder.function.args
         thread["fuel"] = cgutils.alloca_once_value(builder, thread.setting(Launch.fuel))
         thread["stack_top"] = builder.ptrtoint(cgutils.alloca_once(builder, I8), I64)
-        # The masks change no value. They tell LLVM that indices are small and not negative.
-        grid_masks, block_masks = (0x7FFFFFFF, 0xFFFF, 0xFFFF), (0x7FF, 0x7FF, 0x7F)
-        for name, field, masks in (
-            ("gridDim", Launch.grid_x, grid_masks),
-            ("blockDim", Launch.block_x, block_masks),
-        ):
-            for offset, (axis, mask) in enumerate(zip("xyz", masks, strict=True)):
-                thread[f"{name}.{axis}"] = builder.and_(
-                    builder.trunc(thread.setting(field + offset), I32), I32(mask)
-                )
-        statements = sum(1 for _ in self.kernel.statements()) + 50 * len(self.unit.functions)
-        cost = builder.mul(thread.block_size(), I64(0 if self.unit.recording else statements))
-        with self._each_block(thread, grid_masks):
+        for name, field in ("gridDim", Launch.grid_x), ("blockDim", Launch.block_x):
+            for offset, axis in enumerate("xyz"):
+                thread[f"{name}.{axis}"] = builder.trunc(thread.setting(field + offset), I32)
+        thread.bound_registers()
+        cost = builder.mul(thread.block_size(), I64(0 if self.unit.recording else self.statements))
+        with self._each_block(thread):
             thread.burn(cost, self.pause)
-            slots = self._prepare_workspace(thread)
-            if self.unit.facts.waits:
-                self._run_as_coroutines(thread, slots)
-            else:
-                self._run_in_a_loop(thread)
+            self.run_threads(thread, self._prepare_workspace(thread))
         builder.ret(I32(FINISHED))
 
     @contextlib.contextmanager
-    def _each_block(self, thread: Thread, masks: tuple[int, ...]) -> Iterator[None]:
+    def _each_block(self, thread: Thread) -> Iterator[None]:
         """Increments blockIdx with a carry: a division would cost as much as a vectorised block's work."""
         builder, first = thread.builder, thread.setting(Launch.first)
         counters, rest = [], first
@@ -252,13 +263,14 @@ class Driver:
             rest = builder.udiv(rest, size)
         with cgutils.for_range(builder, thread.setting(Launch.last), start=first) as loop:
             thread["block"], carry = loop.index, I32(1)
-            for axis, counter, mask in zip("xyz", counters, masks, strict=True):
-                thread[f"blockIdx.{axis}"] = index = builder.and_(builder.load(counter), I32(mask))
+            for axis, counter in zip("xyz", counters, strict=True):
+                thread[f"blockIdx.{axis}"] = index = builder.load(counter)
                 wraps = builder.icmp_signed(
                     "==", following := builder.add(index, carry), thread[f"gridDim.{axis}"]
                 )
                 builder.store(builder.select(wraps, I32(0), following), counter)
                 carry = builder.zext(wraps, I32)
+            thread.bound_registers()
             yield
 
     def _prepare_workspace(self, thread: Thread) -> Value | None:
@@ -272,64 +284,47 @@ class Driver:
         )
         dynamic_start = shared_extent(facts.shared_bytes, 0)[0]
         thread["dynamic_shared"] = builder.gep(start, [I64(dynamic_start)])
-        padded = builder.add(thread.setting(Launch.shared_bytes), I64(dynamic_start + _CACHE_LINE - 1))
-        size = builder.and_(padded, I64(-_CACHE_LINE))
+        padded = builder.add(thread.setting(Launch.shared_bytes), I64(dynamic_start + CACHE_LINE - 1))
+        size = builder.and_(padded, I64(-CACHE_LINE))
         with builder.if_then(cgutils.is_null(builder, thread.setting(Launch.resuming))):
             cgutils.memset(builder, start, size, I8(UNSET))
         return builder.bitcast(builder.gep(start, [size]), WORDS)
 
-    def _run_as_coroutines(self, thread: Thread, slots: Value) -> None:
-        builder, waits = thread.builder, self.unit.facts.waits
-        thread["slot_words"] = step = thread.setting(Launch.slot_words)
-        fresh = cgutils.is_null(builder, thread.setting(Launch.resuming))
-        warps = types.boolean if max(waits) >= Wait.ACTIVE else types.none
-        typed = engine_function(scheduler.run_block, (scheduler.SLOTS, types.int64, types.boolean, warps))
-        values = [slots, step, fresh, self.context.get_constant_null(warps)]
-        succeeded = call_lowered(self.context, thread, lower(self.unit, typed), typed, values)
-        thread.stop_if(builder.not_(succeeded))
 
-    def _run_in_a_loop(self, thread: Thread) -> None:
-        builder, values = thread.builder, self._arguments(thread)
-        arrays = [
-            (kind, value)
-            for argument in zip(self.kernel.args, values, strict=True)
-            for kind, value in _leaves(builder, *argument)
-            if isinstance(kind, types.Array)
-        ]
-        lengths = [
-            self.context.make_array(kind)(self.context, builder, value).nitems for kind, value in arrays
-        ]
+class ThreadDriver(Driver):
+    """Runs one thread after another. If they wait for each other, each is a coroutine."""
 
-        def run_row(first_rank: Value, covered: list[Value]) -> None:
-            with cgutils.for_range(builder, thread["blockDim.x"]) as x:
-                thread["threadIdx.x"], thread["rank"] = (
-                    x.index,
-                    builder.add(first_rank, builder.zext(x.index, I64)),
-                )
-                for length in covered:
-                    builder.assume(builder.icmp_signed(">=", position := thread.position("x"), I64(0)))
-                    builder.assume(builder.icmp_signed("<", position, length))
-                    builder.assume(builder.icmp_unsigned("<", position, length))
-                self._run_kernel(thread, values)
+    def emit(self) -> str:
+        """Add the driver to the unit's module. Returns LLVM assembly to link with it."""
+        if not self.unit.facts.waits:
+            return self.emit_around_blocks()
+        self._emit_thread()
+        return self.emit_around_blocks() + _COROUTINE
 
+    def _emit_thread(self) -> None:
+        builder = define(self.unit, "labkit.thread", I32, WORDS, BYTES, I64, I64, I64, I64)
+        builder.function.attributes.add("alwaysinline")
+        slot, block, rank, *position = builder.function.args
+        thread = Thread(
+            builder, cgutils.alloca_once_value(builder, builder.load(Thread(builder, block).pointer))
+        )
+        thread["slot"], thread["rank"] = slot, builder.and_(rank, I64(0x3FF))
+        for axis, index in zip("xyz", position, strict=True):
+            thread[f"threadIdx.{axis}"] = builder.and_(builder.trunc(index, I32), I32(0x3FF))
+        self.run_kernel(thread, self.arguments(thread))
+        builder.ret(I32(FINISHED))
+
+    def run_threads(self, thread: Thread, slots: Value | None) -> None:
+        if slots and self.unit.facts.waits:
+            self.run_scheduler(thread, slots, None)
+            return
+        builder, values = thread.builder, self.arguments(thread)
         with (
             cgutils.for_range(builder, thread["blockDim.z"]) as z,
             cgutils.for_range(builder, thread["blockDim.y"]) as y,
+            cgutils.for_range(builder, thread["blockDim.x"]) as x,
         ):
-            thread["threadIdx.y"], thread["threadIdx.z"] = y.index, z.index
+            thread["threadIdx.x"], thread["threadIdx.y"], thread["threadIdx.z"] = x.index, y.index, z.index
             row = builder.add(builder.mul(z.index, thread["blockDim.y"]), y.index)
-            first_rank = builder.zext(builder.mul(row, thread["blockDim.x"]), I64)
-            if self.unit.recording or not arrays or any(kind.ndim != 1 for kind, _ in arrays):
-                run_row(first_rank, [])
-                return
-            # The same loop twice. In the first, `if i < x.size` and the checks on `x[i]` fold away, which
-            # lets LLVM vectorise an elementwise kernel. Every other index is still checked.
-            end = builder.mul(builder.add(thread.wide("blockIdx.x"), I64(1)), thread.wide("blockDim.x"))
-            reach = functools.reduce(
-                builder.and_, [builder.icmp_signed(">=", length, end) for length in lengths]
-            )
-            with builder.if_else(reach) as (elementwise, otherwise):
-                with elementwise:
-                    run_row(first_rank, lengths)
-                with otherwise:
-                    run_row(first_rank, [])
+            thread["rank"] = builder.zext(builder.add(builder.mul(row, thread["blockDim.x"]), x.index), I64)
+            self.run_kernel(thread, values)

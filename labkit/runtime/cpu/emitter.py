@@ -4,13 +4,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from llvmlite.ir import IRBuilder, Value
+from llvmlite.ir import IRBuilder, Value, VoidType
 from numba import types
 
 from labkit.base.numba_internals.compiler import ArrayStruct, CPUContext, cgutils, ir
 from labkit.runtime.cpu.kinds import Typed
-from labkit.runtime.cpu.state import FAILED, I32, Site, Thread, Wait
+from labkit.runtime.cpu.state import (
+    FAILED,
+    I32,
+    I64,
+    MASK,
+    OFFER,
+    RESULT,
+    SOURCE,
+    Site,
+    Thread,
+    Wait,
+    call,
+    kind_of_wait,
+    word,
+)
 from labkit.runtime.cpu.unit import CompilationUnit
+from labkit.runtime.cpu.warps import STOP, WAIT
 
 Action = Literal["load", "store", "atomic"]
 
@@ -50,6 +65,9 @@ class Hooks(Protocol):
 
     def waited(self, kind: Wait) -> None:
         """After the thread has passed a barrier or a warp operation."""
+
+    def shuffled(self, present: Value, lane: Value, word: Value) -> Value:
+        """After a shuffle has read `word` from a lane, which may not be `present`. Returns what to use."""
 
 
 class Emitter(ABC):
@@ -122,15 +140,42 @@ class Emitter(ABC):
 
     def send(self, kind: str, detail: tuple, *values: Value) -> None:
         """Call the host's method named `kind`, and stop if that raises."""
-        self.thread.stop_if(self.thread.send(self.unit.message(kind, self.site(), detail), *values))
+        raised = self.thread.send(self.unit.message(kind, self.site(), detail), *values)
+        with self.builder.if_then(raised, likely=False):
+            self._stop()
 
     def fail(self, kind: str, detail: tuple, *values: Value) -> None:
         self.thread.send(self.unit.message(kind, self.site(), detail), *values)
-        self.builder.ret(I32(FAILED))
+        self._stop()
+
+    def _stop(self) -> None:
+        if self.unit.widening:  # That the path ends here is what makes its branch a guard.
+            call(self.builder, STOP, VoidType())
+            self.builder.unreachable()
+        else:
+            self.builder.ret(I32(FAILED))
+
+    def wait(self, place: int, offer: Value, mask: Value, source: Value) -> Value:
+        """Wait for other threads. The result has the type of `offer`, which is i32 or i64."""
+        builder, thread = self.builder, self.thread
+        self.unit.facts.waits.add(kind := kind_of_wait(place))
+        if self.unit.widening:
+            return call(builder, f"{WAIT}.{offer.type}", offer.type, I32(place), offer, mask, source)
+        words = {OFFER: offer, MASK: mask, SOURCE: source} if kind >= Wait.ACTIVE else {OFFER: offer}
+        for field, value in words.items():
+            builder.store(builder.zext(value, I64), word(builder, thread["slot"], field))
+        thread.suspend(place)
+        return builder.trunc(builder.load(word(builder, thread["slot"], RESULT)), offer.type)
 
     def burn(self, amount: Value, may_pause: Value = cgutils.true_bit) -> None:
         if not self.typed.is_engines:  # The engine's own loops are bounded.
             self.thread.burn(amount, self.unit.message("pause", self.site()), may_pause)
+
+    def mark_line(self) -> None:
+        """Give the instructions that follow a debug location, whose line is the site's number from 1."""
+        if self.unit.marks_lines and not self.typed.is_engines:
+            site = self.unit.site(("line", self.users_site()), self.users_site())
+            self.builder.debug_metadata = self.unit.debug_location(self.builder.function, site.number + 1)
 
 
 def emitter_of(builder: IRBuilder) -> Emitter | None:

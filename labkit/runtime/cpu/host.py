@@ -13,6 +13,7 @@ from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.builtins import printing
 from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.state import FUEL, MAX_VALUES, WAIT_BITS, Launch, Site, Wait
+from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.errors import DeadlockError
 from labkit.runtime.geometry import Dim3
 
@@ -28,9 +29,20 @@ def unravel(number: int, shape: Dim3) -> Dim3:
     return number % shape[0], number // shape[0] % shape[1], number // (shape[0] * shape[1])
 
 
+def workspace_bytes(build: Build, block: Dim3, shared_bytes: int) -> int:
+    """A block's shared memory, its threads' slots, and its warps' space, which is one unless they wait."""
+    facts, threads = build.facts, math.prod(block)
+    warps = -(-threads // LANES) if facts.waits else 1
+    return (
+        shared_extent(facts.shared_bytes, shared_bytes)[1]
+        + threads * build.slot_bytes
+        + warps * facts.warp_bytes
+    )
+
+
 def workspace_for(build: Build, block: Dim3, shared_bytes: int, blocks: int = 1) -> np.ndarray:
-    """A row for each block: its shared memory, then each thread's slot and frame."""
-    size = shared_extent(build.facts.shared_bytes, shared_bytes)[1] + math.prod(block) * build.slot_bytes
+    """A row for each block."""
+    size = workspace_bytes(build, block, shared_bytes)
     memory = np.empty(blocks * size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + blocks * size].reshape(blocks, size)

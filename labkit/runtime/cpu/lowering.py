@@ -22,6 +22,7 @@ from labkit.runtime.cpu.hooks import RecordingHooks
 from labkit.runtime.cpu.inference import attribute_of, builtin_path, engine_function
 from labkit.runtime.cpu.kinds import DeviceCall, Named, Native, Typed
 from labkit.runtime.cpu.loops import Loops
+from labkit.runtime.cpu.rewriting import fuse, mark_wraparounds
 from labkit.runtime.cpu.state import BYTES, I32, I64, Site, Thread, call
 from labkit.runtime.cpu.unit import CompilationUnit
 
@@ -75,9 +76,9 @@ class Lowering(internals.Lower, Emitter):
             self.unit.reject(reason, self.typed.site(line))
         self.lower_normal_function(self.fndesc)
         del self.unit.being_lowered[self.typed]
-        # CUDA fuses multiplies and adds unless told not to. Its fast mode still has NaN and infinity.
-        fast = jit_option(self.typed.source, "fastmath")
-        internals.allow(self.function, ["contract", *["afn", "arcp", "nsz", "reassoc"] * bool(fast)])
+        fuse(self.function, is_fast=bool(jit_option(self.typed.source, "fastmath")))
+        if self.unit.widening:
+            mark_wraparounds(self.function)
         return self.function
 
     def pre_lower(self) -> None:
@@ -105,11 +106,13 @@ class Lowering(internals.Lower, Emitter):
         self.label = next(label for label, other in self.blocks.items() if other is block)
         self.pre_block(block)
         self.statement, self.loc = block, block.body[0].loc
+        self.mark_line()
         if self.hooks:
             self.hooks.enter_block()
         self.loops.enter(self.label)
         for self.statement in block.body:
             self.loc = self.statement.loc
+            self.mark_line()
             try:
                 self.lower_inst(self.statement)
             except (NumbaError, NotImplementedError) as error:
@@ -139,7 +142,7 @@ class Lowering(internals.Lower, Emitter):
 
     def lower_expr(self, kind: types.Type, expr: ir.Expr) -> Value:
         signature = self.typed.calltypes.get(expr)
-        if isinstance(signature, Native | DeviceCall) and signature.cooperates:
+        if isinstance(signature, Native | DeviceCall) and signature.cooperates and not self.unit.widening:
             self._prevent_rematerialisation()
         if isinstance(signature, Native):
             return self.cast(self._builtin(signature, expr), signature.return_type, kind)
@@ -147,9 +150,11 @@ class Lowering(internals.Lower, Emitter):
             return self.cast(self._call(signature, expr), signature.callee.result, kind)
         if expr.op == "getattr" and isinstance(owner := self.typeof(expr.value.name), Named | types.Module):
             return self._constant(kind, attribute_of(owner, expr.attr))
+        if expr.op == "iternext" and self.label in self.loops.strided:
+            return self.loops.next_in_range(kind, self.loadvar(expr.value.name))
         value = super().lower_expr(kind, expr)
         if expr.op == "getiter":
-            self.loops.start_range(self.blocks[self.label], kind, value)
+            self.loops.start_range(self.blocks[self.label], expr, kind, value)
         return value
 
     def _prevent_rematerialisation(self) -> None:

@@ -1,13 +1,20 @@
-"""From an LLVM module to an object file, and from that to functions that Python can call."""
+"""From LLVM's assembly to an object file, and from that to functions that Python can call."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
+from llvmlite.binding import ModuleRef
 
 from labkit.base.numba_internals.compiler import CodeLibrary
-from labkit.base.numba_internals.machine import host_machine, library_bitcode, use_own_memory_manager
+from labkit.base.numba_internals.machine import (
+    host_features,
+    host_machine,
+    library_bitcode,
+    use_own_memory_manager,
+)
 
 
 class ObjectFile(NamedTuple):
@@ -19,40 +26,62 @@ class ObjectFile(NamedTuple):
         return [name for name in self.imports if not llvm.address_of_symbol(name)]
 
 
-def optimised(
-    sources: Sequence[str],
-    libraries: Sequence[CodeLibrary],
-    exports: Sequence[str],
-    machine: llvm.TargetMachine,
-    level: int,
-) -> llvm.ModuleRef:
-    # LLVM frees types and constants only with their context, so each kernel has its own.
-    context = llvm.create_context()
-    module, *others = (llvm.parse_assembly(source, context) for source in sources)
-    for other in others + [llvm.parse_bitcode(library_bitcode(library), context) for library in libraries]:
-        other.triple, other.data_layout = module.triple, module.data_layout
-        module.link_in(other)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name not in exports and not value.name.startswith("llvm."):
-            value.linkage = "internal"
-    module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=level)
-    options.loop_vectorization, options.slp_vectorization = level > 1, False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)  # It inlines, and then splits the coroutine.
-    return module
+@functools.cache
+def has_feature(name: str) -> bool:
+    """By LLVM's name for it. Every 64-bit ARM has "fma"."""
+    triple, features = host_features()
+    return f"+{name}" in features or (name == "fma" and triple.startswith(("aarch64", "arm64")))
 
 
-def compile_object(
-    sources: Sequence[str], libraries: Sequence[CodeLibrary], exports: Sequence[str], level: int
-) -> ObjectFile:
-    machine = host_machine(level)
-    module = optimised(sources, libraries, exports, machine, level)
-    declared = [value.name for value in (*module.functions, *module.global_variables) if value.is_declaration]
-    return ObjectFile(
-        machine.emit_object(module), tuple(name for name in declared if not name.startswith("llvm."))
-    )
+class Module:
+    """LLVM code on its way to machine code."""
+
+    def __init__(self, level: int) -> None:
+        # LLVM frees types and constants only with their context, so each kernel has its own.
+        self.context, self.machine, self.level = llvm.create_context(), host_machine(level), level
+        self.code: ModuleRef | None = None
+
+    def link(self, sources: Iterable[str], libraries: Sequence[CodeLibrary] = ()) -> ModuleRef:
+        parts = [llvm.parse_assembly(source, self.context) for source in sources]
+        for part in parts + [llvm.parse_bitcode(library_bitcode(one), self.context) for one in libraries]:
+            part.triple, part.data_layout = self.machine.triple, str(self.machine.target_data)
+            if self.code is None:
+                self.code = part
+            else:
+                self.code.link_in(part)
+        return self.code
+
+    def export_only(self, names: Collection[str]) -> None:
+        for value in (*self.link([]).functions, *self.link([]).global_variables):
+            if not value.is_declaration and not value.name.startswith("llvm."):
+                value.linkage = "external" if value.name in names else "internal"
+
+    def _pass_builder(self, level: int, vectorises: bool = False, unrolls: bool = True) -> llvm.PassBuilder:
+        options = llvm.create_pipeline_tuning_options(speed_level=level)
+        options.loop_vectorization, options.slp_vectorization = vectorises, False
+        options.loop_unrolling = unrolls
+        return llvm.create_pass_builder(self.machine, options)
+
+    def run_passes(self, names: str) -> None:
+        passes = llvm.create_new_module_pass_manager()
+        for name in names.split():
+            getattr(passes, f"add_{name}_pass")()
+        passes.run(self.code, self._pass_builder(0))
+
+    def simplify(self, function: str, level: int, unrolls: bool) -> None:
+        """The first half of LLVM's pipeline. It vectorises nothing, and unrolls only short loops, whole."""
+        builder = self._pass_builder(level, unrolls=unrolls)
+        builder.getFunctionPassManager().run(self.link([]).get_function(function), builder)
+
+    def optimise(self) -> None:
+        builder = self._pass_builder(self.level, vectorises=self.level > 1)
+        builder.getModulePassManager().run(self.code, builder)  # It inlines, and then splits a coroutine.
+
+    def object_file(self) -> ObjectFile:
+        code = self.link([])
+        declared = [value.name for value in (*code.functions, *code.global_variables) if value.is_declaration]
+        imports = tuple(name for name in declared if not name.startswith("llvm."))
+        return ObjectFile(self.machine.emit_object(code), imports)
 
 
 class Loaded:
@@ -65,6 +94,6 @@ class Loaded:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(file.data))
         self._engine.finalize_object()
 
-    def function(self, name: str, result: type, *parameters: type) -> Callable[..., int]:
+    def function(self, name: str, result: Any, *parameters: Any) -> Any:
         """The function is called with the GIL held, and may leave an exception set."""
         return ctypes.PYFUNCTYPE(result, *parameters)(self._engine.get_function_address(name))

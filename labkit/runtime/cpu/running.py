@@ -10,7 +10,7 @@ import numpy as np
 
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.driver import shared_extent
-from labkit.runtime.cpu.host import Abandoned, Host, workspace_for
+from labkit.runtime.cpu.host import Abandoned, Host, workspace_bytes, workspace_for
 from labkit.runtime.cpu.state import Launch
 from labkit.runtime.errors import InvalidKernelWarning
 from labkit.runtime.geometry import MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, Dim3
@@ -76,7 +76,7 @@ def run_in_phases(host: Host, run_all: Callable[[np.ndarray, bool], None]) -> No
     build, shared_bytes = host.build, host.words[Launch.shared_bytes]
     blocks, block_size = math.prod(host.grid), math.prod(host.block)
     slots_start = shared_extent(build.facts.shared_bytes, shared_bytes)[1]
-    needed = blocks * (slots_start + block_size * build.slot_bytes)
+    needed = blocks * workspace_bytes(build, host.block, shared_bytes)
     if blocks * block_size > MAX_COOPERATIVE_THREADS or needed > _MAX_GRID_BYTES:
         raise ValueError(
             f"kernel {build.name} syncs the whole grid, so all its threads must be held at once. "
@@ -85,7 +85,7 @@ def run_in_phases(host: Host, run_all: Callable[[np.ndarray, bool], None]) -> No
             "Use fewer blocks and a grid-stride loop."
         )
     workspace = workspace_for(build, host.block, shared_bytes, blocks)
-    places = workspace.view(np.int64)[:, slots_start // 8 :: build.slot_bytes // 8]
+    places = workspace.view(np.int64)[:, slots_start // 8 :: build.slot_bytes // 8][:, :block_size]
     run_all(workspace, False)
     # The scheduler has seen to it that the threads of one block wait at one place.
     while (waiting := places.max(1)).any():

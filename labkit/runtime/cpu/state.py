@@ -45,8 +45,13 @@ class Wait(IntEnum):
 WAIT_BITS = 3
 SPINNING = 1 << WAIT_BITS | Wait.OTHERS
 
-# The words in front of each thread's coroutine frame. It sets the first four, and the scheduler the rest.
-WAITS_AT, OFFERS, MASK, HANDLE, OFFERED, MET, VOTES = range(7)
+
+def kind_of_wait(place: int) -> Wait:
+    return Wait(place % 2**WAIT_BITS)
+
+
+# The words in front of each thread's coroutine frame. It sets the first five, and the scheduler the rest.
+WAITS_AT, OFFER, MASK, SOURCE, HANDLE, MET, RESULT = range(7)
 SLOT_BYTES = 64
 
 
@@ -99,10 +104,12 @@ _FIELDS = {
     "shared": BYTES,
     "dynamic_shared": BYTES,
     "slot": WORDS,
-    "slot_words": I64,  # From one thread's slot to the next one's.
     "stack_top": I64,
     "iteration": I64,  # In a recording: a hash of the counters of the callers' loops.
 }
+# These masks change no value. They tell LLVM that sizes and indices are small, and not negative.
+_GRID_MASKS = 0x7FFFFFFF, 0xFFFF, 0xFFFF
+_MASKS = {"gridDim": _GRID_MASKS, "blockIdx": _GRID_MASKS, "blockDim": (0x7FF, 0x7FF, 0x7F)}
 THREAD = ir.LiteralStructType(list(_FIELDS.values()))
 _POSITIONS = {name: position for position, name in enumerate(_FIELDS)}
 
@@ -132,6 +139,11 @@ class Thread:
     def __setitem__(self, name: str, value: Value) -> None:
         self.builder.store(value, cgutils.gep_inbounds(self.builder, self.pointer, 0, _POSITIONS[name]))
 
+    def bound_registers(self) -> None:
+        for name, masks in _MASKS.items():
+            for axis, mask in zip("xyz", masks, strict=True):
+                self[f"{name}.{axis}"] = self.builder.and_(self[f"{name}.{axis}"], I32(mask))
+
     def wide(self, name: str) -> Value:
         return self.builder.sext(self[name], I64)
 
@@ -152,12 +164,17 @@ class Thread:
 
     def send(self, message: int, *values: Value) -> Value:
         """Call Python with a message. The result is true if that raised."""
-        launch = self["launch"]
-        for position, value in enumerate(
-            [I64(message), self["block"], self["rank"], *values], Launch.message
-        ):
-            self.builder.store(value, word(self.builder, launch, position))
-        return call(self.builder, "labkit.call_host", I1, launch)
+        words = [I64(message), self["block"], self["rank"], *values]
+        function = declare(self.builder, f"labkit.send.{len(values)}", I1, WORDS, *[I64] * len(words))
+        if function.is_declaration:  # A single call, which a warp can make for one lane after another.
+            function.linkage = "internal"
+            for attribute in ("noinline", "cold"):
+                function.attributes.add(attribute)
+            builder, (launch, *given) = IRBuilder(function.append_basic_block()), function.args
+            for position, value in enumerate(given, Launch.message):
+                builder.store(value, word(builder, launch, position))
+            builder.ret(call(builder, "labkit.call_host", I1, launch))
+        return self.builder.call(function, [self["launch"], *words])
 
     def stop_if(self, failed: Value) -> None:
         with self.builder.if_then(failed, likely=False):

@@ -4,11 +4,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
-from llvmlite.ir import Function, Module
+from llvmlite.ir import DIToken, DIValue, Function, Module
 
 from labkit.base.numba_internals.compiler import CodeLibrary, CPUContext
 from labkit.runtime.cpu.kinds import DeviceCall, Typed
-from labkit.runtime.cpu.state import Allocation, Message, Site, Wait
+from labkit.runtime.cpu.state import I32, Allocation, Message, Site, Wait
 
 
 @dataclass
@@ -23,20 +23,28 @@ class Facts:
     local_bytes: int = 0
     # What a GPU's compiler would say, with the line.
     rejections: list[str] = field(default_factory=list)
+    is_widened: bool = False
+    # What each warp needs in the workspace, and each thread.
+    warp_bytes: int = 0
+    slot_bytes: int = 0
 
     @property
     def needs_workspace(self) -> bool:
-        return bool(self.waits) or any(array.space == "shared" for array in self.allocations)
+        return bool(self.waits or self.warp_bytes) or any(
+            array.space == "shared" for array in self.allocations
+        )
 
 
 class CompilationUnit:
     """Also stands in for numba's code library, so that all functions go into one module."""
 
-    def __init__(self, context: CPUContext, recording: bool) -> None:
+    def __init__(self, context: CPUContext, recording: bool, widening: bool = False) -> None:
         self.recording, self.context, self.facts = recording, context, Facts()
         self.module = self.context.create_module("kernel")
-        # Only a kernel that cooperates anyway pays for letting its threads wait on each other's atomics.
-        self.may_suspend = False
+        # Whether the module's code will be widened, and whether its instructions must tell their lines.
+        self.widening, self.marks_lines = widening, False
+        self.may_suspend = widening
+        self.holds_addresses = False  # In this process, so that its machine code is of no use to another.
         self.returned_local_bytes = 0
         self.libraries: list[CodeLibrary] = []
         self.constants: list[np.ndarray] = []
@@ -45,6 +53,28 @@ class CompilationUnit:
         self.shared_arrays: dict[Hashable, int] = {}
         self._sites: dict[Hashable, Site] = {}
         self._has_loops: dict[Typed, bool] = {}
+
+    def assembly(self) -> str:
+        text = str(self.module)
+        self.holds_addresses |= "numba.dynamic.globals" in text
+        return text
+
+    def start_module(self) -> None:
+        """For the code around a widened kernel, which is not itself widened."""
+        self.module, self.libraries, self.functions = self.context.create_module("driver"), [], {}
+        self.widening = self.may_suspend = False
+
+    def debug_location(self, function: Function, line: int) -> DIValue:
+        add = self.module.add_debug_info
+        file = add("DIFile", {"filename": "kernel", "directory": ""})
+        if "llvm.dbg.cu" not in self.module.namedmetadata:
+            whole = add("DICompileUnit", {"language": DIToken("DW_LANG_C"), "file": file}, is_distinct=True)
+            self.module.add_named_metadata("llvm.dbg.cu", whole)
+            self.module.add_named_metadata("llvm.module.flags", [I32(2), "Debug Info Version", I32(3)])
+        if "dbg" not in function.metadata:
+            whole = self.module.namedmetadata["llvm.dbg.cu"].operands[0]
+            function.set_metadata("dbg", add("DISubprogram", {"unit": whole}, is_distinct=True))
+        return add("DILocation", {"line": line, "scope": function.metadata["dbg"]})
 
     def create_ir_module(self, name: str) -> Module:
         return self.module

@@ -1,4 +1,8 @@
-"""Barriers and warp operations. A thread puts a value in its slot and suspends, until it is resumed."""
+"""Barriers and warp operations. A thread offers a value, waits, and gets a result.
+
+A barrier's result counts the threads that offered 1, and a shuffle's is the source lane's offer. Any other
+has two masks: above, the lanes that met; below, those that offered 1 or, in a match, the same as this one.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,60 +16,64 @@ from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Named, Native
-from labkit.runtime.cpu.state import I32, I64, MASK, MET, OFFERED, OFFERS, VOTES, WAIT_BITS, Wait, word
+from labkit.runtime.cpu.state import I1, I32, I64, MET, WAIT_BITS, Wait, word
 
 _EXCHANGED = (types.int32, types.int64, types.float32, types.float64)
 
 
-def _wait(code: Emitter, kind: Wait, offer: Value | None = None, mask: Value | None = None) -> None:
-    builder, slot = code.builder, code.thread["slot"]
+def _wait(
+    code: Emitter,
+    kind: Wait,
+    offer: Value | None = None,
+    mask: Value | None = None,
+    source: Value | None = None,
+) -> Value:
     site = code.unit.site(("wait", code.lines), code.users_site())
-    code.unit.facts.waits.add(kind)
-    if offer is not None:
-        builder.store(offer, word(builder, slot, OFFERS))
-    if mask is not None:
-        builder.store(builder.zext(mask, I64), word(builder, slot, MASK))
-    code.thread.suspend(site.number << WAIT_BITS | kind)
+    result = code.wait(site.number << WAIT_BITS | kind, offer or I64(0), mask or I32(-1), source or I32(0))
     if code.hooks:
         code.hooks.waited(kind)
+    return result
 
 
-def _read(code: Emitter, field: int, lane: Value | None = None) -> Value:
-    """A word of this thread's slot, or of another lane's."""
-    builder, thread = code.builder, code.thread
-    slot = thread["slot"]
-    if lane is not None:
-        slot = word(builder, slot, builder.mul(builder.sub(lane, thread.lane()), thread["slot_words"]))
-    return builder.load(word(builder, slot, field))
+def _masks(builder: IRBuilder, result: Value) -> tuple[Value, Value]:
+    return builder.trunc(result, I32), builder.trunc(builder.lshr(result, I64(32)), I32)
 
 
-def _to_word(builder: IRBuilder, value: Value) -> Value:
-    if not isinstance(value.type, ir.IntType):
-        value = builder.bitcast(value, I32 if isinstance(value.type, ir.FloatType) else I64)
-    return builder.zext(value, I64)
+def _bits(builder: IRBuilder, value: Value) -> Value:
+    is_real = not isinstance(value.type, ir.IntType)
+    return builder.bitcast(value, I32 if isinstance(value.type, ir.FloatType) else I64) if is_real else value
 
 
 def _truth(builder: IRBuilder, value: Value) -> Value:
     return builder.zext(cgutils.is_not_null(builder, value), I64)
 
 
-concrete("cuda.syncthreads", [types.none()], lambda code, _: _wait(code, Wait.BLOCK), cooperates=True)
+def _barrier(code: Emitter, _: Signature) -> None:
+    _wait(code, Wait.BLOCK)
 
 
-def _counting_barrier(path: str, decide: Callable[..., Value], predicate: types.Type) -> Native:
+concrete("cuda.syncthreads", [types.none()], _barrier, cooperates=True)
+
+
+def _counting_barrier(name: str, predicate: types.Type) -> Native:
+    path = f"cuda.syncthreads_{name}"
     if not isinstance(predicate, types.Number | types.Boolean):
         raise Complaint(f"{path} takes an integer, but got {listed([predicate])}.")
     valid = isinstance(predicate, types.Integer)
 
     def generate(code: Emitter, vote: Value) -> Value:
-        _wait(code, Wait.BLOCK, _truth(code.builder, vote))
-        result = decide(code.builder, _read(code, VOTES), _read(code, MET))
-        return code.builder.trunc(code.builder.zext(result, I64), I32)
+        builder, flip = code.builder, I64(int(name == "and"))  # All agree if none objects.
+        count = _wait(code, Wait.BLOCK, builder.xor(_truth(builder, vote), flip))
+        return builder.trunc(count if name == "count" else builder.xor(_truth(builder, count), flip), I32)
 
     rejected = "" if valid else f"On a GPU, {path} takes an integer, not {predicate}. Put int() around it."
     return Native(
         types.int32, [types.int32 if valid else types.boolean], generate, cooperates=True, rejected=rejected
     )
+
+
+for _name in ("count", "and", "or"):
+    BUILTINS[f"cuda.syncthreads_{_name}"] = functools.partial(_counting_barrier, _name)
 
 
 def _all(builder: IRBuilder, votes: Value, met: Value) -> Value:
@@ -78,11 +86,6 @@ def _any(builder: IRBuilder, votes: Value, met: Value) -> Value:
 
 def _same(builder: IRBuilder, votes: Value, met: Value) -> Value:
     return builder.or_(_all(builder, votes, met), cgutils.is_null(builder, votes))
-
-
-for _name, _decide in {"count": lambda builder, votes, met: votes, "and": _all, "or": _any}.items():
-    _path = f"cuda.syncthreads_{_name}"
-    BUILTINS[_path] = functools.partial(_counting_barrier, _path, _decide)
 
 
 @builtin("cuda.cg.this_grid")
@@ -99,15 +102,14 @@ concrete("grid_group.sync", [types.int32()], _sync_grid, cooperates=True)
 
 
 def _syncwarp(code: Emitter, _: Signature, mask: Value | None = None) -> None:
-    _wait(code, Wait.SYNCWARP, mask=mask or I32(-1))
+    _wait(code, Wait.SYNCWARP, mask=mask)
 
 
 concrete("cuda.syncwarp", [types.none(), types.none(types.int32)], _syncwarp, cooperates=True)
 
 
 def _active_mask(code: Emitter, _: Signature) -> Value:
-    _wait(code, Wait.ACTIVE)
-    return code.builder.trunc(_read(code, MET), I32)
+    return _masks(code.builder, _wait(code, Wait.ACTIVE))[1]
 
 
 concrete("cuda.activemask", [types.uint32()], _active_mask, cooperates=True)
@@ -125,9 +127,8 @@ def _vote(
     _need_integers(path, mask=mask_type, predicate=predicate_type)
 
     def generate(code: Emitter, mask: Value, vote: Value) -> Value:
-        _wait(code, Wait.VOTE, _truth(code.builder, vote), mask)
-        votes = _read(code, VOTES)
-        return decide(code.builder, votes, _read(code, MET)) if decide else code.builder.trunc(votes, I32)
+        votes, met = _masks(code.builder, _wait(code, Wait.VOTE, _truth(code.builder, vote), mask))
+        return decide(code.builder, votes, met) if decide else votes
 
     return Native(
         types.boolean if decide else types.int32, [types.int32, predicate_type], generate, cooperates=True
@@ -138,13 +139,6 @@ for _name, _decide in {"all": _all, "any": _any, "eq": _same, "ballot": None}.it
     BUILTINS[f"cuda.{_name}_sync"] = functools.partial(_vote, f"cuda.{_name}_sync", _decide)
 
 
-def _offered_by(code: Emitter, lane: Value) -> tuple[Value, Value]:
-    """Whether a lane took part, and what it offered. One that did not may have no slot at all."""
-    builder = code.builder
-    present = builder.trunc(builder.lshr(_read(code, MET), lane), ir.IntType(1))
-    return present, _read(code, OFFERED, builder.select(present, lane, code.thread.lane()))
-
-
 def _shuffle(
     path: str, mask: types.Type, value: types.Type, operand: types.Type, source_of: Callable[..., Value]
 ) -> Native:
@@ -153,16 +147,20 @@ def _shuffle(
         raise Complaint(f"{path} takes int32, int64, float32 and float64 values, but got {listed([value])}.")
 
     def generate(code: Emitter, lanes: Value, own: Value, distance: Value) -> Value:
-        builder = code.builder
-        _wait(code, Wait.SHUFFLE, _to_word(builder, own), lanes)
-        lane = code.thread.lane()
-        source = source_of(builder, lane, builder.and_(distance, I64(31)))
-        present, found = _offered_by(
-            code, builder.select(builder.icmp_unsigned("<", source, I64(32)), source, lane)
-        )
-        # A lane that has returned, or never started, has no defined value. Zero keeps a sum right.
-        found = builder.select(present, found, I64(0))
-        return builder.bitcast(builder.trunc(found, ir.IntType(value.bitwidth)), own.type)
+        # A source outside the warp is the lane itself. One that takes no part has no defined value, and gives
+        # zero, which keeps a sum right.
+        builder, lane = code.builder, code.builder.trunc(code.thread.lane(), I32)
+        source = source_of(builder, lane, builder.and_(builder.trunc(distance, I32), I32(31)))
+        found = _wait(code, Wait.SHUFFLE, _bits(builder, own), lanes, source)
+        if code.hooks:
+            source = builder.zext(
+                builder.select(builder.icmp_unsigned("<", source, I32(32)), source, lane), I64
+            )
+            present = builder.trunc(
+                builder.lshr(builder.load(word(builder, code.thread["slot"], MET)), source), I1
+            )
+            found = builder.trunc(code.hooks.shuffled(present, source, builder.zext(found, I64)), found.type)
+        return builder.bitcast(found, own.type)
 
     return Native(value, [types.int32, value, types.int64], generate, cooperates=True)
 
@@ -187,20 +185,18 @@ def _shuffle_xor(mask: types.Type, value: types.Type, lane_mask: types.Type) -> 
     return _shuffle("cuda.shfl_xor_sync", mask, value, lane_mask, ir.IRBuilder.xor)
 
 
-def _match_any(code: Emitter, _: Signature, mask: Value, value: Value) -> Value:
+def _match(code: Emitter, mask: Value, value: Value) -> tuple[Value, Value]:
     builder = code.builder
-    _wait(code, Wait.MATCH, own := _to_word(builder, value), mask)
-    matches = cgutils.alloca_once_value(builder, I64(0))
-    with cgutils.for_range(builder, I64(32)) as loop:
-        present, found = _offered_by(code, loop.index)
-        same = builder.zext(builder.and_(present, builder.icmp_signed("==", found, own)), I64)
-        builder.store(builder.or_(builder.load(matches), builder.shl(same, loop.index)), matches)
-    return builder.trunc(builder.load(matches), I32)
+    return _masks(builder, _wait(code, Wait.MATCH, builder.zext(_bits(builder, value), I64), mask))
+
+
+def _match_any(code: Emitter, _: Signature, mask: Value, value: Value) -> Value:
+    return _match(code, mask, value)[0]
 
 
 def _match_all(code: Emitter, signature: Signature, mask: Value, value: Value) -> Value:
-    builder, matches = code.builder, _match_any(code, signature, mask, value)
-    same = builder.icmp_signed("==", matches, builder.trunc(_read(code, MET), I32))
+    builder, (matches, met) = code.builder, _match(code, mask, value)
+    same = builder.icmp_signed("==", matches, met)
     return code.context.make_tuple(
         builder, signature.return_type, [builder.select(same, matches, I32(0)), same]
     )

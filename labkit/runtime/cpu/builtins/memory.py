@@ -19,8 +19,8 @@ MAX_LOCAL_BYTES = 128 * 1024
 _MAX_LOCAL_BYTES_IN_ALL = 512 * 1024
 # Static shared memory that no GPU has still runs here, up to this size.
 _MAX_INVALID_SHARED_BYTES = 16 * 2**20
-# Unset memory holds these bytes: NaN as a float, -1 as an integer. Larger local arrays are not marked.
-UNSET, _MAX_MARKED_BYTES = 0xFF, 256
+# Unset memory holds these bytes: NaN as a float, -1 as an integer.
+UNSET = 0xFF
 
 
 def _array_request(
@@ -110,11 +110,11 @@ def _local_array(shape: types.Type, dtype: types.Type, alignment: types.Type | N
             code.unit.returned_local_bytes += size + -size % 64
         else:
             layout = ir.ArrayType(code.context.get_data_type(element), math.prod(sizes))
-            data = cgutils.alloca_once(code.builder, layout)
+            with code.builder.goto_entry_block():
+                data = code.builder.alloca(layout)
             data.align = min(boundary, 64)
         # LLVM may do anything with a value that it knows to be unset, even drop its bounds check.
-        if code.hooks or size <= _MAX_MARKED_BYTES:
-            cgutils.memset(code.builder, data, I64(size), I8(UNSET))
+        cgutils.memset(code.builder, data, I64(size), I8(UNSET))
         name = code.assigned_name() or "local"
         number = code.unit.allocate(Allocation(name, "local", tuple(sizes), itemsize, 0))
         return _array_at(code, kind, data, [I64(size) for size in sizes], sizes, number)

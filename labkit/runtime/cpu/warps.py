@@ -1,0 +1,71 @@
+"""How a block's threads fall into warps, and what a warp's code and its driver have agreed on."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from enum import IntEnum
+from typing import NamedTuple
+
+from labkit.runtime.geometry import Dim3
+
+LANES = 32
+# With fewer threads in a block, a vector costs more than it saves.
+_FEWEST_THREADS = 4
+
+# One thread's code calls these, and widening gives them their meaning.
+WAIT, STOP, WRAPPED = "labkit.wait", "labkit.stop", "labkit.wrapped"
+# The function that widening reads, the one that it writes, and one that this calls if its lanes must part.
+ONE_THREAD, ONE_WARP, PARK = "labkit.one_thread", "labkit.warp", "labkit.park"
+# The driver's call of a warp, given its block and its frame.
+RUN_WARP = "labkit.run_warp"
+
+# The words at the start of a warp's frame. Behind them lie the values that it needs after a wait.
+Frame = IntEnum("Frame", "x y z rank lanes resume place votes elsewhere is_split", start=0)
+FRAME_HEADER_BYTES = 8 * len(Frame)
+# Where a warp may split, three rows of words lie in front of its frame, with a word for each lane.
+OFFERS_ROW, MASKS_ROW, SOURCES_ROW = (-3 * LANES, -2 * LANES, -LANES)
+ROWS_BYTES = -8 * OFFERS_ROW
+
+
+class WarpLayout(NamedTuple):
+    """All that a warp's code knows of the block's shape. It is compiled once for each.
+
+    `tile` is a warp's extent along x, y and z, or None if warps straddle rows unevenly.
+    """
+
+    tile: Dim3 | None
+    all_full: bool
+
+
+_widens = ContextVar("widens", default=True)
+
+
+@contextlib.contextmanager
+def thread_by_thread() -> Iterator[None]:
+    """Launches inside run one thread's code as it is. That is the definition, which tests compare with."""
+    token = _widens.set(False)
+    try:
+        yield
+    finally:
+        _widens.reset(token)
+
+
+def layout_for(block: Dim3) -> WarpLayout | None:
+    """None if the block is to run thread by thread."""
+    return _layout(block) if _widens.get() else None
+
+
+@functools.lru_cache(1024)
+def _layout(block: Dim3) -> WarpLayout | None:
+    x, y, z = block
+    if (count := x * y * z) < _FEWEST_THREADS:
+        return None
+    tile = None
+    if y == z == 1 or x % LANES == 0:
+        tile = LANES, 1, 1
+    elif LANES % x == 0 and (z == 1 or x * y % LANES == 0):
+        tile = x, LANES // x, 1
+    elif LANES % (x * y) == 0:
+        tile = x, y, LANES // (x * y)
+    return WarpLayout(tile, tile is not None and count % LANES == 0)
