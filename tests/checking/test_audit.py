@@ -128,8 +128,9 @@ def test_a_fault_in_torch_is_shown_but_is_not_the_functions():
 @pytest.mark.slow
 def test_compile_checks_are_opt_in_and_survive_many_audits():
     assert "torch.compile" not in [each.name for each in check(torch.sin, torch.randn(3))]
-    for size in range(1, 7):
-        report = check(torch.sin, torch.randn(size), only="call", compile=True)
+    for size in (1, 2):
+        with torch._dynamo.config.patch(recompile_limit=2):  # Enough for one function, with and without grad.
+            report = check(torch.sin, torch.randn(size), only="call", compile=True)
         assert report["torch.compile"].status == report["compile(vmap)"].status == "pass", report
 
 

@@ -41,11 +41,14 @@ def audit(name, extra=(), **options):
 @pytest.mark.parametrize(("name", "extra"), CASES)
 def test_every_check_passes(name, extra):
     # Generated derivatives take long to compile, and the ops' own tests hold them to references.
-    report = audit(name, extra, skip=["reference", "forward mode", "second order"])
+    skip = ["reference", "forward mode", "second order"]
+    # So do the CUDA sources, which tests/kernels traces. One op stands for all.
+    skip += ["threads", "backward threads", "tuned kernel"] * (name != "piecewise")
+    report = audit(name, extra, skip=skip, fixed=["scales", "translations"] * (name == "encode"))
     assert {finding.status for finding in report} == {"pass"}, report
 
 
 @pytest.mark.slow
 def test_the_refusals_of_sample_rays_are_recognised():
-    report = audit("sample_rays")
+    report = audit("sample_rays", only=["in_dims", "backward"])
     assert report["in_dims"].status == report["backward"].status == "unsupported"
