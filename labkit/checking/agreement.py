@@ -13,7 +13,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from labkit.base.comparing import Comparison, compare, default_tolerance
+from labkit.base.comparing import Comparison, Mismatch, compare, default_tolerance
 from labkit.checking.tensors import (
     TensorFunction,
     Tensors,
@@ -22,6 +22,7 @@ from labkit.checking.tensors import (
     coarsest,
     copies,
     finite_part,
+    map_buffer,
     same_shapes,
     typical_size,
 )
@@ -77,7 +78,7 @@ class Trial:
     def in_float64(self) -> "Trial | None":
         """The same trial in float64, if both functions take it."""
         with suppress(Exception):
-            inputs = [_float64_view(tensor) for tensor in self.inputs]
+            inputs = [map_buffer(Tensor.double, t) if t.is_floating_point() else t for t in self.inputs]
             trial = Trial(self.function, self.oracle, inputs, self.function(*inputs), self.floor)
             if same_shapes(trial.got, self.expected) and same_shapes(trial.expected, self.expected):
                 return trial
@@ -163,14 +164,6 @@ def _noise(trial: Trial, finest: torch.dtype) -> list[Tensor]:
     return noise
 
 
-def _float64_view(tensor: Tensor) -> Tensor:
-    """With the same strides and the same buffer around it, since a fault may depend on those."""
-    if not tensor.is_floating_point():
-        return tensor
-    buffer = tensor.new_empty(0).set_(tensor.untyped_storage())
-    return buffer.double().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
 def computes_in_float64(function: TensorFunction, inputs: Tensors, indices: Sequence[int] = ()) -> bool:
     """Whether results follow a change that float32 would round away, in the inputs at `indices` or in all."""
 
@@ -192,15 +185,20 @@ def computes_in_float64(function: TensorFunction, inputs: Tensors, indices: Sequ
 
 def first_inaccurate(
     low: TensorFunction, high: TensorFunction, cases: list[list[Tensor]], names: list[str], limit: float
-) -> str | None:
-    """The first result that is far off in most cases. One case alone may cancel, or sit on a kink."""
-    pairs = [(low(*copies(case)), high(*copies(case))) for case in cases]
-    if not (pairs := [pair for pair in pairs if same_shapes(*pair)]):
+) -> tuple[Tensors, Mismatch] | None:
+    """The first result that is far off in most cases, with a case. One alone may cancel, or sit on a kink."""
+    runs = [(case, low(*copies(case)), high(*copies(case))) for case in cases]
+    if not (runs := [run for run in runs if same_shapes(*run[1:])]):
         return None
-    largest = max(typical_size(pairs[0][1]), typical_size(cases[0]))
-    for index, result in enumerate(pairs[0][1]):
+    largest = max(typical_size(runs[0][2]), typical_size(cases[0]))
+    for index, result in enumerate(runs[0][2]):
         if typical_size([result]) > 1e-5 * largest:  # Anything smaller may be what is left of a cancellation.
-            finite = [(a[index][b[index].isfinite()], b[index][b[index].isfinite()]) for a, b in pairs]
-            if statistics.median(compare(*pair).error for pair in finite) > limit:
-                return names[index]
+            finite = [(a[index][b[index].isfinite()], b[index][b[index].isfinite()]) for _, a, b in runs]
+            errors = [compare(*pair).error for pair in finite]
+            if statistics.median(errors) > limit:
+                case, got, expected = next(
+                    run for run, error in zip(runs, errors, strict=True) if not error <= limit
+                )
+                mismatch = compare(got[index], expected[index], limit, name=names[index], margin=0).mismatch
+                return mismatch and (case, mismatch)
     return None

@@ -6,11 +6,19 @@ from typing import Any
 
 import torch
 
-from labkit.checking import gradient_checks, loop_checks, transform_checks, value_checks, vmap_checks
+from labkit.checking import (
+    gradient_checks,
+    loop_checks,
+    thread_checks,
+    transform_checks,
+    value_checks,
+    vmap_checks,
+)
 from labkit.checking import vmap_gradient_checks as combined
+from labkit.checking.explaining import counterexample
 from labkit.checking.isolation import isolated
 from labkit.checking.progress import progress_line
-from labkit.checking.report import Finding, Report
+from labkit.checking.report import TITLES, Finding, Report
 from labkit.checking.subject import Subject
 from labkit.checking.verdicts import Verdict, errors_fail
 
@@ -28,12 +36,15 @@ _PLAIN = ("mutation",)
 _SLOPES = ("finite differences",)
 CHECKS = (
     Check("values", "call", value_checks.call, ()),
+    Check("values", "threads", thread_checks.forward, ("call",)),
     Check("values", "repeatable", value_checks.repeatable, ("call",)),
     Check("values", "mutation", value_checks.mutation, ("repeatable",)),
     Check("values", "reference", value_checks.reference, _PLAIN),
+    Check("values", "tuned kernel", thread_checks.tuned_kernel, _PLAIN),
     Check("values", "input strides", value_checks.input_strides, _PLAIN),
     Check("values", "precision", value_checks.precision, _PLAIN),
     Check("gradients", "backward", gradient_checks.backward, _PLAIN),
+    Check("gradients", "backward threads", thread_checks.backward, ("backward",)),
     Check("gradients", "finite differences", gradient_checks.finite_differences, ("backward",)),
     Check("gradients", "gradient strides", gradient_checks.gradient_strides, ("backward",)),
     Check("vmap", "in_dims", vmap_checks.in_dims, _PLAIN),
@@ -56,6 +67,8 @@ CHECKS = (
     Check("compile", "compile(vmap)", transform_checks.compiled_vmap, ("in_dims",)),
 )
 _GROUPS = list(dict.fromkeys(step.group for step in CHECKS))
+# These are about kernels, and are left out of the report of a function that launches none.
+_KERNEL_CHECKS = {"threads", "backward threads", "tuned kernel"}
 # Only a rule can have these faults, and a few of torch's own do.
 _RULE_FAULTS = {"ignores-in-dims", "nested-vmap", "empty-batch", "python-loop", "rule-dtype"}
 _RULE_FAULTS |= {"backward-rule", "nested-jvp"}
@@ -72,7 +85,7 @@ def check(
     compile: bool | str = False,
     progress: bool = True,
 ) -> Report:
-    """Audit `fn(*args)`: its values, strides, gradients, vmap rule and other transforms.
+    """Audit `fn(*args)`: its values, races, strides, gradients, vmap rule and other transforms.
 
     Pass one small, unbatched example. The oracles are a plain loop and finite differences.
 
@@ -113,15 +126,18 @@ def check(
     blockers: dict[str, str] = {}
     with isolated(subject.device), progress_line(progress) as show:
         for number, step in enumerate(checks, start=1):
+            if step.name in _KERNEL_CHECKS and not subject.launches_kernels:
+                continue
             if blocker := next((blockers[name] for name in step.needs if name in blockers), None):
-                findings[step.name] = Finding(step.name, "skipped", "blocked", f'Needs "{blocker}".')
+                reason = f'Needs "{TITLES.get(blocker, blocker)}".'
+                findings[step.name] = Finding(step.name, "skipped", "blocked", reason)
                 blockers[step.name] = blocker
             else:
                 show(f"Checking {subject.name}: {step.name} ({number} of {len(checks)})")
                 findings[step.name] = _run(step, subject)
-                if _blocks_others(findings[step.name], subject):
-                    blockers[step.name] = step.name
-    return Report(subject.text(), tuple(findings.values()), tuple(subject.notes))
+                blockers |= dict.fromkeys(_blocked_by(findings[step.name], step, subject), step.name)
+    shown = tuple(finding for finding in findings.values() if finding.cause != thread_checks.NO_KERNELS)
+    return Report(subject.text(), shown, tuple(subject.notes))
 
 
 def _run(step: Check, subject: Subject) -> Finding:
@@ -139,16 +155,21 @@ def _run(step: Check, subject: Subject) -> Finding:
         if verdict.cause in _RULE_FAULTS and subject.is_plain_torch:
             verdict.status, verdict.cause = "unsupported", "torch-fault"
             verdict.evidence = f"{verdict.call}: {verdict.evidence}"
-        return verdict.finding(step.name)
+        is_explained = verdict.reproducer and verdict.status == "fail"
+        return verdict.finding(
+            step.name, counterexample(subject, verdict.reproducer) if is_explained else None
+        )
     return Finding(step.name, "pass")
 
 
-def _blocks_others(finding: Finding, subject: Subject) -> bool:
-    if finding.name == "in_dims":  # A rule may refuse some patterns and handle the rest.
-        return finding.status == "fail" or not subject.patterns
-    if finding.name == "batch axes" and finding.status == "skipped":
-        return False
-    return finding.status != "pass"
+def _blocked_by(finding: Finding, step: Check, subject: Subject) -> tuple[str, ...]:
+    """The checks that later ones can no longer build on."""
+    if step.name in ("threads", "backward threads"):  # After a race, no value can be trusted.
+        return step.needs * (finding.status == "fail")
+    if step.name == "in_dims":  # A rule may refuse some patterns and handle the rest.
+        return (step.name,) * (finding.status == "fail" or not subject.patterns)
+    is_sound = finding.status == "pass" or (step.name == "batch axes" and finding.status == "skipped")
+    return () if is_sound else (step.name,)
 
 
 def _select(only: str | Iterable[str] | None, skip: str | Iterable[str], compile: bool) -> list[Check]:
@@ -175,7 +196,7 @@ def _select(only: str | Iterable[str] | None, skip: str | Iterable[str], compile
 def _names(option: str, given: str | Iterable[str]) -> set[str]:
     names = set()
     for name in [given] if isinstance(given, str) else given:
-        matches = {step.name for step in CHECKS if name in (step.name, step.group)}
+        matches = {step.name for step in CHECKS if name in (step.name, TITLES.get(step.name), step.group)}
         if not matches:
             known = f"groups from {_GROUPS} or checks from {[step.name for step in CHECKS]}"
             raise ValueError(f"{option} holds {name!r}, but must name {known}.")

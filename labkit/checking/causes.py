@@ -6,6 +6,7 @@ LESSONS = {
     "03": "data-dependent dispatch",
     "04": "ragged batches",
     "06": "mixed precision",
+    "08": "threads that cooperate",
     "09": "your own kernel, with labkit.op",
 }
 
@@ -15,6 +16,7 @@ _FIXES = {
         "no-output": "Return a tensor, or a tuple, list or dict that holds some.",
         "out-of-bounds": "A thread indexes outside an array. The last block has spare threads, so guard "
         "with `if i < n`.",
+        "data-race": "The values may be right here by luck, and wrong at random on a GPU.",
         "not-repeatable": "Look for state kept between calls, a private random generator, or threads that "
         "write one element without an atomic.",
         "uninitialised": "Memory from torch.empty reaches the result. Launch enough blocks (round up), "
@@ -107,7 +109,13 @@ _FIXES = {
         "autocast-values": "Check that 16-bit storage is read as the right type, and that sums stay in "
         "float32.",
     },
+    "08": {
+        "unset-read": "Set each element first, with cuda.syncthreads() before other threads read it.",
+        "bad-barrier": "All threads must reach one barrier: keep it out of branches that only some take.",
+    },
     "09": {
+        "tuned-kernel": "The function given to register_cpu must compute what the kernel does. A GPU runs "
+        "the kernel, and derivatives are generated from it.",
         "jvp-zeros": "A custom op drops tangents silently. Call it from an autograd.Function, or use "
         "labkit.op.",
         "wrong-jvp": "The jvp must apply the same Jacobian as backward.",

@@ -56,7 +56,15 @@ class Judgement:
 
     right: bool = False
     wrong: bool = False
-    detail: str = ""
+    claim: float = math.nan
+    slope: float = math.nan
+
+    def divided(self, scale: float) -> "Judgement":
+        return Judgement(self.right, self.wrong, self.claim / scale, self.slope / scale)
+
+    @property
+    def detail(self) -> str:
+        return f"along one direction, got {self.claim:.6g} and expected {self.slope:.6g}"
 
 
 def generic_points(subject: Subject) -> list[list[Tensor]]:
@@ -78,7 +86,7 @@ def generic_points(subject: Subject) -> list[list[Tensor]]:
 def random_direction(tensor: Tensor, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     direction = torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
-    return _admissible(direction, tensor)
+    return admissible(direction, tensor)
 
 
 def _single_elements(tensor: Tensor) -> Iterator[Tensor]:
@@ -86,10 +94,10 @@ def _single_elements(tensor: Tensor) -> Iterator[Tensor]:
     count = tensor.numel()
     picks = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
     for position in sorted({0, count - 1, *picks[:_SINGLE_ELEMENTS].tolist()}):
-        yield _admissible((torch.arange(count, device="cpu") == position).double().view(tensor.shape), tensor)
+        yield admissible((torch.arange(count, device="cpu") == position).double().view(tensor.shape), tensor)
 
 
-def _admissible(direction: Tensor, tensor: Tensor) -> Tensor:
+def admissible(direction: Tensor, tensor: Tensor) -> Tensor:
     # Functions of a symmetric matrix may read one triangle, and spread the gradient over both.
     direction = (direction + direction.mT) / 2 if is_symmetric(tensor) else direction
     return direction * spread(tensor) * as_float64(tensor).isfinite()
@@ -136,7 +144,7 @@ class FiniteDifferences:
             return Judgement(right=error <= 0.05 * size)
         if unsure and not all(estimate.slope for estimate in estimates):
             return Judgement()
-        return Judgement(wrong=True, detail=f"along one direction, got {claim:.6g} and expected {slope:.6g}")
+        return Judgement(wrong=True, claim=claim, slope=slope)
 
     def judge_tangents(self, direction: Tensor, tangents: Tensors) -> Judgement:
         terms = finite_part(_flat(tangents) * _flat(self.weights))
@@ -174,10 +182,13 @@ class FiniteDifferences:
         if not self.faintest_slope:
             moves = _flat(list(map(_largest_in_column, moves.split(counts), self.results)))
         for mask in _fainter_and_fainter(moves, 1e-2 if self.faintest_slope else 1e-1):
-            part = copy.copy(self)
             pairs = zip(self.weights, mask.split(counts), strict=True)
-            part.whole, part.weights = self, [w * m.view(w.shape).to(w) for w, m in pairs]
-            yield part
+            yield self.part([w * m.view(w.shape).to(w) for w, m in pairs])
+
+    def part(self, weights: Tensors, faint: bool = True) -> "FiniteDifferences":
+        part = copy.copy(self)
+        part.whole, part.weights = self if faint else None, weights
+        return part
 
     @cached_property
     def faintest_slope(self) -> float:

@@ -5,12 +5,17 @@ from contextlib import suppress
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from labkit.base.comparing import identical
 from labkit.base.trees import tensors_in
 from labkit.checking.agreement import Trial
 from labkit.checking.autodiff import as_leaves, gradient_of, vjp, weights_for
+from labkit.checking.counterexample import Counterexample
 from labkit.checking.differences import FiniteDifferences, generic_points, random_direction
+from labkit.checking.locating import gradient_mismatch
+from labkit.checking.naming import named_gradients
+from labkit.checking.shrinking import truncated
 from labkit.checking.subject import Subject
 from labkit.checking.tensors import Tensors, coarsest, copies, replaced, typical_size
 from labkit.checking.value_checks import (
@@ -20,7 +25,7 @@ from labkit.checking.value_checks import (
     strided_inputs,
 )
 from labkit.checking.variation import one_value_expanded, strided_views
-from labkit.checking.verdicts import Verdict, errors_fail, require_same, skipped
+from labkit.checking.verdicts import Reproducer, Verdict, errors_fail, require_same, skipped
 
 
 def _text(subject: Subject, inputs: Tensors | None = None) -> str:
@@ -154,7 +159,10 @@ def finite_differences(subject: Subject) -> None:
                 cause, fault = ("wrong-gradient", "wrong") if gradient.any() else ("missing-gradient", "zero")
                 name = subject.gradient_names()[position]
                 evidence = f"Compared with finite differences, {name} is {fault}."
-                raise Verdict("fail", cause, evidence, _text(subject, point), judgement.detail)
+                reproducer = _reproducer(subject, point, index)
+                raise Verdict(
+                    "fail", cause, evidence, _text(subject, point), judgement.detail, reproducer=reproducer
+                )
             confirmed = confirmed or judgement.right
     if not confirmed:
         raise Verdict("skipped", "inconclusive", "The function is too rough or too noisy here. Try float64.")
@@ -162,6 +170,21 @@ def finite_differences(subject: Subject) -> None:
     # Finite differences vouch for float64, which may be another kernel.
     if subject.takes_float64 and coarsest(subject.inputs) != torch.float64:
         require_near_float64(subject, subject.gradients, subject.gradient_names(), _text(subject), slack=3)
+
+
+def _reproducer(subject: Subject, point: Tensors, index: int) -> Reproducer:
+    def run(tensors: Tensors) -> tuple[Tensors, Tensor]:
+        weights = [truncated(weight, 2) for weight in weights_for(subject.smooth(*copies(tensors)))]
+        gradients = gradient_of(subject.smooth, subject.floats, weights)(*copies(tensors))
+        return weights, gradients[subject.floats.index(index)]
+
+    def attempt(tensors: Tensors) -> Counterexample | None:
+        weights, gradient = run(tensors)
+        slopes = FiniteDifferences(subject.smooth, tensors, weights, index)
+        mismatch = gradient_mismatch(slopes, gradient, subject.gradient_names([index])[0])
+        return mismatch and Counterexample(mismatch, named_gradients(weights))
+
+    return Reproducer(point, attempt, run)
 
 
 def _one_gradient_at_a_time(subject: Subject) -> None:

@@ -1,7 +1,7 @@
 """How a report writes a function, its arguments and a call."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -32,6 +32,10 @@ def argument_names(fn: Callable[..., object], count: int) -> list[str]:
     if owner and owner.setup_context is torch.autograd.Function.setup_context:
         names = names[1:]  # The first is ctx.
     return [names[index] if index < len(names) else f"arg{index}" for index in range(count)]
+
+
+def named_gradients(incoming: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {f"grad[{n}]" if len(incoming) > 1 else "grad": tensor for n, tensor in enumerate(incoming)}
 
 
 def value_text(value: object) -> str:

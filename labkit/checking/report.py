@@ -9,12 +9,16 @@ from html import escape
 from typing import Literal
 
 from labkit.checking.causes import LESSONS
+from labkit.checking.counterexample import Counterexample
+from labkit.inspecting import Trace
 
 Status = Literal["pass", "fail", "unsupported", "skipped"]
 
 # Translucent backgrounds under the theme's own text colour read well on light and on dark.
 _TINTS = {"fail": "#e5393566", "unsupported": "#f0a00040", "pass": "#2e9e4f40", "skipped": "#88888830"}
 _CELL = "text-align:left;vertical-align:top;padding:3px 10px"
+# How a check is shown, where its name would claim more than it tries.
+TITLES = {"in_dims": "batch on axis 0"}
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,21 @@ class Finding:
     message: str = ""
     call: str = ""
     lesson: str = ""
-    # Measured numbers and tracebacks differ between machines, so reports never print these two.
+    # These may differ between machines.
     detail: str = field(default="", repr=False, compare=False)
     error: BaseException | None = field(default=None, repr=False, compare=False)
+    counterexample: Counterexample | None = field(default=None, repr=False, compare=False)
+    trace: Trace | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def title(self) -> str:
+        return TITLES.get(self.name, self.name)
+
+    def stepper(self) -> object:
+        """Step through the launch behind this finding, from the write of the first wrong element."""
+        if self.trace is None:
+            raise ValueError(f"The check {self.name!r} has no launch of a kernel to step through.")
+        return (self.counterexample or self.trace).stepper()
 
 
 class Report(str):
@@ -58,6 +74,14 @@ class Report(str):
     def ok(self) -> bool:
         return not self.failures
 
+    def stepper(self) -> object:
+        """The stepper of the first failure that was traced to a kernel."""
+        if traced := [finding for finding in self.failures if finding.trace]:
+            return traced[0].stepper()
+        raise ValueError(
+            "No failure in this report was traced to a kernel, so there is none to step through."
+        )
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -66,7 +90,7 @@ class Report(str):
 
     def __getitem__(self, name: str) -> Finding:  # type: ignore[override]
         for finding in self.findings:
-            if finding.name == name:
+            if name in (finding.name, finding.title):
                 return finding
         raise KeyError(f"this report has no check {name!r}; its checks are {[each.name for each in self]}")
 
@@ -103,7 +127,7 @@ def _condensed(findings: tuple[Finding, ...]) -> Iterator[tuple[Status, str, Fin
         shared = finding.status == "pass" or finding.cause == "blocked"
         lines.setdefault((finding.status, finding.message if shared else finding.name), []).append(finding)
     for (status, _), group in sorted(lines.items(), key=lambda line: list(_TINTS).index(line[0][0])):
-        yield status, ", ".join(finding.name for finding in group), group[0]
+        yield status, ", ".join(finding.title for finding in group), group[0]
 
 
 def _text(call: str, findings: tuple[Finding, ...], notes: tuple[str, ...]) -> str:
@@ -115,7 +139,8 @@ def _text(call: str, findings: tuple[Finding, ...], notes: tuple[str, ...]) -> s
                 f"{'FAIL':<13}{names}: {finding.cause}",
                 _wrap(finding.message, indent, indent),
                 f"{indent}Call: {finding.call}",
-                indent + _pointer(finding),
+                *([_wrap(str(finding.counterexample), indent, indent)] if finding.counterexample else []),
+                _wrap(_pointer(finding), indent, indent),
             ]
         else:
             remark = f"{names}: {finding.message}" if finding.message else names
@@ -130,15 +155,17 @@ def _wrap(text: str, first: str, rest: str) -> str:
 
 
 def _pointer(finding: Finding) -> str:
-    return f"See lesson {finding.lesson}, {LESSONS[finding.lesson]}."
+    offer = "Call .stepper() on this report to step through that launch. " if finding.trace else ""
+    return f"{offer}See lesson {finding.lesson}, {LESSONS[finding.lesson]}."
 
 
 def _html_row(status: Status, names: str, finding: Finding) -> str:
     text = escape(f"{names}: {finding.message}" if finding.message else names)
     if status == "fail":
+        example = finding.counterexample._repr_html_() if finding.counterexample else "<br>"
         text = (
             f"<b>{escape(names)}: {escape(finding.cause)}</b><br>{escape(finding.message)}<br>"
-            f"<code>{escape(finding.call)}</code><br>{_pointer(finding)}"
+            f"<code>{escape(finding.call)}</code>{example}{_pointer(finding)}"
         )
     return (
         f'<tr><td style="{_CELL};white-space:nowrap;background:{_TINTS[status]}">{status}</td>'

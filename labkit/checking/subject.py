@@ -75,7 +75,7 @@ class Subject:
         self.outputs: Tensors = ()
         self.output_names: list[str] = []
         self.smooth_outputs: list[int] = []
-        self.backward_works = self.has_sparse_gradient = False
+        self.backward_works = self.has_sparse_gradient = self.launches_kernels = False
         self.patterns: list[InDims] = []
         self.refusals: list[Verdict] = []
 

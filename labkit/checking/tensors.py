@@ -23,6 +23,12 @@ def cast(tensors: Tensors, dtype: torch.dtype) -> list[Tensor]:
     return [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
 
 
+def map_buffer(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Apply an elementwise function, but keep the strides and the buffer: a fault may depend on them."""
+    buffer = tensor.new_empty(0).set_(tensor.untyped_storage())
+    return function(buffer).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def same_shapes(first: Tensors, second: Tensors) -> bool:
     return [tensor.shape for tensor in first] == [tensor.shape for tensor in second]
 

@@ -9,11 +9,22 @@ from torch import Tensor
 from labkit.checking.agreement import Trial, first_inaccurate
 from labkit.checking.autodiff import as_leaves, func_gradient_of, gradient_of, vjp, weights_for
 from labkit.checking.batches import batch, batch_size, vmapped
+from labkit.checking.counterexample import Counterexample
 from labkit.checking.differences import FiniteDifferences, generic_points, random_direction
+from labkit.checking.locating import gradient_mismatch, tangent_mismatch
+from labkit.checking.shrinking import truncated
 from labkit.checking.subject import Subject
 from labkit.checking.tensors import TensorFunction, Tensors, cast, copies, replaced, typical_size
 from labkit.checking.variation import spread
-from labkit.checking.verdicts import Verdict, errors_fail, require_same, skipped
+from labkit.checking.verdicts import (
+    Reproducer,
+    Verdict,
+    already_shown,
+    errors_fail,
+    inaccurate,
+    require_same,
+    skipped,
+)
 
 _AUTOCAST_VALUE_LIMIT = 0.1
 _AUTOCAST_GRADIENT_LIMIT = 0.3  # Rounding moves some inputs across kinks, where gradients jump.
@@ -29,6 +40,11 @@ def _tangents(function: TensorFunction, index: int, direction: Tensor) -> Tensor
     return tangents
 
 
+def _derivative(subject: Subject, order: int, index: int, direction: Tensor) -> TensorFunction:
+    """The function whose jvp is the derivative of that order."""
+    return subject.smooth if order == 1 else _tangents(subject.smooth, index, direction)
+
+
 def _judge_tangents(subject: Subject, order: int) -> None:
     point = generic_points(subject)[-1]
     weights = weights_for(subject.smooth(*point))
@@ -36,7 +52,7 @@ def _judge_tangents(subject: Subject, order: int) -> None:
     for index in subject.floats:
         text = f"{subject.text(name, point)} along {subject.names[index]}"
         direction = random_direction(point[index], 1)
-        function = subject.smooth if order == 1 else _tangents(subject.smooth, index, direction)
+        function = _derivative(subject, order, index, direction)
         with subject.deferring_refusals(), errors_fail(None, text):
             tangents = _tangents(function, index, direction)(*copies(point))
             slopes = FiniteDifferences(function, point, weights, index)
@@ -45,7 +61,18 @@ def _judge_tangents(subject: Subject, order: int) -> None:
                     fault = "wrong" if any(map(torch.any, tangents)) else "zero"
                     cause = "nested-jvp" if order == 2 else "wrong-jvp" if fault == "wrong" else "jvp-zeros"
                     evidence = f"Compared with finite differences, the tangent is {fault}."
-                    raise Verdict("fail", cause, evidence, text, judgement.detail)
+                    reproducer = Reproducer(point, partial(_wrong_tangent, subject, order, index))
+                    raise Verdict("fail", cause, evidence, text, judgement.detail, reproducer=reproducer)
+
+
+def _wrong_tangent(subject: Subject, order: int, index: int, point: Tensors) -> Counterexample | None:
+    direction = truncated(random_direction(point[index], 1), 2)
+    function = _derivative(subject, order, index, direction)
+    tangents = _tangents(function, index, direction)(*copies(point))
+    slopes = FiniteDifferences(function, point, weights_for(tangents), index)
+    names = [f"the tangent of {subject.output_names[output]}" for output in subject.smooth_outputs]
+    mismatch = tangent_mismatch(slopes, direction, tangents, names)
+    return mismatch and Counterexample(mismatch, {f"d_{subject.names[index]}": direction})
 
 
 forward_mode = partial(_judge_tangents, order=1)
@@ -90,11 +117,15 @@ def second_order(subject: Subject) -> None:
             for index, result in zip(indices, results, strict=True):
                 slopes = FiniteDifferences(first, point, second_weights, index, floor)
                 if (judgement := slopes.judge_gradient(result.to_dense())).wrong:
+                    name = f"the second derivative in {subject.names[index]}"
                     evidence = (
-                        f"Compared with finite differences, the second derivative in {subject.names[index]} "
-                        f"is {'wrong' if result.any() else 'zero'}."
+                        f"Compared with finite differences, {name} is {'wrong' if result.any() else 'zero'}."
                     )
-                    raise Verdict("fail", "second-order", evidence, text, judgement.detail)
+                    mismatch = gradient_mismatch(slopes, result.to_dense(), name)
+                    reproducer = already_shown(point, mismatch)
+                    raise Verdict(
+                        "fail", "second-order", evidence, text, judgement.detail, reproducer=reproducer
+                    )
             judged = results
     if judged:  # One route is enough.
         subject.refusals.clear()
@@ -118,14 +149,14 @@ def _against_float32(subject: Subject, cases: list[list[Tensor]], dtype: torch.d
         return subject.call(*cast(cast(tensors, dtype), torch.float32))
 
     cause, limit = "autocast-values", _AUTOCAST_VALUE_LIMIT
-    if name := first_inaccurate(mixed(subject.call), subject.call, cases, subject.output_names, limit):
+    if found := first_inaccurate(mixed(subject.call), subject.call, cases, subject.output_names, limit):
         if not first_inaccurate(mixed(subject.call), rounded, cases, subject.output_names, limit / 2):
             cause = "autocast-rounds-inputs"
     elif subject.backward_works:
-        low, high = (gradient_of(f, subject.floats) for f in (mixed(subject.smooth), subject.smooth))
-        name = first_inaccurate(low, high, cases, subject.gradient_names(), limit := _AUTOCAST_GRADIENT_LIMIT)
-    if name:
-        raise Verdict("fail", cause, f"Compared with float32, {name} is off by more than {limit:.0%}.", text)
+        low, limit = gradient_of(mixed(subject.smooth), subject.floats), _AUTOCAST_GRADIENT_LIMIT
+        found = first_inaccurate(low, subject.gradients, cases, subject.gradient_names(), limit)
+    if found:
+        raise inaccurate(cause, "float32", *found, limit, text)
 
 
 def compiled(subject: Subject) -> None:

@@ -6,19 +6,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.base.comparing import identical
+from labkit.base.comparing import Comparison, identical
 from labkit.base.explaining import explain
 from labkit.base.trees import named_leaves, named_tensors
 from labkit.checking.agreement import Trial, first_inaccurate, hidden_difference
+from labkit.checking.counterexample import Counterexample
 from labkit.checking.isolation import first_uninitialised, random_state
 from labkit.checking.subject import Subject, real_and_dense, require_small
 from labkit.checking.tensors import TensorFunction, Tensors, cast, coarsest, copies, replaced, typical_size
 from labkit.checking.variation import strided_views
-from labkit.checking.verdicts import BadCall, Verdict, require_same, skipped, wrong
+from labkit.checking.verdicts import (
+    BadCall,
+    Reproducer,
+    Verdict,
+    inaccurate,
+    require_same,
+    shown_by,
+    skipped,
+    wrong,
+)
+from labkit.runtime import count_launches
 
 
 def call(subject: Subject) -> None:
-    result = subject.fn(*subject.arguments(copies(subject.inputs)))
+    with count_launches() as launches:
+        result = subject.fn(*subject.arguments(copies(subject.inputs)))
+    subject.launches_kernels = launches.count > 0
     if not (outputs := named_tensors(result, "the output")):
         raise Verdict("fail", "no-output", f"It returned {type(result).__name__}.", subject.text())
     require_small(list(outputs.values()), "The results")
@@ -73,6 +86,17 @@ def reference(subject: Subject) -> None:
     def oracle(*tensors: Tensor) -> Tensors:
         return _paired(subject, function(*subject.arguments(tensors)))
 
+    def attempt(tensors: Tensors) -> Counterexample | None:
+        trial, names = (
+            Trial(subject.call, oracle, tensors, subject.call(*copies(tensors))),
+            subject.output_names,
+        )
+        return shown_by(trial.plain_difference(names, same_dtype=False) or hidden_difference([trial], names))
+
+    def failure(comparison: Comparison, inputs: Tensors, remark: str = "") -> Verdict:
+        reproducer = Reproducer(inputs, attempt, lambda tensors: subject.call(*tensors))
+        return wrong("wrong-values", comparison, subject.text(), "the reference" + remark, reproducer)
+
     trials: list[Trial] = []
     for inputs in (subject.inputs, *subject.samples):
         got = subject.call(*copies(inputs))
@@ -84,10 +108,9 @@ def reference(subject: Subject) -> None:
             if not trials:
                 raise BadCall(f"reference must accept fn's arguments, but raised {explain(error)}") from error
         if comparison := trials[-1].plain_difference(subject.output_names, same_dtype=False):
-            varied = " on other values like the given ones" * (len(trials) > 1)
-            raise wrong("wrong-values", comparison, subject.text(), "the reference" + varied)
+            raise failure(comparison, inputs, " on other values like the given ones" * (len(trials) > 1))
     if comparison := hidden_difference(trials, subject.output_names):
-        raise wrong("wrong-values", comparison, subject.text())
+        raise failure(comparison, next((t.inputs for t in trials if attempt(t.inputs)), subject.inputs))
 
 
 def _paired(subject: Subject, result: object) -> Tensors:
@@ -141,6 +164,5 @@ def require_near_float64(
         return function(*cast(tensors, torch.float64))
 
     limit = slack * (0.01 if coarsest(subject.inputs) == torch.float32 else 0.1)
-    if name := first_inaccurate(function, wider, [subject.inputs, *subject.samples[:4]], names, limit):
-        evidence = f"Compared with the same call in float64, {name} is off by more than {limit:.0%}."
-        raise Verdict("fail", "low-precision", evidence, call)
+    if found := first_inaccurate(function, wider, [subject.inputs, *subject.samples[:4]], names, limit):
+        raise inaccurate("low-precision", "the same call in float64", *found, limit, call)

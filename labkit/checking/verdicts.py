@@ -2,18 +2,22 @@
 
 import dis
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import TracebackType
+from typing import NamedTuple
 
-from labkit.base.comparing import Comparison
+from labkit.base.comparing import Comparison, Mismatch
 from labkit.base.explaining import explain
 from labkit.base.torch_internals import CUSTOM_OP_MODULES, MissingTorchName
 from labkit.checking.agreement import Trial
 from labkit.checking.causes import CAUSES
+from labkit.checking.counterexample import Counterexample
 from labkit.checking.report import Finding, Status
 from labkit.checking.tensors import TensorFunction, Tensors
+from labkit.inspecting import Trace
+from labkit.runtime import DeadlockError
 
 _KNOWN_ERRORS = {
     "setup_context": "no-setup-context",
@@ -36,6 +40,7 @@ _ORACLES = {
     **dict.fromkeys(["shared-state", "spoils-saved-state"], "one forward and one backward"),
     **dict.fromkeys(["compile-values", "compile-gradient"], "eager mode"),
     "wrong-values": "the reference",
+    "tuned-kernel": "the CUDA source",
     "needs-input-grad": "asking for every gradient",
     "func-gradient": ".backward()",
     "backward-rule": "a loop over .backward()",
@@ -48,6 +53,26 @@ class BadCall(ValueError):
     """A fault in what was passed to `check`. It ends the audit, and is no finding."""
 
 
+class Reproducer(NamedTuple):
+    """How to show a wrong value again: `attempt(inputs)` gives a counterexample, or None if it is right.
+
+    `inputs` may end with incoming gradients. `run` makes the wrong result, so that its launch can be traced.
+    """
+
+    inputs: Tensors
+    attempt: Callable[[Tensors], Counterexample | None]
+    run: Callable[[Tensors], object] | None = None
+    can_shrink: bool = True
+
+
+def already_shown(inputs: Tensors, mismatch: Mismatch | None) -> Reproducer | None:
+    return mismatch and Reproducer(inputs, lambda _: Counterexample(mismatch), can_shrink=False)
+
+
+def shown_by(comparison: Comparison | None) -> Counterexample | None:
+    return Counterexample(comparison.mismatch) if comparison and comparison.mismatch else None
+
+
 @dataclass(eq=False)
 class Verdict(Exception):
     """Raised by a check to end it."""
@@ -58,24 +83,40 @@ class Verdict(Exception):
     call: str = ""
     detail: str = ""
     error: BaseException | None = None
+    reproducer: Reproducer | None = None
+    trace: Trace | None = None
 
-    def finding(self, name: str) -> Finding:
+    def finding(self, name: str, example: Counterexample | None = None) -> Finding:
         lesson, advice = CAUSES.get(self.cause, ("", ""))
-        message = ("\n" if self.error else " ").join([self.evidence, advice]).strip()
-        return Finding(name, self.status, self.cause, message, self.call, lesson, self.detail, self.error)
+        message = ("\n" if self.error or self.trace else " ").join([self.evidence, advice]).strip()
+        detail, trace = (str(example.mismatch), example.trace) if example else (self.detail, self.trace)
+        return Finding(
+            name, self.status, self.cause, message, self.call, lesson, detail, self.error, example, trace
+        )
 
 
 def skipped(reason: str) -> Verdict:
     return Verdict("skipped", "not-applicable", reason)
 
 
-def wrong(cause: str, comparison: Comparison, call: str, against: str = "") -> Verdict:
+def wrong(
+    cause: str, comparison: Comparison, call: str, against: str = "", reproducer: Reproducer | None = None
+) -> Verdict:
     against = against or _ORACLES.get(cause, "a loop over the samples")
     if " has dtype " in comparison.problem and call.startswith("vmap("):
         cause = "rule-dtype"
     elif cause == "vmap-gradient" and comparison.problem.endswith("is all zeros"):
         cause = "rule-drops-gradient"
-    return Verdict("fail", cause, f"Compared with {against}, {comparison.problem}.", call, comparison.detail)
+    evidence = f"Compared with {against}, {comparison.problem}."
+    return Verdict("fail", cause, evidence, call, reproducer=reproducer if comparison.mismatch else None)
+
+
+def inaccurate(
+    cause: str, against: str, case: Tensors, mismatch: Mismatch, limit: float, call: str
+) -> Verdict:
+    evidence = f"Compared with {against}, {mismatch.name} is off by more than {limit:.0%}."
+    # A smaller input may be far off only because it cancels.
+    return Verdict("fail", cause, evidence, call, reproducer=already_shown(case, mismatch))
 
 
 def require_same(
@@ -88,10 +129,17 @@ def require_same(
     floor: float = 0.0,
 ) -> None:
     """Fail with `cause` if `function` raises on `inputs`, or differs from `oracle`."""
-    with errors_fail(None if cause.startswith("compile") else cause, call):
+
+    def attempt(tensors: Tensors) -> Counterexample | None:
+        return shown_by(Trial(function, oracle, tensors, function(*tensors), floor).difference(names))
+
+    is_compiled = cause.startswith("compile")  # Then each smaller shape would compile again.
+    with errors_fail(None if is_compiled else cause, call):
         got = function(*inputs)
     if comparison := Trial(function, oracle, inputs, got, floor).difference(names):
-        raise wrong(cause, comparison, call)
+        raise wrong(
+            cause, comparison, call, reproducer=Reproducer(inputs, attempt, can_shrink=not is_compiled)
+        )
 
 
 def _frames(error: BaseException) -> Iterator[tuple[str, TracebackType]]:
@@ -121,6 +169,8 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def _cause_of(error: BaseException, default: str) -> str:
+    if isinstance(error, DeadlockError):
+        return "bad-barrier"
     for pattern, cause in _KNOWN_ERRORS.items():
         if re.search(pattern, str(error)):
             from_custom_op = cause == "no-setup-context" and passed_through(error, *CUSTOM_OP_MODULES)

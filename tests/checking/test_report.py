@@ -1,7 +1,6 @@
 import copy
 import math
-import subprocess
-import sys
+import os
 from types import SimpleNamespace as Namespace
 
 import pytest
@@ -30,6 +29,13 @@ def test_a_failure_names_the_smallest_call_the_cause_and_the_lesson():
         assert "ignores-in-dims" in text and finding.call in text and "See lesson 02" in text
 
 
+def test_no_row_passes_in_dims_beside_one_that_blames_them():
+    report = check(AssumesAxisZero, *scale_arguments(), only=["batch on axis 0", "batch axes"])
+    assert report["in_dims"] is report["batch on axis 0"] and report["in_dims"].status == "pass"
+    passes = str(report).splitlines()[-1]
+    assert "batch on axis 0" in passes and "in_dims" not in passes
+
+
 def test_a_passing_report_is_true_and_an_unknown_name_lists_the_real_ones():
     report = check(torch.sin, torch.randn(3), only="values")
     assert report and str(report).startswith("OK: 5 passed, 1 skipped")
@@ -41,12 +47,16 @@ def test_a_passing_report_is_true_and_an_unknown_name_lists_the_real_ones():
 def test_no_vmap_support_is_one_failure():
     report = check(NoRule, *scale_arguments())
     assert [finding.name for finding in report.failures] == ["in_dims"]
-    assert (report["vmap(grad)"].status, report["vmap(grad)"].message) == ("skipped", 'Needs "in_dims".')
+    assert (report["vmap(grad)"].status, report["vmap(grad)"].message) == (
+        "skipped",
+        'Needs "batch on axis 0".',
+    )
 
 
 @pytest.mark.parametrize("fn", [AssumesAxisZero, leaves_the_last_row, lambda x, weight: x * weight])
-def test_reports_do_not_depend_on_the_values(fn):
-    first, second = (check(fn, *scale_arguments(), reference=torch.mul) for _ in range(2))
+def test_equal_examples_give_equal_reports(fn):
+    arguments = scale_arguments()
+    first, second = (check(fn, *arguments, reference=torch.mul, only=["values", "vmap"]) for _ in range(2))
     assert str(first) == str(second)
     assert first._repr_html_() == second._repr_html_()
 
@@ -106,17 +116,19 @@ def test_progress_in_a_watched_notebook_is_one_line_that_goes(monkeypatch, watch
     assert shown == ["new", {"text/plain": "Checking sin: repeatable (2 of 2)"}, {"text/plain": ""}] * watched
 
 
-@pytest.mark.slow
-def test_pytest_shows_the_whole_failure(tmp_path):
+def test_pytest_shows_the_whole_failure(tmp_path, capsys):
     (tmp_path / "test_mine.py").write_text(
         "import torch, labkit\n"
         "def test_op():\n"
         "    report = labkit.check(torch.relu_, -torch.ones(3))\n"
         "    assert report.ok, report\n"
     )
-    run = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
-    assert "The call changed arg0. Write to a new tensor" in run.stdout
-    assert "Call: relu_(arg0: float32[3])" in run.stdout
+    pytest.main(
+        [str(tmp_path), "-q", "-c", os.devnull, "--rootdir", str(tmp_path), "--import-mode=importlib"]
+    )
+    shown = capsys.readouterr().out
+    assert "The call changed arg0. Write to a new tensor" in shown
+    assert "Call: relu_(arg0: float32[3])" in shown
 
 
 def test_the_manual_lists_every_cause(pytestconfig):

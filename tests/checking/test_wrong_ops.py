@@ -9,13 +9,18 @@ from tests.checking import wrong_custom_ops, wrong_kernels, wrong_rules  # noqa:
 from tests.checking.right_ops import Scale, scale, scale_arguments
 from tests.checking.wrong_ops import WRONG
 
+IN_TEST_THREADS = {"unset-read", "bad-barrier", "tuned-kernel"}
 SLOW = {"TracedThrough", "conds_under_vmap", "hides_a_mutation"}
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in WRONG]
-)
+# Finding these depends on the values, so they get a second set. They also give a counterexample.
+NUMERICAL = {"wrong-values", "wrong-gradient", "missing-gradient", "wrong-jvp", "jvp-zeros", "nested-jvp"}
+NUMERICAL |= {"second-order", "low-precision", "autocast-values", "autocast-rounds-inputs"}
+RUNS = [pytest.param(name, 0, marks=[pytest.mark.slow] * (name in SLOW)) for name in WRONG]
+RUNS += [pytest.param(name, 1, marks=pytest.mark.slow) for name in WRONG if WRONG[name].cause in NUMERICAL]
+
+
+@pytest.mark.parametrize(("name", "seed"), RUNS)
 def test_the_cause_is_found(name, seed):
     case = WRONG[name]
     torch.manual_seed(seed)
@@ -24,10 +29,13 @@ def test_the_cause_is_found(name, seed):
     for finding in report.failures:
         assert finding.call
         assert finding.lesson == CAUSES[case.cause][0]
+        if case.cause in NUMERICAL or "has other values" in finding.message:
+            assert finding.counterexample or "shape" in finding.message, report
+    assert report._repr_html_()
 
 
 def test_every_cause_has_a_wrong_op():
-    assert {case.cause for case in WRONG.values()} == set(CAUSES) - {"torch-fault"}
+    assert {case.cause for case in WRONG.values()} == set(CAUSES) - {"torch-fault", *IN_TEST_THREADS}
 
 
 def test_the_op_that_the_wrong_ones_vary_passes():

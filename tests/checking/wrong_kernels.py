@@ -100,7 +100,7 @@ register("KernelWithoutGuard", "out-of-bounds", make_lookup(forward=lookup_ungua
 register("KernelWritesItsInput", "mutates-input", make_lookup(forward=lookup_overwriting))
 register("KernelWithTooFewBlocks", "uninitialised", make_lookup(blocks=lambda count: count // THREADS))
 register("KernelAddsToEmpty", "uninitialised", make_lookup(sums=torch.empty_like))
-register("KernelAssignsGradients", "wrong-gradient", make_lookup(backward=lookup_backward_assigning))
+register("KernelAssignsGradients", "data-race", make_lookup(backward=lookup_backward_assigning))
 register("KernelReadsTheFirstTable", "batched-argument", make_lookup(shift=0))
 wrong("kernel-in-backward", lookup_arguments)(make_lookup())
 
