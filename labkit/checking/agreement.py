@@ -200,5 +200,5 @@ def first_inaccurate(
                     run for run, error in zip(runs, errors, strict=True) if not error <= limit
                 )
                 mismatch = compare(got[index], expected[index], limit, name=names[index], margin=0).mismatch
-                return mismatch and (case, mismatch)
+                return (case, mismatch) if mismatch else None
     return None

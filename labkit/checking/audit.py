@@ -155,10 +155,9 @@ def _run(step: Check, subject: Subject) -> Finding:
         if verdict.cause in _RULE_FAULTS and subject.is_plain_torch:
             verdict.status, verdict.cause = "unsupported", "torch-fault"
             verdict.evidence = f"{verdict.call}: {verdict.evidence}"
-        is_explained = verdict.reproducer and verdict.status == "fail"
-        return verdict.finding(
-            step.name, counterexample(subject, verdict.reproducer) if is_explained else None
-        )
+        if verdict.reproducer and verdict.status == "fail":
+            return verdict.finding(step.name, counterexample(subject, verdict.reproducer))
+        return verdict.finding(step.name)
     return Finding(step.name, "pass")
 
 

@@ -182,7 +182,7 @@ def _reproducer(subject: Subject, point: Tensors, index: int) -> Reproducer:
         weights, gradient = run(tensors)
         slopes = FiniteDifferences(subject.smooth, tensors, weights, index)
         mismatch = gradient_mismatch(slopes, gradient, subject.gradient_names([index])[0])
-        return mismatch and Counterexample(mismatch, named_gradients(weights))
+        return Counterexample(mismatch, named_gradients(weights)) if mismatch else None
 
     return Reproducer(point, attempt, run)
 

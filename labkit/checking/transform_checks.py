@@ -72,7 +72,7 @@ def _wrong_tangent(subject: Subject, order: int, index: int, point: Tensors) -> 
     slopes = FiniteDifferences(function, point, weights_for(tangents), index)
     names = [f"the tangent of {subject.output_names[output]}" for output in subject.smooth_outputs]
     mismatch = tangent_mismatch(slopes, direction, tangents, names)
-    return mismatch and Counterexample(mismatch, {f"d_{subject.names[index]}": direction})
+    return Counterexample(mismatch, {f"d_{subject.names[index]}": direction}) if mismatch else None
 
 
 forward_mode = partial(_judge_tangents, order=1)

@@ -66,7 +66,7 @@ class Reproducer(NamedTuple):
 
 
 def already_shown(inputs: Tensors, mismatch: Mismatch | None) -> Reproducer | None:
-    return mismatch and Reproducer(inputs, lambda _: Counterexample(mismatch), can_shrink=False)
+    return Reproducer(inputs, lambda _: Counterexample(mismatch), can_shrink=False) if mismatch else None
 
 
 def shown_by(comparison: Comparison | None) -> Counterexample | None:

@@ -71,14 +71,14 @@ def threads(fn, x):
 
 
 def test_a_race_fails_once_with_its_line_although_the_values_are_right():
-    x = torch.arange(5.0)
+    x = torch.tensor([0.0, 0, 0, 0, 3])  # Here the last thread wins, and it has the whole sum.
     assert racy_sum(x) == x.sum()
     report = check(racy_sum, x, reference=lambda x: x.sum(0, keepdim=True))
     assert [(each.name, each.cause) for each in report.failures] == [("threads", "data-race")]
     assert "out[0] += x[i]" in str(report) and "out[0] += x[i]" in report._repr_html_()
     assert report["reference"].message == 'Needs "threads".'
     assert report.stepper() is not None
-    assert check(racy_sum, x, only="values", skip="threads")
+    assert check(racy_sum, x, only="mutation")
 
 
 def test_an_op_inside_a_function_is_traced():
