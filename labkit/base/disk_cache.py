@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 import numpy as np
 
@@ -90,7 +91,10 @@ def disk_cache() -> DiskCache | None:
     """The cache for this labkit, Python, NumPy and numba. None if no folder is writable."""
     if not (folder := cache_folder()):
         return None
-    digest = hashlib.sha256(repr((sys.version, np.__version__, numba.__version__)).encode())
+    libraries = np, numba, llvmlite, sys.modules.get("numba_cuda")
+    digest = hashlib.sha256(
+        repr([sys.version, *(getattr(each, "__version__", "") for each in libraries)]).encode()
+    )
     root = Path(__file__).parents[1]
     for sources in (
         *(root / package for package in _COMPILER_PACKAGES),

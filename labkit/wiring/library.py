@@ -17,11 +17,10 @@ from labkit.wiring.definition import Call, Definition, Values
 from labkit.wiring.execution import describe_outputs, execute
 
 _SCHEMA = (
-    "(str key, str kinds, Tensor[] tensors, SymInt[] integers, float[] floats, bool validate, int levels, "
-    "int[] summed) -> Tensor[]"
+    "(str key, str inputs, Tensor[] tensors, Scalar[]? symbols, bool validate, int levels, int[] summed)"
 )
 _PYTHON_TYPES = {"bool": bool, "int": int, "float": float, "complex": complex}
-_SYMBOLS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 _library = torch.library.Library("labkit", "FRAGMENT")
 # Never emptied: a traced graph holds only the key, and must go on running what it was made with.
@@ -53,18 +52,10 @@ def register(
     """
 
     def unpacked(function: Callable[[Call, Values], Sequence[Tensor]]) -> Callable[..., list[Tensor]]:
-        def run(
-            key: str,
-            kinds: str,
-            tensors: Any,
-            integers: Any,
-            floats: Any,
-            validate: bool,
-            levels: int,
-            summed: Any,
-        ) -> list[Tensor]:
-            op = _traced.get(key) or _traced.setdefault(key, find(key))
-            inputs = _joined(kinds.split(), iter(tensors), iter(integers), iter(floats))
+        def run(key: str, written: str, tensors: Values, symbols: Values | None, *how: Any) -> list[Tensor]:
+            op, (validate, levels, summed) = _traced.get(key) or _traced.setdefault(key, find(key)), how
+            lists = {"tensor": iter(tensors), "symbol": iter(symbols or ())}
+            inputs = [next(lists[word]) if word in lists else _number(word) for word in written.split()]
             return list(function(Call(op, validate, levels, tuple(summed)), inputs))
 
         return run
@@ -77,7 +68,7 @@ def register(
     # An op that reads values on the host cannot be part of a CUDA graph.
     variants = {overload: (), f"{overload}_waits": (torch.Tag.cudagraph_unsafe,)}
     for variant, tags in variants.items():
-        _library.define(f"{packet}.{variant}{_SCHEMA}", tags=tags)
+        _library.define(f"{packet}.{variant}{_SCHEMA} -> Tensor[]", tags=tags)
         _library.impl(f"{packet}.{variant}", unpacked(execute), "CompositeExplicitAutograd")
         # A saved program calls the entry directly, and must still get its gradients.
         _library.impl(f"{packet}.{variant}", unpacked(apply), "Autograd")
@@ -98,45 +89,25 @@ def call_entry(call: Call, inputs: Values) -> tuple[Tensor, ...]:
     op = call.op
     _traced[op.key] = op
     overload = _overloads[op.module, op.name][bool(call.validate and op.rules.validation)]
-    return tuple(overload(op.key, *_split(inputs), call.validate, call.levels, call.summed))
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    symbols = [value for value in inputs if isinstance(value, _SYMBOLS)] or None
+    written = " ".join(map(_word, inputs))
+    return tuple(overload(op.key, written, tensors, symbols, call.validate, call.levels, call.summed))
 
 
-def _split(inputs: Values) -> tuple[str, list[Tensor], list[Any], list[Any]]:
-    """The kinds, and then the tensors, integers and floats: lists that a saved graph can hold."""
-    kinds, tensors, integers, floats = [], [], [], []
-    for value in inputs:
-        if isinstance(value, Tensor):
-            kinds.append("tensor")
-            tensors.append(value)
-            continue
-        if isinstance(value, np.generic):
-            kinds.append(value.dtype.name + "_" * (value.dtype.kind == "b"))
-            value = value.item()
-        else:
-            kinds.append(
-                _SYMBOLS.get(type(value)) or next(k for k, t in _PYTHON_TYPES.items() if isinstance(value, t))
-            )
-        if kinds[-1].startswith("complex"):
-            floats += value.real, value.imag
-        elif kinds[-1].startswith("float"):
-            floats.append(value)
-        else:
-            integers.append(
-                value - 2**64 if kinds[-1] == "uint64" and value >= 2**63 else torch.sym_int(value)
-            )
-    return " ".join(kinds), tensors, integers, floats
+def _word(value: Any) -> str:
+    """Numbers go as text, such as "float=0.5". A saved graph cannot hold a list of mixed types."""
+    if isinstance(value, (Tensor, *_SYMBOLS)):
+        return "tensor" if isinstance(value, Tensor) else "symbol"
+    if isinstance(value, np.generic):
+        return f"np.{value.dtype.name}={_word(value.item())}"
+    name, kind = next((name, kind) for name, kind in _PYTHON_TYPES.items() if isinstance(value, kind))
+    return f"{name}={kind(value)!r}"
 
 
-def _joined(kinds: list[str], tensors: Any, integers: Any, floats: Any) -> list[Any]:
-    inputs = []
-    for kind in kinds:
-        if kind.startswith("complex"):
-            value = complex(next(floats), next(floats))
-        else:
-            value = next(tensors if kind == "tensor" else floats if kind.startswith("float") else integers)
-        if kind == "bool":
-            value = value != 0
-        elif kind != "tensor" and kind not in _PYTHON_TYPES:
-            value = getattr(np, kind)(value % 2**64 if kind == "uint64" else value)
-        inputs.append(value)
-    return inputs
+@functools.lru_cache(256)
+def _number(word: str) -> object:
+    kind, _, text = word.partition("=")
+    if kind.startswith("np."):
+        return np.dtype(kind.removeprefix("np.")).type(_number(text))
+    return text == "True" if kind == "bool" else _PYTHON_TYPES[kind](text)

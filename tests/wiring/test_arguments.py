@@ -88,12 +88,13 @@ def test_they_compile_for_a_gpu():
 
 def test_under_torch_compile():
     def model(x):
-        return reverse_tiles(affine(x, line=Line(x, 1.0), power=len(x)), dtype=torch.float32)
+        return reverse_tiles(affine(x, line=Line(x, 1 / len(x)), power=len(x)), dtype=torch.float32)
 
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    for x in torch.rand(4), torch.rand(8):
-        assert_close(compiled(x), model(x))
+    assert_close(compiled(x := torch.rand(8)), model(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(compiled(x := torch.rand(12)), model(x))
 
 
 def test_a_default_that_only_captures_a_value_is_no_input():
