@@ -46,7 +46,7 @@ class Reading:
     functions: tuple[object, ...]
     # False if it names an object that the fingerprint cannot describe, such as a user's intrinsic.
     is_portable: bool
-    _derived: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    kept: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -55,9 +55,9 @@ class Reading:
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, kept under `key` for as long as this reading lives."""
-        if key not in self._derived:
-            self._derived.setdefault(key, make())
-        return self._derived[key]
+        if key not in self.kept:
+            self.kept.setdefault(key, make())
+        return self.kept[key]
 
 
 class Bindings:

@@ -10,7 +10,7 @@ from labkit.runtime.cpu.state import Site
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
 from labkit.runtime.jobs import cache_on_disk, run_jobs, runs_tuned, use_huge_pages
-from labkit.runtime.launching import launch, record, widening_report
+from labkit.runtime.launching import launch, launch_eagerly, record, widening_report
 from labkit.runtime.workers import worker_count
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "host_arguments",
     "infer_types",
     "launch",
+    "launch_eagerly",
     "launch_shape",
     "observe_launches",
     "ranks_of",

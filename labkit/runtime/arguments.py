@@ -21,25 +21,19 @@ def _leaves(args: Sequence[Any]) -> Iterator[tuple[int, Any]]:
             yield position, arg
 
 
-def tensors_among(args: list[Any]) -> list[torch.Tensor]:
-    for arg in args:
-        if not isinstance(arg, torch.Tensor):
-            return [leaf for _, leaf in _leaves(args) if isinstance(leaf, torch.Tensor)]
-    return args
+def tensors_in(arg: object) -> list[torch.Tensor]:
+    return [leaf for _, leaf in _leaves([arg]) if isinstance(leaf, torch.Tensor)]
 
 
 def ranks_of(args: Sequence[object], levels: int = 0) -> tuple[Rank, ...]:
     """Each array's number of axes after the first `levels`, and None for a number."""
-    return tuple(
-        [
-            ranks_of(arg, levels)
-            if isinstance(arg, tuple)
-            else None
-            if isinstance(arg, _SCALARS) or not hasattr(arg, "ndim")
-            else arg.ndim - levels
-            for arg in args
-        ]
-    )
+    return tuple([arg.ndim - levels if isinstance(arg, torch.Tensor) else _rank(arg, levels) for arg in args])
+
+
+def _rank(arg: object, levels: int) -> Rank:
+    if isinstance(arg, tuple):
+        return ranks_of(arg, levels)
+    return None if isinstance(arg, _SCALARS) else getattr(arg, "ndim", None)
 
 
 def _is_device_array(arg: Any) -> bool:

@@ -1,7 +1,7 @@
 """`launch`, one call for a GPU and the CPU, and `record`, the CPU engine's account of a launch."""
 
-import functools
 import inspect
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 
 from labkit.base.numba_internals.functions import Jitted, declared_signatures, jit_option, python_function
 from labkit.kernel import Reading, effects_of, first_reading, forget_reading
-from labkit.runtime.arguments import host_arguments, launch_device, ranks_of, tensors_among
+from labkit.runtime.arguments import host_arguments, launch_device, ranks_of, tensors_in
 from labkit.runtime.backends import chosen_backend
 from labkit.runtime.counting import observers, record_launch
 from labkit.runtime.cpu.building import Build, build_for, report_on_widening
@@ -17,7 +17,7 @@ from labkit.runtime.cpu.compiling import WideningReport
 from labkit.runtime.cpu.recording import Record, Recorder
 from labkit.runtime.cpu.running import check_launch, run
 from labkit.runtime.errors import CompileError
-from labkit.runtime.geometry import MAX_THREADS_PER_BLOCK, Dim3, Extent, dynamic_shared_bytes, launch_shape
+from labkit.runtime.geometry import Dim3, Extent, dynamic_shared_bytes, launch_shape
 from labkit.runtime.gpu import launch_on_gpu
 from labkit.runtime.simulator import launch_in_simulator
 
@@ -30,39 +30,47 @@ class _Launchable:
         spec = inspect.getfullargspec(function)
         self.reading, self.name = reading, function.__name__
         self.parameters, self.takes_any_number = spec.args, spec.varargs is not None
-        self.max_threads = (bounds[0] if isinstance(bounds, tuple) else bounds) or MAX_THREADS_PER_BLOCK
-        self._written: dict[object, list[int]] = {}
+        self.max_threads = bounds[0] if isinstance(bounds, tuple) else bounds
+        self.has_signature = any(map(declared_signatures, reading.functions))
+        self._written: dict[Build | None, list[int]] = {}
 
-    def check(self, block: Dim3, args: Sequence[object]) -> None:
+    def checked(self, blocks: Extent, threads: Extent, args: Sequence[object]) -> tuple[Dim3, Dim3]:
+        """The grid and the block, or the error that stands in for a GPU's refusal."""
         count = len(self.parameters)
         if len(args) != count and not (self.takes_any_number and len(args) > count):
             raise TypeError(
                 f"kernel {self.name} takes {count} arguments ({', '.join(self.parameters)}), "
                 f"but launch passed it {len(args)}."
             )
-        if (threads := block[0] * block[1] * block[2]) > self.max_threads:
+        grid, block = launch_shape(blocks, threads)
+        if self.max_threads and (size := math.prod(block)) > self.max_threads:
             raise ValueError(
                 f"kernel {self.name} has launch_bounds={self.max_threads}, so a GPU refuses blocks of "
-                f"{threads} threads. Use fewer threads, or raise the bound."
+                f"{size} threads. Use fewer threads, or raise the bound."
             )
+        return grid, block
 
-    def written(self, args: Sequence[object], specialisation: object = None) -> list[torch.Tensor]:
-        """The tensors that the kernel may write. Arguments of one `specialisation` have the same ranks."""
-        if (places := self._written.get(specialisation)) is None:
+    def raise_versions(self, args: Sequence[object], build: Build | None = None) -> None:
+        """As torch's in-place ops do, so that autograd refuses a saved tensor that has been overwritten."""
+        if (places := self._written.get(build)) is None:
             uses = effects_of(self.reading, ranks_of(args)).uses
             places = [place for place, use in enumerate(uses) if use.write]
-            if specialisation:
-                self._written[specialisation] = places
-        return tensors_among([args[place] for place in places])
+            if build:  # It is for one set of types.
+                self._written[build] = places
+        for place in places:
+            arg = args[place]
+            increment_version((arg,) if isinstance(arg, torch.Tensor) else tensors_in(arg))
 
 
 def _launchable(kernel: Jitted) -> _Launchable:
-    if not hasattr(kernel, "labkit_reading"):
+    try:
+        return kernel.labkit_reading.kept[_Launchable]
+    except (AttributeError, KeyError):
         function = python_function(kernel)
-        if function is None or "cuda" not in type(kernel).__module__:
-            raise TypeError(f"kernel must be a function decorated with @cuda.jit, but is {kernel!r}.")
-        if jit_option(kernel, "device"):
-            raise TypeError(f"{function.__name__} is a device function: call it from a kernel.")
+    if function is None or "cuda" not in type(kernel).__module__:
+        raise TypeError(f"kernel must be a function decorated with @cuda.jit, but is {kernel!r}.")
+    if jit_option(kernel, "device"):
+        raise TypeError(f"{function.__name__} is a device function: call it from a kernel.")
     reading = first_reading(kernel)
     return reading.derived(_Launchable, lambda: _Launchable(reading))
 
@@ -107,36 +115,31 @@ def launch(kernel: Jitted, blocks: Extent, threads: Extent, *args: object, share
     [3.0, 2.0, 1.0, 0.0]
     """
     known = _launchable(kernel)
-    grid, block = launch_shape(blocks, threads)
-    known.check(block, args)
-    shared_bytes, build = dynamic_shared_bytes(shared_bytes), None
+    grid, block = known.checked(blocks, threads, args)
+    shared_bytes = dynamic_shared_bytes(shared_bytes)
     on_gpu, device = launch_device(known.name, args)
     for observer in observers:
         observer(kernel, grid, block, *args, shared_bytes=shared_bytes)
     if on_gpu:
+        known.raise_versions(args)
         # With a signature, numba has already compiled the kernel or its device function.
-        is_compiled = any(map(declared_signatures, known.reading.functions))
-        start = functools.partial(
-            launch_on_gpu,
-            kernel if is_compiled else known.reading.kernel,
-            grid,
-            block,
-            args,
-            device,
-            shared_bytes,
+        launch_on_gpu(
+            kernel if known.has_signature else known.reading.kernel, grid, block, args, device, shared_bytes
         )
     elif chosen_backend.get() == "simulator":
-        start = functools.partial(
-            launch_in_simulator, kernel, grid, block, host_arguments(known.name, args), shared_bytes
-        )
+        arrays = host_arguments(known.name, args)
+        known.raise_versions(args)
+        launch_in_simulator(kernel, grid, block, arrays, shared_bytes)
     else:
-        arrays = tuple(host_arguments(known.name, args))
+        arrays = host_arguments(known.name, args)
         build = _build(kernel, block, arrays, shared_bytes)
-        start = functools.partial(run, build, grid, block, shared_bytes, arrays)
-    # As torch's in-place ops do, so that autograd refuses a saved tensor that has been overwritten.
-    increment_version(known.written(args, build))
-    start()
+        known.raise_versions(args, build)
+        run(build, grid, block, shared_bytes, tuple(arrays))
     record_launch()
+
+
+# For ops, which Dynamo never traces into. Keeping it out is a fifth of a small launch.
+launch_eagerly = inspect.unwrap(launch)
 
 
 def record(
@@ -153,8 +156,7 @@ def record(
     record's `failure`. The options are those of `cpu.recording.Options`.
     """
     known = _launchable(kernel)
-    grid, block = launch_shape(blocks, threads)
-    known.check(block, args)
+    grid, block = known.checked(blocks, threads, args)
     shared_bytes, arrays = dynamic_shared_bytes(shared_bytes), tuple(host_arguments(known.name, args))
     build = _build(kernel, block, arrays, shared_bytes, recording=True)
     return Recorder(build, grid, block, shared_bytes, **options).record_launch(kernel.py_func, arrays)
@@ -162,6 +164,6 @@ def record(
 
 def widening_report(kernel: Jitted, threads: Extent, *args: object) -> WideningReport:
     """What becomes of a kernel when the CPU engine runs its warps as vectors. Nothing is launched."""
-    known, block = _launchable(kernel), launch_shape(1, threads)[1]
-    known.check(block, args)
+    known = _launchable(kernel)
+    block = known.checked(1, threads, args)[1]
     return report_on_widening(known.reading, tuple(host_arguments(known.name, args)), block)

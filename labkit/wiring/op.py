@@ -311,7 +311,8 @@ class Op:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested
+    plain = torch.func.debug_unwrap(tensor) if internals.is_wrapped(tensor) else tensor
+    return plain.layout is torch.strided and not plain.is_nested
 
 
 # Dynamo looks a module's attribute up at each call, so a changed constant makes it trace again.
