@@ -27,7 +27,7 @@ READ_BACK = "it reads its output `{}` back, and the backward does not have that 
 
 
 class Adjoints:
-    """The first layer of `Backward`."""
+    """Emits the adjoints of expressions. `Backward` adds those of statements."""
 
     origin: Origin | None = None
 
@@ -39,8 +39,8 @@ class Adjoints:
         self.liveness = Liveness(self.analysis, set(self.outputs))
         self.twins = {each: program.fresh(f"grad_{each}") for each in sorted(self.analysis.active)}
         self.block: Block = []
-        # The variables and local arrays whose gradient has been started here; any other's is zero. True if it
-        # may be zero only because the code that used the value did not run: the value may then be NaN.
+        # The variables and local arrays whose adjoint has been assigned by now. Any other's is known to be 0.
+        # True means that the primal may have gone unused, and be NaN: an adjoint of 0 must then be skipped.
         self.started: dict[str, bool] = {}
         self.temporaries: dict[str, str] = {}
         self._numbers = itertools.count()
@@ -116,7 +116,7 @@ class Adjoints:
         is_sum = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
         if not isinstance(node, ast.BinOp | ast.Call) or is_sum or not self.analysis.is_active(node):
             return False
-        return not as_choice(node, self.analysis.dtype_of)
+        return not as_choice(node)
 
     def _collect(
         self, node: ast.expr, gradient: ast.expr, unsure: bool, result: ast.expr | None, terms: dict[str, Any]
@@ -126,7 +126,7 @@ class Adjoints:
             isinstance(node, ast.Subscript) and self.program.array_kind(node.value)
         ):
             terms[text(node)] = node, plus(terms.get(text(node), (None, None))[1], gradient)
-        elif choice := as_choice(node, self.analysis.dtype_of):
+        elif choice := as_choice(node):
             gradient = self._simple(gradient)
             first, second = choice.body, choice.orelse
             self.branch(
@@ -135,7 +135,7 @@ class Adjoints:
                 lambda: self.pull(second, gradient, unsure),
             )
         else:
-            parts = slopes(node, result or node, self.analysis.dtype_of)
+            parts = slopes(node, result or node)
             parts = [(argument, slope) for argument, slope in parts if self.analysis.is_active(argument)]
             if sum(text(slope(name("__t"))).count("__t") for _, slope in parts) > 1:
                 gradient = self._simple(gradient)

@@ -1,31 +1,16 @@
-"""What each variable holds: its dtype, the arrays that it may view, and whether it has a derivative."""
+"""Activity analysis: which variables have a derivative."""
 
 import ast
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
+from labkit.derivatives.dtypes import dtype_of
 from labkit.derivatives.program import UNKNOWN, Program, Unsupported, arrays_under, store_in
-from labkit.derivatives.rules import KNOWN, STEPS, TRUTHS, WHOLE_NUMBERS, operation
+from labkit.derivatives.rules import KNOWN, STEPS, operation
 from labkit.derivatives.syntax import callee, statements_in, text
 
-_BOOL, _INT, _DOUBLE = np.dtype(bool), np.dtype(np.int64), np.dtype(np.float64)
-_BIT_OPERATIONS = {"BitAnd", "BitOr", "BitXor", "Invert"}
 SIZES = ("size", "shape", "strides", "itemsize", "nbytes")
-
-
-def _common(dtypes: Iterable[np.dtype]) -> np.dtype:
-    given = [each if each.kind in "biufc" else UNKNOWN for each in dtypes]
-    common = functools.reduce(np.promote_types, given, _BOOL)
-    # int64 with uint64 gives float64, which holds neither exactly.
-    return UNKNOWN if common.kind == "f" and all(each.kind != "f" for each in given) else common
-
-
-def _dtype_of_constant(value: object) -> np.dtype:
-    return np.asarray(value).dtype if isinstance(value, int | float | complex | np.generic) else UNKNOWN
 
 
 class Analysis:
@@ -39,74 +24,9 @@ class Analysis:
             for statement in self.statements
             if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)
         ]
-        self.dtypes = {name: _dtype_of_constant(value) for name, value in program.globals.items()}
-        self.dtypes |= {name: kind.dtype for name, kind in (program.parameters | program.arrays).items()}
-        self._find_dtypes()
         self.roots = {name: {name} for name in program.arrays.keys() - {name for name, _ in self.assignments}}
         self._find_roots()
         self._find_active(set(inputs), set(outputs))
-
-    def _find_dtypes(self) -> None:
-        counters = [
-            (text(each.target), ast.Constant(0)) for each in self.statements if isinstance(each, ast.For)
-        ]
-        before = None
-        while before != self.dtypes:
-            before = dict(self.dtypes)
-            for name, value in counters + self.assignments:
-                self.dtypes[name] = _common([self.dtypes.get(name, _BOOL), self.dtype_of(value)])
-
-    def dtype_of(self, node: ast.expr) -> np.dtype:
-        """As numba would type it. Only tapes and constants depend on this: numba types the rest."""
-        name, arguments = operation(node)
-        match node:
-            case ast.Constant(value):
-                return _dtype_of_constant(value)
-            case ast.Name(variable):
-                return self.dtypes.get(variable, _BOOL)
-            case ast.Attribute(base, attribute):
-                is_count = attribute in SIZES or text(node).startswith("cuda.")
-                return _INT if is_count else self.dtype_of(base) if attribute in ("T", "flat") else UNKNOWN
-            case ast.Subscript(base) if not name:
-                return self.dtype_of(base)
-            case ast.Tuple(parts) | ast.BoolOp(_, parts):
-                return _common(map(self.dtype_of, parts))
-            case ast.IfExp(_, first, second):
-                return _common(map(self.dtype_of, [first, second]))
-            case ast.Compare():
-                return _BOOL
-            case ast.Call(ast.Call(_, [example])) if name == "cast":
-                return self.dtype_of(example)
-            case ast.Call() if kind := self.program.array_kind(node):
-                return kind.dtype
-        return self._dtype_of_result(node, name, [self.dtype_of(argument) for argument in arguments])
-
-    def _dtype_of_result(self, node: ast.expr, name: str, given: list[np.dtype]) -> np.dtype:
-        if name in TRUTHS:
-            return _BOOL
-        if callee(node) == f"np.{name}" and name in np.sctypeDict:
-            return np.dtype(name)
-        if name in WHOLE_NUMBERS | {"grid", "gridsize"} or (name == "round" and len(given) == 1):
-            return _INT
-        if name == "selp" or name.startswith("shfl"):
-            return _common(given[1 : 3 if name == "selp" else 2])
-        common = _common(given)
-        if name in ("min", "max", "abs", "USub", "UAdd") or (name in _BIT_OPERATIONS and common == _BOOL):
-            return common
-        if (
-            name in ("pow", "ldexp")
-            and callee(node) != "math.pow"
-            and given[0].kind == "f"
-            and given[1].kind in "iu"
-        ):
-            return given[0]
-        if isinstance(node, ast.BinOp | ast.UnaryOp) and all(each.kind in "biu" for each in given):
-            operands = given[:1] if name.endswith("Shift") else given
-            unsigned = all(each.kind == "u" for each in operands)
-            return _DOUBLE if name == "Div" else np.dtype(np.uint64) if unsigned else _INT
-        if name in KNOWN or isinstance(node, ast.BinOp):
-            return _DOUBLE if common.kind in "biu" else common
-        return UNKNOWN
 
     def _find_roots(self) -> None:
         before = None
@@ -123,10 +43,7 @@ class Analysis:
     def sources(self, node: Any) -> Iterator[str]:
         """The variables whose small changes change the value: not those in a test, an index or an `int`."""
         name, arguments = operation(node)
-        is_whole = (
-            name in ("cast", "LShift", "RShift", *_BIT_OPERATIONS) and self.dtype_of(node).kind in "biu"
-        )
-        if name in STEPS or is_whole or isinstance(node, ast.Compare):
+        if name in STEPS or dtype_of(node).kind in "biu":
             return
         match node:
             case ast.Name(variable):
@@ -160,7 +77,11 @@ class Analysis:
         for node in ast.walk(ast.Module(self.program.body, [])):
             if callee(node) == "nonzero":  # Forward mode extends such a test to the tangent.
                 wanted.update(self.sources(node.args[0]))  # type: ignore[attr-defined]
-        flows = [pair for pair in flows if all(self.dtypes.get(name, _BOOL).kind in "fcO" for name in pair)]
+        flows = [
+            pair
+            for pair in flows
+            if all(self.program.dtypes.get(name, UNKNOWN).kind in "fcO" for name in pair)
+        ]
         self.varied = _reached(inputs | outputs, flows)
         self.active = (
             self.varied & _reached(wanted, [(to, source) for source, to in flows]) | inputs | outputs
@@ -182,7 +103,7 @@ class Analysis:
                 raise Unsupported("the value that an atomic returns depends on the order of the threads")
         elif isinstance(call, ast.Call) and not self.program.array_kind(call):
             for array in self.arrays_given(call):
-                may_change = self.dtypes[array].kind == "f" and array not in inputs
+                may_change = self.program.dtypes[array].kind == "f" and array not in inputs
                 if may_change and not self.varied.isdisjoint(self.sources(call)):
                     raise Unsupported(f"it cannot see what `{callee(call)}` does with the array `{array}`")
         elif call and self.program.array_kind(call):

@@ -160,7 +160,7 @@ class Backward(Adjoints):
         copy, local = self.temporary(wish or f"{variable}_before"), self.program.allocations.get(variable)
         if local or slots:
             is_view = variable in self.program.arrays and not local
-            dtype = UNKNOWN if is_view else self.analysis.dtypes[variable]
+            dtype = UNKNOWN if is_view else self.program.dtypes[variable]
             self.program.allocate(copy, Allocation("local", slots + (local.shape if local else ()), dtype))
             self.analysis.roots[copy] = {copy}
         return copy
@@ -283,7 +283,7 @@ class Backward(Adjoints):
         else:
             count = [*code("steps = 0", **names), changed(loop, body=code("steps += 1", **names) + loop.body)]
         slots = {each: expression("tape[top]", tape=self._tape(each), **names) for each in state}
-        self.analysis.dtypes[names["step"]] = np.dtype(np.int64)
+        self.program.dtypes[names["step"]] = np.dtype(np.int64)
         self.emit(
             *code(
                 _REVERSED_LOOP,
@@ -316,7 +316,7 @@ class Backward(Adjoints):
         # Saving a variable that only some paths have set would read it on the others too.
         unset = self.liveness.needed_by(body) & {name for name, _ in self.analysis.assignments}
         for variable in sorted(unset - self.program.arrays.keys()):
-            if (dtype := self.analysis.dtypes[variable]) != UNKNOWN:
+            if (dtype := self.program.dtypes[variable]) != UNKNOWN:
                 body = code(f"variable = np.{dtype}(0)", variable=variable) + body
         real = {each: self.program.fresh(wish) for each, wish in self.temporaries.items() if each in used}
         self.program.allocations = {real.get(array, array): each for array, each in arrays.items()}

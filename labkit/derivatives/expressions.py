@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from labkit.derivatives.program import Origin, Program, Unsupported
+from labkit.derivatives.program import REGISTERS, Origin, Program, Unsupported
 from labkit.derivatives.reading import outer_value
 from labkit.derivatives.scopes import (
     AMBIGUOUS,
@@ -224,7 +224,7 @@ class Expressions:
             value = outer(self.program, attribute, getattr(owner.value, attribute, None))
             if (owner.path or "").startswith("cuda") and not (isinstance(value, Static) and value.dtype):
                 member = Static(getattr(owner.value, attribute, None), f"{owner.path}.{attribute}")
-                return self.plain(member) if attribute in ("x", "y", "z", "laneid", "warpsize") else member
+                return self.plain(member) if attribute in REGISTERS else member
             return value
         result = ast.Attribute(owner, attribute, ast.Load())
         if not (kind := self.program.array_kind(owner)):

@@ -112,11 +112,11 @@ class Forward:
             isinstance(node, ast.Subscript) and self.program.array_kind(node.value)
         ):
             return same_place(node, self.twins)
-        if choice := as_choice(node, self.analysis.dtype_of):
+        if choice := as_choice(node):
             first, second = self.tangent(choice.body), self.tangent(choice.orelse)
             return ast.IfExp(self._guarded(choice.test), first or _ZERO, second or _ZERO)
         total = None
-        for argument, slope in slopes(node, result or node, self.analysis.dtype_of):
+        for argument, slope in slopes(node, result or node):
             if change := self.tangent(argument):
                 total = plus(total, slope(change))
         return total

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from labkit.base.explaining import quote_line
 from labkit.derivatives.backward import Backward
+from labkit.derivatives.dtypes import assign_dtypes
 from labkit.derivatives.flattening import flatten
 from labkit.derivatives.forward import Forward
 from labkit.derivatives.program import Kind, Program, Unsupported
@@ -62,6 +63,7 @@ def _flattened(kernel: Any, inputs: Sequence[Kind], outputs: Sequence[Kind]) -> 
     if any(kind.dtype.kind == "c" for kind in (*inputs, *outputs)):
         raise Unsupported("it takes complex numbers. Pass torch.view_as_real(z) instead")
     program = flatten(kernel.py_func, [*inputs, *outputs])
+    assign_dtypes(program)
     return program, list(program.parameters)[: len(inputs)]
 
 

@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from labkit.derivatives.helpers import HELPERS
-from labkit.derivatives.syntax import Block, callee, indices, names_in, text
+from labkit.derivatives.syntax import Block, callee, code, indices, names_in, text
 
 # Python's 1.0 would turn float32 arithmetic into float64. These leave either type as it is.
 NUMBERS = {"ZERO": np.float32(0), "ONE": np.float32(1), "TWO": np.float32(2)}
 BUILTINS = ("abs", "bool", "divmod", "float", "int", "len", "max", "min", "pow", "range", "round", "type")
 VIEW_METHODS = ("reshape", "ravel", "transpose")
+REGISTERS = ("x", "y", "z", "laneid", "warpsize")
 UNKNOWN = np.dtype(object)
 
 
@@ -77,6 +78,8 @@ class Program:
     allocations: dict[str, Allocation] = field(default_factory=dict)
     # Every name that holds an array: parameters, allocations, global arrays and views.
     arrays: dict[str, Kind] = field(default_factory=dict)
+    # Of each variable's value, or of its elements.
+    dtypes: dict[str, np.dtype] = field(default_factory=dict)
     globals: dict[str, Any] = field(default_factory=lambda: NUMBERS | HELPERS)
     # Globals, and variables that are only ever given one constant.
     constants: dict[str, Any] = field(default_factory=lambda: dict(NUMBERS))
@@ -92,6 +95,15 @@ class Program:
         self.allocations[name] = allocation
         self.arrays[name] = Kind(allocation.dtype, len(allocation.shape))
         return name
+
+    def declarations(self) -> Block:
+        """The statements that make the local and shared arrays that the body uses."""
+        used = frozenset().union(*map(names_in, self.body))
+        return [
+            code(f"{array} = cuda.{space}.array({shape[0] if len(shape) == 1 else shape}, np.{dtype})")[0]
+            for array, (space, shape, dtype) in self.allocations.items()
+            if array in used
+        ]
 
     def constant(self, node: ast.expr) -> Any:
         """The value of an expression that is the same for every thread and launch, or else None."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from labkit.derivatives.dtypes import dtype_of
 from labkit.derivatives.program import Unsupported
 from labkit.derivatives.syntax import callee, expression, names_in, negated, text
 
@@ -75,11 +76,8 @@ _SLOPES: dict[str, tuple[str | None, ...]] = {
 _STEEP = {"sqrt", "cbrt", "pow", "asin", "acos", "acosh"}
 _CHOICES = {"abs", "copysign", "min", "max", "selp"}
 
-WHOLE_NUMBERS = {"int", "len", "frexp[1]", "popc", "clz", "ffs", "brev"}
-WHOLE_NUMBERS |= {np.dtype(code).name for code in np.typecodes["AllInteger"]}
-TRUTHS = {"Not", "bool", "isnan", "isinf", "isfinite", "nonzero"}
 # These are constant between their jumps.
-STEPS = {"floor", "ceil", "trunc", "round", "rint", "modf[1]", "FloorDiv", "type"} | WHOLE_NUMBERS | TRUTHS
+STEPS = {"floor", "ceil", "trunc", "round", "rint", "modf[1]", "FloorDiv", "type"}
 
 _ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
@@ -95,7 +93,6 @@ _ALIASES = {
 }
 KNOWN = _SLOPES.keys() | _CHOICES | STEPS
 
-DtypeOf = Callable[[ast.expr], np.dtype]
 Slope = Callable[[ast.expr], ast.expr]
 
 
@@ -123,7 +120,7 @@ def operation(node: ast.expr) -> tuple[str, list[ast.expr]]:
     return _ALIASES.get(name, name), arguments
 
 
-def as_choice(node: ast.expr, dtype_of: DtypeOf) -> ast.IfExp | None:
+def as_choice(node: ast.expr) -> ast.IfExp | None:
     """An expression that picks one of its arguments, as `a if test else b`. This settles the kinks."""
     name, arguments = operation(node)
     parts = dict(zip("abc", arguments, strict=False))
@@ -156,7 +153,7 @@ def as_choice(node: ast.expr, dtype_of: DtypeOf) -> ast.IfExp | None:
     return None
 
 
-def slopes(node: ast.expr, result: ast.expr, dtype_of: DtypeOf) -> list[tuple[ast.expr, Slope]]:
+def slopes(node: ast.expr, result: ast.expr) -> list[tuple[ast.expr, Slope]]:
     """Each argument, and a function from its change to the result's. `result` holds the value."""
     name, arguments = operation(node)
     templates = ("t",) if name == "cast" else _SLOPES.get(name)
@@ -166,7 +163,7 @@ def slopes(node: ast.expr, result: ast.expr, dtype_of: DtypeOf) -> list[tuple[as
         raise Unsupported(f"it knows no derivative for `{what}`{hint}")
     cast = "np.float32" if dtype_of(node) == np.float32 else "np.float64"
     if name == "pow":
-        templates = (_power_slope(arguments[1], dtype_of, cast), templates[1])
+        templates = (_power_slope(arguments[1], cast), templates[1])
     parts = dict(zip("abc", arguments, strict=False))
 
     def slope(template: str, t: ast.expr) -> ast.expr:
@@ -192,7 +189,7 @@ def _is_smooth(exponent: ast.expr) -> bool:
     return (_literal(exponent) or 0) >= 1
 
 
-def _power_slope(exponent: ast.expr, dtype_of: DtypeOf, cast: str) -> str | None:
+def _power_slope(exponent: ast.expr, cast: str) -> str | None:
     """float32 ** int is float32, but float32 * int is float64, so a whole exponent is cast."""
     n = _literal(exponent)
     if n is None:

@@ -95,6 +95,14 @@ def statements_in(block: Block) -> Iterator[Any]:
         yield from statements_in(getattr(statement, "body", []) + getattr(statement, "orelse", []))
 
 
+def assigned_by(statement: ast.stmt) -> str:
+    """The variable that an assignment or a `for` sets, or else ""."""
+    match statement:
+        case ast.Assign([ast.Name(variable)]) | ast.For(ast.Name(variable)):
+            return variable
+    return ""
+
+
 def own_parts(statement: Any) -> list[ast.expr]:
     """A statement's expressions, without those of the statements inside it."""
     return [part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr)]

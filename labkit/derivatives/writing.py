@@ -19,12 +19,9 @@ from labkit.derivatives.syntax import Block, changed, code, names_in, rewrite, t
 
 def kernel_from(program: Program, original: Any, suffix: str) -> Any:
     """A lazy `@cuda.jit` kernel with a `source` attribute. Tracebacks and `inspect` find that source too."""
-    name, body = f"{program.name}_{suffix}", rewrite(program.body, _tidied)
+    program.body = rewrite(program.body, _tidied)
+    name, body = f"{program.name}_{suffix}", program.declarations() + program.body
     used = set().union(*map(names_in, body))
-    for array, (space, shape, dtype) in reversed(program.allocations.items()):
-        if array in used:
-            size = shape[0] if len(shape) == 1 else shape
-            body = code(f"{array} = cuda.{space}.array({size}, np.{dtype})") + body
     definition = changed(
         code(f"def {name}({', '.join(program.parameters)}): pass")[0], body=body or [ast.Pass()]
     )

@@ -111,11 +111,12 @@ def python_habits(x, out):
         total: float = 0
         for (i, j), weight in zip(OFFSETS, WEIGHTS):  # noqa: B007, B905
             total = blend(total, x[r, i] * x[r, j])
+        previous = 0.0
         for k in range(4):
-            if k > 0 and (step := x[r, k] - previous) > 0.5:  # noqa: F821
+            if k > 0 and (step := x[r, k] - previous) > 0.5:
                 total *= step
                 break
-            previous = x[r, k]  # noqa: F841
+            previous = x[r, k]
         else:
             total = -total
         x = x[r]

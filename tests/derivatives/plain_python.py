@@ -67,6 +67,7 @@ def run(kernel, threads, *args, on_tensors=False):
 
     fake = SimpleNamespace(
         gridsize=lambda axes: threads,
+        cbrt=np.cbrt,
         selp=lambda test, a, b: a if test else b,
         local=SimpleNamespace(array=local_array),
         atomic=SimpleNamespace(

@@ -43,28 +43,11 @@ def test_kernels_as_people_write_them(name):
     require_torchs_derivatives(Call(getattr(kernels, name), 13, [noise(3, 4)], [start]), [0])
 
 
+UNARY = """acos asin asinh atan atanh ceil cos cosh degrees erf erfc exp exp2 expm1 fabs floor gamma lgamma
+log log10 log1p log2 radians sin sinh sqrt tan tanh trunc"""
 FUNCTIONS = [
-    *(
-        f"math.{name}(a)"
-        for name in [
-            *(
-                "acos",
-                "asin",
-                "asinh",
-                "atan",
-                "atanh",
-                "cbrt",
-                "ceil",
-                "cos",
-                "cosh",
-                "degrees",
-                "erf",
-                "erfc",
-            ),
-            *("exp", "exp2", "expm1", "fabs", "floor", "gamma", "lgamma", "log", "log10", "log1p", "log2"),
-            *("radians", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"),
-        ]
-    ),
+    *(f"math.{name}(a)" for name in UNARY.split()),
+    "cuda.cbrt(a)",
     *(
         f"math.{name}(a, b)"
         for name in ["atan2", "copysign", "fmod", "hypot", "nextafter", "pow", "remainder"]
