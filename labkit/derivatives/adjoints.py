@@ -2,12 +2,12 @@
 
 import ast
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from labkit.derivatives.analysis import Analysis
-from labkit.derivatives.program import Origin, Program, Unsupported, same_place
+from labkit.derivatives.helpers import TAKES
+from labkit.derivatives.program import Origin, Program, gradient_dtype, same_place
 from labkit.derivatives.pruning import Liveness
 from labkit.derivatives.rules import as_choice, slopes
 from labkit.derivatives.syntax import (
@@ -22,28 +22,31 @@ from labkit.derivatives.syntax import (
     product_sign,
     text,
 )
-
-READ_BACK = "it reads its output `{}` back, and the backward does not have that value"
+from labkit.derivatives.taping import Tapes
 
 
 class Adjoints:
-    """Emits the adjoints of expressions. `Backward` adds those of statements."""
+    """Emits the adjoints of expressions. `Loops` and `Backward` add those of statements."""
 
     origin: Origin | None = None
+    read_only: set[str]  # The outputs whose gradients are only read.
+    mutable_twins: set[str]  # Those of shared arrays and of the other outputs.
 
-    def __init__(self, program: Program, inputs: list[str], wrt: list[str]) -> None:
-        self.program, self.inputs = program, inputs
-        self.outputs = [each for each in program.parameters if each not in inputs]
-        self.float_outputs = [each for each in self.outputs if program.arrays[each].dtype.kind == "f"]
-        self.analysis = Analysis(program, wrt, self.float_outputs)
-        self.liveness = Liveness(self.analysis, set(self.outputs))
-        self.twins = {each: program.fresh(f"grad_{each}") for each in sorted(self.analysis.active)}
+    def __init__(self, program: Program, analysis: Analysis, tapes: Tapes) -> None:
+        self.program, self.analysis, self.tapes = program, analysis, tapes
+        self.liveness, self.local = Liveness(program), program.arrays_in("local")
+        self.twins = {each: program.fresh(f"grad_{each}") for each in sorted(analysis.active)}
+        for array in self.twins.keys() & program.arrays.keys():
+            twin, dtype = self.twins[array], gradient_dtype(program.dtypes[array])
+            program.add_array(twin, program.arrays[array]._replace(dtype=dtype))
+            if array in program.allocations:
+                program.allocate(twin, program.allocations[array]._replace(dtype=dtype))
+            program.roots[twin] = {self.twins[root] for root in program.roots[array] if root in self.twins}
         self.block: Block = []
         # The variables and local arrays whose adjoint has been assigned by now. Any other's is known to be 0.
         # True means that the primal may have gone unused, and be NaN: an adjoint of 0 must then be skipped.
         self.started: dict[str, bool] = {}
-        self.temporaries: dict[str, str] = {}
-        self._numbers = itertools.count()
+        self.for_atomics: set[str] = set()  # The local twins that an atomic may reach through a view.
 
     def emit(self, *statements: ast.stmt) -> None:
         self.block += [changed(statement, origin=self.origin, is_adjoint=True) for statement in statements]
@@ -54,14 +57,8 @@ class Adjoints:
         yield self.block
         self.block = around
 
-    def temporary(self, wish: str) -> str:
-        """A stand-in name. Most are pruned, so those that remain get their real names at the end."""
-        stand_in = f"{wish}__{next(self._numbers)}"
-        self.temporaries[stand_in] = wish
-        return stand_in
-
     def held(self, value: ast.expr, wish: str = "grad") -> ast.expr:
-        variable = self.temporary(wish)
+        variable = self.program.temporary(wish)
         self.emit(assignment(variable, value))
         return name(variable)
 
@@ -145,32 +142,44 @@ class Adjoints:
     def _simple(self, gradient: ast.expr) -> ast.expr:
         return gradient if isinstance(product_sign(gradient)[1], ast.Name) else self.held(gradient)
 
-    def _add(self, place: Any, term: ast.expr, unsure: bool) -> None:
-        twin, roots = same_place(place, self.twins), self.analysis.roots_of(place)
+    def _add(self, place: ast.Name | ast.Subscript, term: ast.expr, unsure: bool) -> None:
         negative, size = product_sign(term)
-        addition = ast.AugAssign(twin, ast.Sub() if negative else ast.Add(), size)
+        how = ast.Sub() if negative else ast.Add()
         if isinstance(place, ast.Name):
-            self.emit(addition if place.id in self.started else assignment(twin, term))
+            twin = name(self.twins[place.id])
+            self.emit(ast.AugAssign(twin, how, size) if place.id in self.started else assignment(twin, term))
             self.started[place.id] = self.started.get(place.id, True) and unsure
-        elif roots <= self.program.allocations.keys():
-            self.start(*roots)
-            self.emit(addition)
-        elif roots <= set(self.inputs):
-            self.emit(ast.Expr(self.atomic("add", twin, term)))
-        elif outputs := roots.intersection(self.outputs):
-            raise Unsupported(READ_BACK.format(min(outputs)))
+            return
+        roots = self.program.roots_of(place)
+        self.start(*roots & self.local)
+        if roots <= self.local or hasattr(place, "is_owned"):
+            self.emit(ast.AugAssign(self.twin_of(place), how, size))
         else:
-            raise Unsupported(f"`{text(place.value)}` is sometimes an input and sometimes a local array")
+            self.emit(ast.Expr(self._atomic("cuda.atomic.add", self.twin_of(place), term)))
 
-    def atomic(self, operation: str, element: ast.Subscript, value: ast.expr) -> ast.expr:
-        """An atomic on `array[index]`. CUDA's take no `.flat`, no tuple of one index, and no 0-d array."""
-        array, index = element.value, indices(element.slice) or [ast.Constant(0)]
+    def is_accumulation(self, statement: ast.stmt) -> bool:
+        """Whether it is `v = v + term` or `v = v - term`, where the term has no derivative by `v`."""
+        match statement:
+            case ast.Assign([ast.Name(variable)], ast.BinOp(left, ast.Add() | ast.Sub(), term)):
+                return text(left) == variable and variable not in self.analysis.sources(term)
+        return False
+
+    def twin_of(self, element: ast.Subscript) -> ast.Subscript:
+        """Atomics need an index, so the twin of a 0-d array has one element, unless it is only read."""
+        has_index = indices(element.slice) or self.program.roots_of(element) <= self.read_only
+        return same_place(element if has_index else changed(element, slice=ast.Constant(0)), self.twins)
+
+    def taken(self, element: ast.Subscript) -> ast.expr:
+        return self._atomic(TAKES[self.program.dtypes[min(self.program.roots_of(element))]], element)
+
+    def _atomic(self, function: str, element: ast.Subscript, *operands: ast.expr) -> ast.expr:
+        """CUDA's atomics take no local array, no `.flat`, and no tuple of one index."""
+        self.for_atomics |= self.program.roots_of(element) & self.program.arrays_in("local")
+        array, index = element.value, indices(element.slice)
         if isinstance(array, ast.Attribute) and array.attr == "flat":
-            array = array.value
-            for axis in range((self.program.array_kind(array) or (0, 0))[1] - 1, 0, -1):  # type: ignore[operator]
+            array, kind = array.value, self.program.array_kind(array.value)
+            for axis in range((kind and kind.ndim or 0) - 1, 0, -1):
                 parts = "k // array.shape[axis], k % array.shape[axis]"
                 index = expression(parts, k=index[0], array=array, axis=axis).elts + index[1:]
         where = index[0] if len(index) == 1 else ast.Tuple(index, ast.Load())
-        return expression(
-            f"cuda.atomic.{operation}(array, where, value)", array=array, where=where, value=value
-        )
+        return ast.Call(expression(function), [array, where, *operands], [])

@@ -11,15 +11,17 @@ import numpy as np
 
 from labkit.base.numba_internals.functions import declared_signatures, python_function
 from labkit.derivatives.expressions import Expressions
-from labkit.derivatives.helpers import REDUCTIONS
+from labkit.derivatives.helpers import REDUCTIONS, TAKES
 from labkit.derivatives.jumps import without_jumps
 from labkit.derivatives.program import VIEW_METHODS, Allocation, Origin, Program, Unsupported
 from labkit.derivatives.reading import Definition, definition_of
-from labkit.derivatives.scopes import Closure, Described, Range, Scope, Static, Value, outer
+from labkit.derivatives.scopes import Closure, Described, Flat, Range, Scope, Static, Value, outer
 from labkit.derivatives.syntax import Block, callee, expression, name, statements_in
 from labkit_kernels.storage import narrow, widen
 
 _PURE_IN_CUDA = ("grid", "gridsize", "selp", "fma", "cbrt", "popc", "brev", "clz", "ffs", "libdevice")
+_PURE_IN_CUDA += ("lanemask_lt",)
+_SHUFFLE_PARAMETERS = ("mask", "value", "src_lane", "delta", "lane_mask")
 _OPERATORS = {operator.add: "a + b", operator.sub: "a - b", operator.mul: "a * b", operator.truediv: "a / b"}
 
 
@@ -58,6 +60,8 @@ class Calls(Expressions):
                 )
             if (result := self._call_static(function, args, keywords)) is not None:
                 return result
+            if (function.path or "").startswith("cuda.shfl"):
+                args += [keywords.pop(key) for key in _SHUFFLE_PARAMETERS if key in keywords]
         call = ast.Call(
             self.plain(function),
             [self.plain(arg) for arg in args],
@@ -80,8 +84,9 @@ class Calls(Expressions):
         else:
             return None
         kind = self.program.array_kind(args[0]) if len(args) == 1 else None
-        if how not in REDUCTIONS or not kind or kind.ndim != 1 or kind.dtype.kind != "f":
+        if how not in REDUCTIONS or not kind or kind.dtype.kind != "f":
             return None
+        args = args if kind.ndim == 1 else [Flat(args[0])]
         helper, *others = (outer(self.program, how, each) for each in REDUCTIONS[how])
         return [helper, *args, *others]
 
@@ -93,8 +98,8 @@ class Calls(Expressions):
         if value is range:
             bounds = [self.plain(arg) for arg in args]
             return Range(*[*([ast.Constant(0)] if len(bounds) == 1 else []), *bounds, ast.Constant(1)][:3])
-        if value in (enumerate, zip, iter):
-            raise Unsupported(f"it calls `{value.__name__}` outside the head of a `for` loop")
+        if re.fullmatch(r"cuda\.ld\w\w", function.path or ""):  # A cache hint changes no value.
+            return self.item(*args)
         if args and isinstance(args[0], Described) and value in (len, min, max, sum):
             return args[0].length if value is len else None
         if value is len:
@@ -119,6 +124,9 @@ class Calls(Expressions):
         if isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_fields"):
             return value(*args, **keywords)
         inner = python_function(value)
+        owners = getattr(value, "__module__", None), type(getattr(value, "__self__", None)).__module__
+        if not inner and {"random", "_random", "numpy.random", "numpy.random.mtrand"}.intersection(owners):
+            raise Unsupported("it would draw other random numbers when run again. Use labkit_kernels.random")
         if function.path or not inner or not (definition := definition_of(inner)):
             return None
         defaults = [outer(self.program, "default", default) for default in inner.__defaults__ or ()]
@@ -155,9 +163,10 @@ class Calls(Expressions):
         array = label if label in self.scope.reserved else self.program.fresh(label or space)
         self.scope.reserved.discard(array)
         self.program.allocate(array, allocation)
-        self.emit(ast.Delete([name(array)]))
         if space == "shared":
             self.shared_arrays[site, allocation] = array
+        else:
+            self.emit(ast.Delete([name(array)]))
         return name(array)
 
     def enter(
@@ -201,7 +210,11 @@ class Calls(Expressions):
 def _is_pure(function: Value) -> bool:
     if isinstance(function, Static):
         path = function.path or ""
-        return path.split(".")[1] in _PURE_IN_CUDA if path.startswith("cuda.") else bool(path)
+        return (
+            path.split(".")[1] in _PURE_IN_CUDA
+            if path.startswith("cuda.")
+            else path not in ("", *TAKES.values())
+        )
     return callee(function) == "type" or (
         isinstance(function, ast.Attribute) and function.attr in VIEW_METHODS
     )

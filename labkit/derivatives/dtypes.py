@@ -1,15 +1,14 @@
 """Giving each expression of a program the dtype that the compiler gives it."""
 
 import ast
-import math
 from collections import Counter
 from typing import Any
 
 import numba
 import numpy as np
-from numba import cuda, types
+from numba import types
 
-from labkit.derivatives.program import REGISTERS, UNKNOWN, Program, Unsupported
+from labkit.derivatives.program import MODULES, REGISTERS, UNKNOWN, Program, Unsupported
 from labkit.derivatives.syntax import (
     Block,
     assigned_by,
@@ -22,8 +21,6 @@ from labkit.derivatives.syntax import (
     text,
 )
 from labkit.runtime import CompileError, infer_types
-
-_MODULES = {"math": math, "np": np, "cuda": cuda}
 
 
 def dtype_of(node: ast.expr) -> np.dtype:
@@ -88,7 +85,7 @@ class _Probing:
             self.nodes.append((node.id, node))
             return node
         is_register = isinstance(node, ast.Attribute) and node.attr in REGISTERS
-        if isinstance(node, ast.Attribute) and not is_register and text(node).partition(".")[0] in _MODULES:
+        if isinstance(node, ast.Attribute) and not is_register and text(node).partition(".")[0] in MODULES:
             return node
         value = node if is_register else self._parts(node)
         if self.program.array_kind(node):
@@ -103,7 +100,7 @@ def _inferred(program: Program, body: Block) -> dict[str, np.dtype]:
     body = program.declarations() + body
     source = text(changed(code(f"def kernel({', '.join(program.parameters)}): pass")[0], body=body))
     defined: dict[str, Any] = {}
-    exec(compile(source, "<labkit flattened>", "exec"), _MODULES | program.globals, defined)
+    exec(compile(source, "<labkit flattened>", "exec"), MODULES | program.globals, defined)
     given = []
     for dtype, ndim in program.parameters.values():
         element = types.float16 if dtype == np.float16 else numba.from_dtype(dtype)
@@ -117,7 +114,7 @@ def _inferred(program: Program, body: Block) -> dict[str, np.dtype]:
         at = [getattr(own, "origin", None) for each, own in pairs if f"kernel, line {each.lineno} " in place]
         raise Unsupported(f"its types cannot be found ({reason.rstrip('.')})", *at[:1]) from None
     found = {each: np.asarray(v).dtype for each, v in program.globals.items() if np.isscalar(v)}
-    for variable, _, _, kind in assignments:
+    for variable, kind in ((each.name, each.type) for each in assignments):
         dtype = np.dtype(str(kind)) if isinstance(kind, types.Number | types.Boolean) else UNKNOWN
         found[variable] = np.promote_types(found.get(variable, dtype), dtype)
     return found

@@ -157,11 +157,20 @@ class Expressions:
 
     def _read_Compare(self, node: ast.Compare) -> Value:
         left, *others = map(self.plain, self.read_all([node.left, *node.comparators]))
+        if isinstance(node.ops[0], ast.Is | ast.IsNot) and text(others[0]) == "None":
+            is_given = text(left) in {*self.program.parameters, *self.program.constants}
+            if is_given or isinstance(left, ast.Constant | ast.Tuple) or self.program.array_kind(left):
+                return ast.Constant((text(left) == "None") == isinstance(node.ops[0], ast.Is))
         return ast.Compare(left, node.ops, others)
 
     def _read_BoolOp(self, node: ast.BoolOp) -> Value:
         result = self.plain(self.read(node.values[0]))
         for operand in node.values[1:]:
+            if (known := self.program.constant(result)) is not None:  # As in `bias is not None and bias[i]`.
+                if bool(known) != isinstance(node.op, ast.And):
+                    break
+                result = self.plain(self.read(operand))
+                continue
             with self.aside() as block:
                 value = self.plain(self.read(operand))
             if block:  # These statements run only if the answer is still open.

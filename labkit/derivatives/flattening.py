@@ -1,16 +1,32 @@
 """Flattening a kernel into a `Program`, statement by statement."""
 
 import ast
+import functools
+import re
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
+
+import numpy as np
+from numba import cuda
 
 from labkit.derivatives.calls import Calls, function_name, origin_of, require_definition
 from labkit.derivatives.jumps import before_jumps
 from labkit.derivatives.program import Kind, Program, Unsupported
-from labkit.derivatives.scopes import Closure, Described, Range, Scope, Static, Value, merged, parts_of, same
+from labkit.derivatives.scopes import (
+    Closure,
+    Cursor,
+    Described,
+    Range,
+    Scope,
+    Static,
+    Value,
+    merged,
+    parts_of,
+    same,
+)
 from labkit.derivatives.syntax import (
     Block,
+    assigned_by,
     assignment,
     callee,
     code,
@@ -45,7 +61,20 @@ def flatten(function: FunctionType, kinds: Sequence[Kind]) -> Program:
     except Unsupported as error:
         raise Unsupported(error.reason, flattener.origin) from None
     program.body = renamed(flattener.block, flattener.new_names)
+    _find_roots(program)
     return program
+
+
+def _find_roots(program: Program) -> None:
+    views = [each for each in statements_in(program.body) if assigned_by(each) in program.arrays]
+    dynamic = {array for array, allocation in program.allocations.items() if allocation.is_dynamic}
+    program.roots = {array: dynamic if array in dynamic else {array} for array in program.arrays}
+    program.roots |= {assigned_by(each): set() for each in views}
+    before = None
+    while before != program.roots:
+        before = dict(program.roots)
+        for each in views:
+            program.roots[assigned_by(each)] = program.roots[assigned_by(each)] | program.roots_of(each.value)
 
 
 class Flattener(Calls):
@@ -221,6 +250,12 @@ class Flattener(Calls):
 
     def _run_For(self, node: ast.For) -> None:
         target, iterable = node.target, node.iter
+        if isinstance(iterable, ast.Name) and isinstance(cursor := self.read(iterable), Cursor):
+            with self.aside() as head:
+                self._assign([target], self._next(cursor))
+            test = expression("position < length", position=cursor.position, length=cursor.length)
+            self._loop(node, head, lambda body: ast.While(test, body, []))
+            return
         bounds, item = self._range_bounds(iterable), lambda k: k
         if bounds:
             label = text(target)
@@ -244,9 +279,32 @@ class Flattener(Calls):
         value = self.read(node) if isinstance(node, ast.Name) else None
         return list(value) if isinstance(value, Range) else []
 
-    def _is(self, node: ast.expr, function: Any) -> bool:
-        value = self.read(node) if isinstance(node, ast.Name) else None
+    def _is(self, node: ast.expr, function: object) -> bool:
+        value = self.read(node) if re.fullmatch(r"[\w.]+", text(node)) else None
         return isinstance(value, Static) and value.value is function
+
+    def _read_Call(self, node: ast.Call, label: str = "") -> Value:
+        """Iterators, and the calls that are stores."""
+        if any(self._is(node.func, each) for each in (enumerate, zip, iter, np.ndindex, np.ndenumerate)):
+            length, item = self._sequence(node)
+            self.emit(assignment(position := self.program.fresh("position"), 0))
+            return Cursor(name(position), self.copied(length, "length"), item)
+        if self._is(node.func, next) and isinstance(cursor := self.read(node.args[0]), Cursor):
+            return self._next(cursor)
+        if any(self._is(node.func, getattr(cuda, hint, None)) for hint in ("stcg", "stcs", "stwb", "stwt")):
+            array, index, value = self.read_all(node.args)
+            self._assign_item(self.item(array, index), value)
+        elif isinstance(node.func, ast.Attribute) and node.func.attr == "fill":
+            array, value = self.read_all([node.func.value, *node.args])
+            self._assign_item(self.item(array, ast.Slice()), value)
+        else:
+            return super()._read_Call(node, label)
+        return ast.Constant(None)
+
+    def _next(self, cursor: Cursor) -> Value:
+        value = self.copied(cursor.item(cursor.position), "item")
+        self.emit(*code("position = position + 1", position=cursor.position))
+        return value
 
     def _sequence(self, node: ast.expr) -> tuple[ast.expr, Callable[[ast.expr], Value]]:
         """The length of something that a `for` runs over, and a function for its items."""
@@ -259,8 +317,15 @@ class Flattener(Calls):
             if self._is(node.func, zip):
                 lengths, items = zip(*map(self._sequence, node.args), strict=True)
                 return ast.Call(name("min"), [*lengths, lengths[0]], []), lambda k: tuple(f(k) for f in items)
-            if text(node.func).endswith("literal_unroll"):
+            if self._is(node.func, iter) or text(node.func).endswith("literal_unroll"):
                 return self._sequence(node.args[0])
+            if self._is(node.func, np.ndindex):
+                sizes = self.copied(tuple(self.read_all(node.args)), "size")
+                return _positions(sizes[0] if isinstance(sizes[0], tuple) else sizes)
+            if self._is(node.func, np.ndenumerate):
+                array = self.copied(self.read(node.args[0]), "values")
+                length, position = _positions(self.attribute(array, "shape"))
+                return length, lambda k: (position(k), self.item(array, position(k)))
         values = self.copied(self.read(node), "values")
         if isinstance(values, Described):
             return values.length, values.at
@@ -286,6 +351,18 @@ class Flattener(Calls):
         self.emit(assignment(completed, True), build(head + body))
         self.scope.values[completed] = name(completed)
         self._run_If(ast.If(name(completed), node.orelse, []))
+
+
+def _positions(sizes: tuple[ast.expr, ...]) -> tuple[ast.expr, Callable[[ast.expr], Value]]:
+    """How many positions an array of this shape has, and a function for each, with the last axis fastest."""
+
+    def position(k: ast.expr) -> Value:
+        found: tuple[ast.expr, ...] = ()
+        for size in sizes[:0:-1]:
+            k, found = ast.BinOp(k, ast.FloorDiv(), size), (ast.BinOp(k, ast.Mod(), size), *found)
+        return k, *found
+
+    return functools.reduce(lambda a, b: ast.BinOp(a, ast.Mult(), b), sizes), position
 
 
 def _array_named(place: ast.expr) -> str:

@@ -4,15 +4,17 @@ import ast
 import itertools
 from typing import Any
 
+import numpy as np
+
 from labkit.derivatives.analysis import Analysis
-from labkit.derivatives.program import Program, Unsupported, same_place, store_in
+from labkit.derivatives.program import Program, blaming, same_place, store_in
 from labkit.derivatives.rules import as_choice, slopes
 from labkit.derivatives.syntax import (
     Block,
+    assigned_by,
     assignment,
     callee,
     changed,
-    code,
     expression,
     name,
     names_in,
@@ -35,40 +37,22 @@ class Forward:
         prefixes = (f"d{order if order > 1 else ''}_" for order in itertools.count(1))
         prefix = next(each for each in prefixes if not any(p.startswith(each) for p in program.parameters))
         self.twins = {each: program.fresh(prefix + each) for each in sorted(self.analysis.active)}
-        body = self.block(program.body)
-        program.body = self._twin_allocations() + body
+        for array, allocation in list(program.allocations.items()):
+            if array in self.twins:
+                program.allocate(self.twins[array], allocation)
+        program.body = self.block(program.body)
         self.wrt = [each for each in inputs if each in self.twins]
         kinds, program.parameters = program.parameters, {}
         for group in (inputs, outputs):
             program.parameters |= {each: kinds[each] for each in group}
             program.parameters |= {self.twins[each]: kinds[each] for each in group if each in self.twins}
 
-    def _twin_allocations(self) -> Block:
-        """Dynamic shared memory is one piece, so the launch doubles it and tangents take its second half."""
-        allocations, halving = self.program.allocations, []
-        dynamic = {array: allocation for array, allocation in allocations.items() if allocation.is_dynamic}
-        doubles = not self.twins.keys().isdisjoint(dynamic)
-        self.dynamic_itemsize = max(each.dtype.itemsize for each in dynamic.values()) if doubles else 0
-        for array, allocation in list(allocations.items()):
-            if doubles and allocation.is_dynamic:
-                whole = self.program.allocate(
-                    self.program.fresh(f"{array}_and_tangent"), allocations.pop(array)
-                )
-                halving += code("half = whole[: whole.size // 2]", half=array, whole=whole)
-                if array in self.twins:
-                    halving += code("half = whole[whole.size // 2 :]", half=self.twins[array], whole=whole)
-            elif array in self.twins:
-                self.program.allocate(self.twins[array], allocation)
-        return halving
-
     def block(self, statements: Block) -> Block:
         result: Block = []
         for statement in statements:
-            try:
+            with blaming(statement):
                 self.analysis.check(statement, self.inputs)
                 result += self._statement(statement)
-            except Unsupported as error:
-                raise Unsupported(error.reason, error.origin or getattr(statement, "origin", None)) from None
         return result
 
     def _statement(self, statement: Any) -> Block:
@@ -85,6 +69,10 @@ class Forward:
         if (store := store_in(original)) and self.analysis.is_active(store.array):
             tangent, array = self.tangent(store.value), same_place(store.array, self.twins)
             place = ast.Subscript(array, store.index, ast.Store())
+            if store.how == "take":
+                taken = changed(statement.value, args=[array, store.index])
+                twin = self.twins.get(assigned_by(statement))
+                return [assignment(twin, taken) if twin else ast.Expr(taken), statement]
             if store.how == "set":
                 return [assignment(place, tangent or _ZERO), statement]
             if tangent is None:
@@ -96,12 +84,11 @@ class Forward:
             case ast.Assign([ast.Name(variable)], value) if variable in self.twins:
                 if variable in self.program.arrays:
                     return [assignment(self.twins[variable], same_place(value, self.twins)), statement]
-                if variable in names_in(value):  # The tangent needs the old value.
-                    return [assignment(self.twins[variable], self.tangent(value) or _ZERO), statement]
-                return [
-                    statement,
-                    assignment(self.twins[variable], self.tangent(value, name(variable)) or _ZERO),
-                ]
+                is_old = variable in names_in(value)  # Then the tangent needs the old value.
+                tangent = self.tangent(value, None if is_old else name(variable)) or _ZERO
+                if self.program.dtypes[variable] == np.float16:  # It rounds as its primal does.
+                    tangent = expression("np.float16(tangent)", tangent=tangent)
+                return [assignment(self.twins[variable], tangent), statement][:: 1 if is_old else -1]
         return [statement]
 
     def tangent(self, node: ast.expr, result: ast.expr | None = None) -> ast.expr | None:

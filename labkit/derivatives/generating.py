@@ -1,74 +1,138 @@
 """A kernel in, a kernel out."""
 
 import contextlib
+import functools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from labkit.base.explaining import quote_line
+from labkit.base.numba_internals.functions import Jitted
 from labkit.derivatives.backward import Backward
 from labkit.derivatives.dtypes import assign_dtypes
 from labkit.derivatives.flattening import flatten
 from labkit.derivatives.forward import Forward
+from labkit.derivatives.launches import Assumptions, Buffer, Launch, Limits, Shape
+from labkit.derivatives.placement import Placement
 from labkit.derivatives.program import Kind, Program, Unsupported
-from labkit.derivatives.writing import kernel_from
+from labkit.derivatives.splitting import split_by_dtype
+from labkit.derivatives.turns import most_turns
+from labkit.derivatives.writing import Listing, listing_of
 
 
-class Derivative(NamedTuple):
-    kernel: Any
-    # The inputs that it differentiates by: those asked for, and any that share a variable with one of them.
+class Request(NamedTuple):
+    kinds: tuple[Kind, ...]  # Of the inputs and then the outputs, as the original kernel gets them.
+    inputs: int  # How many of those are inputs.
+    # The positions to differentiate by. In reverse mode, an output's stands for its starting value.
     wrt: tuple[int, ...]
-    # Backward: the outputs that need an int32 array of zeros of their shape.
-    claimed: tuple[int, ...] = ()
-    # Backward: it is right only if the launch has one thread along every axis after this many.
-    axes: int = 3
-    # Forward: the widest element of dynamic shared memory, if that has tangents.
-    dynamic_itemsize: int = 0
+    has_halves: bool = False  # Whether an output's gradient may come as float16.
+
+
+@dataclass(frozen=True, eq=False)
+class Derivative:
+    listing: Listing
+    # The arguments that it differentiates by: those asked for, and any that share a variable with one.
+    wrt: tuple[int, ...]
+    # The kernel's last parameters. A backward's first ones are the gradients of `wrt`.
+    buffers: tuple[Buffer, ...]
+    limits: Limits
+    # If it doubles dynamic shared memory, the size of the widest element there.
+    dynamic_itemsize: int
+    # The loops that have tapes, by name, and the kernel that they are in.
+    taped: tuple[str, ...] = ()
+    primal: Program | None = None
+    # The loops for which only the data can tell. If there are any, the last buffer stays zero if their tapes
+    # were long enough. If not, it holds the turns that each needs, and the results mean nothing.
+    growing: tuple[str, ...] = ()
+
+    @functools.cached_property
+    def kernel(self) -> Jitted:
+        return self.listing.kernel()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key != "kernel"}
+
+    def turns(self, launch: Launch) -> dict[str, float]:
+        """The most turns of each loop that has a tape."""
+        found = most_turns(self.primal, launch.concrete()) if self.primal else {}
+        return {loop: found.get(loop, 0) for loop in self.taped}
+
+    def suits(self, launch: Launch) -> bool:
+        unknown = {loop for loop, turns in self.turns(launch).items() if math.isinf(turns)}
+        return launch.is_within(self.limits) and unknown.issubset(self.growing)
 
     def shared_bytes(self, original: int) -> int:
         """The dynamic shared memory to launch it with."""
         size = self.dynamic_itemsize
         return 2 * size * -(-original // size) if size else original
 
+    def shape(self, buffer: Buffer, launch: Launch, room: Sequence[int] = ()) -> Shape:
+        """That of a scratch array. `room` has the turns for each of `growing`."""
+        sizes = {"blocks": math.prod(launch.blocks), "threads": math.prod(launch.threads)}
+        sizes["dynamic"] = launch.shared_bytes // 2  # Of the narrowest floats.
+        turns = self.turns(launch) | dict(zip(self.growing, room, strict=True))
+        sizes |= {loop: int(most) for loop, most in turns.items()}
+        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in buffer.axes)
 
-def forward_mode(
-    kernel: Any, inputs: Sequence[Kind], outputs: Sequence[Kind], wrt: Sequence[int]
-) -> Derivative:
-    """A kernel that takes the inputs, the tangents of `wrt`, the outputs, and the float outputs' tangents.
 
-    The outputs start as they do for `kernel`, and their tangents as zeros. It takes the same grid.
+def forward_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -> Derivative:
+    """A kernel that takes the inputs, the tangents of `wrt`, the outputs, their tangents, and `buffers`.
+
+    The outputs start as they do for `kernel`, and their tangents as those of the starting values.
     """
+    assumptions = Assumptions(launches)
     with _refusing(kernel, "forward-mode derivative", "register_jvp"):
-        program, names = _flattened(kernel, inputs, outputs)
-        result = Forward(program, names, [names[position] for position in wrt])
-    wrt = tuple(map(names.index, result.wrt))
-    return Derivative(kernel_from(program, kernel, "jvp"), wrt, dynamic_itemsize=result.dynamic_itemsize)
+        program = _flattened(kernel, request.kinds)
+        names = list(program.parameters)
+        result = Forward(program, names[: request.inputs], [names[position] for position in request.wrt])
+        placement = Placement(program, set(result.twins.values()), assumptions, set())
+    listing, wrt = listing_of(program, placement.scratch, kernel, "jvp"), tuple(map(names.index, result.wrt))
+    return Derivative(listing, wrt, tuple(placement.scratch), assumptions.limits, placement.dynamic_itemsize)
 
 
-def reverse_mode(
-    kernel: Any, inputs: Sequence[Kind], outputs: Sequence[Kind], wrt: Sequence[int]
-) -> Derivative:
-    """A kernel that takes the inputs, each output's gradient, zeros for `wrt`, and zeros for `claimed`.
+def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -> Derivative:
+    """A kernel that takes the inputs, each output's gradient, and `buffers`.
 
-    An integer output is passed in place of its gradient, for its shape alone. It takes the same grid.
-    Atomics need an index, so the zeros for a 0-d array have the shape (1,).
+    An integer output is passed in place of its gradient, for its shape alone. Atomics need an index, so the
+    buffer for the gradient of a 0-d array has the shape (1,).
     """
+    assumptions = Assumptions(launches)
     with _refusing(kernel, "backward", "register_backward"):
-        program, names = _flattened(kernel, inputs, outputs)
-        result = Backward(program, names, [names[position] for position in wrt])
-    wrt, claimed = tuple(map(names.index, result.wrt)), tuple(map(result.outputs.index, result.claimed))
-    return Derivative(kernel_from(program, kernel, "backward"), wrt, claimed, result.axes)
+        program = _flattened(kernel, request.kinds)
+        names = list(program.parameters)
+        wrt = [names[position] for position in request.wrt]
+        result = Backward(program, names[: request.inputs], wrt, assumptions, request.has_halves)
+        taped = tuple(result.tapes.loops_taped())
+        turns = [most_turns(result.primal, launch.concrete()) for launch in launches if taped]
+        growing = tuple(loop for loop in taped if any(math.isinf(each.get(loop, 0)) for each in turns))
+        buffers = result.set_parameters()
+        tapes = result.tapes.allocate(growing)
+        placement = Placement(program, set(result.twins.values()), assumptions, result.for_atomics)
+    buffers += placement.scratch + tapes
+    return Derivative(
+        listing_of(program, buffers, kernel, "backward"),
+        tuple(map(names.index, result.wrt)),
+        tuple(buffers),
+        assumptions.limits,
+        placement.dynamic_itemsize,
+        taped,
+        result.primal if taped else None,
+        growing,
+    )
 
 
-def _flattened(kernel: Any, inputs: Sequence[Kind], outputs: Sequence[Kind]) -> tuple[Program, list[str]]:
-    if any(kind.dtype.kind == "c" for kind in (*inputs, *outputs)):
+def _flattened(kernel: Jitted, kinds: Sequence[Kind]) -> Program:
+    if any(kind.dtype.kind == "c" for kind in kinds):
         raise Unsupported("it takes complex numbers. Pass torch.view_as_real(z) instead")
-    program = flatten(kernel.py_func, [*inputs, *outputs])
+    program = flatten(kernel.py_func, kinds)
     assign_dtypes(program)
-    return program, list(program.parameters)[: len(inputs)]
+    split_by_dtype(program)
+    return program
 
 
 @contextlib.contextmanager
-def _refusing(kernel: Any, what: str, way_out: str) -> Iterator[None]:
+def _refusing(kernel: Jitted, what: str, way_out: str) -> Iterator[None]:
     try:
         yield
     except Unsupported as error:

@@ -1,161 +1,279 @@
-"""Proving that each element of an output is written once.
+"""Proving that only one thread touches an element, so that its gradient needs no atomics.
 
-Only the last store to an element deserves its gradient. Where this proof fails, the backward finds that
-store as it runs, which costs an atomic for each.
+The proof is that the index *tells* the thread: the thread's position can be worked out from it. Where that
+fails the backward is as right, but slower.
 """
 
 import ast
 import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from labkit.derivatives.analysis import Analysis
-from labkit.derivatives.program import Store, store_in
-from labkit.derivatives.syntax import Block, expression, indices, names_in, rewrite, statements_in, text
+from labkit.derivatives.launches import Assumptions
+from labkit.derivatives.program import Program, store_in
+from labkit.derivatives.syntax import (
+    Block,
+    assigned_by,
+    assigned_in,
+    expression,
+    indices,
+    name,
+    names_in,
+    own_parts,
+    range_of,
+    rewrite,
+    text,
+)
 
-_POSITIONS = {
-    **{f"cuda.grid({count})[{axis}]": axis for count in (2, 3) for axis in range(count)},
-    **{
-        sum_.format(product.format(f"cuda.blockIdx.{x}", f"cuda.blockDim.{x}"), f"cuda.threadIdx.{x}"): axis
-        for axis, x in enumerate("xyz")
-        for product in ("{0} * {1}", "{1} * {0}")
-        for sum_ in ("{0} + {1}", "{1} + {0}")
-    },
-    "cuda.grid(1)": 0,
+_EXTENTS = {
+    f"cuda.{a}Idx.{x}": f"cuda.{b}Dim.{x}" for a, b in [("thread", "block"), ("block", "grid")] for x in "xyz"
 }
-_ASKS_ABOUT = {1: "", 2: r"cuda\.(grid\(2\)|\w+\.y)", 3: r"cuda\.(grid\(3\)|\w+\.z)"}
+_IN_GRID = re.compile(r"cuda\.(grid|gridsize)\((?:1\)|\d\)\[(\d)\])")
 
 
 class _Site(NamedTuple):
-    store: Store
-    loops: tuple[Any, ...]
+    statement: ast.stmt
+    loops: tuple[ast.For | ast.While, ...]
     branches: frozenset[tuple[ast.If, bool]]
 
 
-def written_more_than_once(analysis: Analysis, outputs: list[str]) -> tuple[set[str], int]:
-    """The outputs where one store may overwrite another, and the most axes that the grid may have."""
-    proof, doubtful, axes = _Proof(analysis), set(), 3
-    sites = list(_sites(analysis.program.body, (), frozenset()))
-    for output in outputs:
-        own = [site for site in sites if output in analysis.roots_of(site.store.array)]
-        if not any(site.store.how == "set" for site in own):
-            continue
-        apart = all(itertools.starmap(proof.never_meet, itertools.combinations(own, 2)))
-        if apart and all(text(site.store.array) == output and proof.has_own_elements(site) for site in own):
-            axes = proof.axes
-        else:
-            doubtful.add(output)
-    for roots in list(analysis.roots.values()) * len(outputs):  # One view may show any of several outputs.
-        doubtful |= roots & set(outputs) if roots & doubtful else set()
-    return doubtful, axes
+class _Access(NamedTuple):
+    site: _Site
+    element: ast.Subscript
+    how: str  # "load", or as in `Store`.
+
+
+def _sites(block: Block, around: _Site) -> Iterator[_Site]:
+    for statement in block:
+        yield (site := around._replace(statement=statement))
+        if isinstance(statement, ast.If):
+            for side, taken in ((statement.body, True), (statement.orelse, False)):
+                yield from _sites(side, site._replace(branches=site.branches | {(statement, taken)}))
+        elif isinstance(statement, ast.For | ast.While):
+            yield from _sites(statement.body, site._replace(loops=(*site.loops, statement)))
+
+
+def _in_registers(node: ast.AST) -> ast.expr | None:
+    """`cuda.grid` and `cuda.gridsize`, written out."""
+    if isinstance(node, ast.Call | ast.Subscript) and (found := _IN_GRID.fullmatch(text(node))):
+        x = "xyz"[int(found[2] or 0)]
+        position = f"cuda.blockIdx.{x} * cuda.blockDim.{x} + cuda.threadIdx.{x}"
+        return expression(position if found[1] == "grid" else f"cuda.gridDim.{x} * cuda.blockDim.{x}")
+    return None
 
 
 def with_threads_reversed(body: Block) -> Block:
     """The last thread does the first one's work, and so on.
 
     Where threads race to store to one element, the last to run wins. On one CPU core that is the last thread,
-    which this makes the first to claim the element's gradient.
+    which this makes the first to take the element's gradient.
     """
 
-    def mirrored(node: Any) -> Any:
+    def mirrored(node: ast.AST) -> ast.expr | None:
         path = text(node) if isinstance(node, ast.Attribute | ast.Call | ast.Subscript) else ""
-        if re.fullmatch(r"cuda\.(grid\(1\)|grid\(.\)\[.\]|(thread|block)Idx\..)", path):
-            size = (
-                path.replace("grid", "gridsize")
-                .replace("blockIdx", "gridDim")
-                .replace("threadIdx", "blockDim")
-            )
-            return expression(f"{size} - 1 - {path}")
+        if path in _EXTENTS or ((found := _IN_GRID.fullmatch(path)) and found[1] == "grid"):
+            return expression(f"{_EXTENTS.get(path, path.replace('grid', 'gridsize'))} - 1 - {path}")
         return None
 
     return body if any("cuda.lane" in text(statement) for statement in body) else rewrite(body, mirrored)
 
 
-def _sites(block: Block, loops: tuple[Any, ...], branches: frozenset[tuple[ast.If, bool]]) -> Iterator[_Site]:
-    for statement in block:
-        if isinstance(statement, ast.If):
-            yield from _sites(statement.body, loops, branches | {(statement, True)})
-            yield from _sites(statement.orelse, loops, branches | {(statement, False)})
-        elif isinstance(statement, ast.For | ast.While):
-            yield from _sites(statement.body, (*loops, statement), branches)
-        elif store := store_in(statement):
-            yield _Site(store, loops, branches)
+class Ownership:
+    def __init__(self, program: Program, outputs: Iterable[str], assumptions: Assumptions) -> None:
+        self.program, self.assumptions = program, assumptions
+        self.changing = {*outputs, *program.allocations}
+        sites = list(_sites(program.body, _Site(ast.Pass(), (), frozenset())))
+        counts = Counter(assigned_by(site.statement) for site in sites)
+        self.definitions = {
+            assigned_by(site.statement): site
+            for site in sites
+            if isinstance(site.statement, ast.Assign) and counts[assigned_by(site.statement)] == 1
+        }
+        self.variables = set(counts)
+        source = "\n".join(map(text, rewrite(program.body, _in_registers)))
+        self.unasked = {register for register in _EXTENTS if register not in source}
+        self.accesses: dict[str, list[_Access]] = defaultdict(list)
+        for access in (access for site in sites for access in self._accesses(site)):
+            for array in program.roots_of(access.element):
+                self.accesses[array].append(access)
 
+    def _accesses(self, site: _Site) -> Iterator[_Access]:
+        target = None
+        if store := store_in(site.statement):
+            target = own_parts(site.statement)[0]
+            yield _Access(site, target if isinstance(target, ast.Subscript) else store.element, store.how)
+        for node in (node for part in own_parts(site.statement) for node in ast.walk(part)):
+            if isinstance(node, ast.Subscript) and node is not target and self.program.loaded_by(node):
+                yield _Access(site, node, "load")
 
-class _Proof:
-    def __init__(self, analysis: Analysis) -> None:
-        self.program = analysis.program
-        source = "\n".join(map(text, self.program.body))
-        # The axes that the kernel asks about. Threads along any other would repeat each other's stores.
-        self.axes = max(count for count in (1, 2, 3) if re.search(_ASKS_ABOUT[count], source))
-        counts = Counter(name for name, _ in analysis.assignments)
-        # The variables that depend only on the thread's position and the arguments' sizes.
-        self.definitions: dict[str, ast.expr] = {}
-        for name, value in analysis.assignments:
-            value = self._expanded(value)
-            if counts[name] == 1 and names_in(value) <= {
-                "cuda",
-                *self.program.parameters,
-                *self.program.globals,
-            }:
-                self.definitions[name] = value
+    def mark(self, arrays: Iterable[str]) -> None:
+        """Set `is_owned` on each load that no other thread shares, and each store that none repeats."""
+        for array in sorted(arrays):
+            accesses = self.accesses[array]
+            # A thread that reads an element and then stores to it must be alone with it, or there is a race.
+            sets = {(each.site, text(each.element)) for each in accesses if each.how == "set"}
+            updates = sets & {(each.site, text(each.element)) for each in accesses if each.how == "load"}
+            owned = [each for each in accesses if (each.site, text(each.element)) in updates]
+            for how in ("load", "set"):
+                others = [each for each in accesses if each.how == how and each not in owned]
+                if others and self._have_one_owner(array, others):
+                    position = 0 if array in self.changing else list(self.program.parameters).index(array)
+                    if array in self.changing or self.assumptions.assume(
+                        {f"shared gradient {position}": (0, 0)}
+                    ):
+                        owned += others
+            for access in owned:
+                access.element.is_owned = True  # type: ignore[attr-defined]
 
-    def _expanded(self, node: ast.expr) -> ast.expr:
-        return rewrite(
-            node, lambda part: self.definitions.get(part.id) if isinstance(part, ast.Name) else None
+    def is_read(self, array: str) -> bool:
+        return any(access.how == "load" for access in self.accesses[array])
+
+    def may_race(self, output: str) -> bool:
+        return any(
+            each.how == "set" and not hasattr(each.element, "is_owned") for each in self.accesses[output]
         )
 
-    def has_own_elements(self, site: _Site) -> bool:
-        """Whether the index tells which thread stored, and in which turn of each loop."""
-        told = self._told(site)
-        axes = {_POSITIONS[part] for part in told if part in _POSITIONS}
-        for loop in site.loops:
-            counters = [text(each.target) for each in statements_in([loop]) if isinstance(each, ast.For)]
-            if isinstance(loop, ast.While) or counters[0] not in told or counters[0] in counters[1:]:
-                return False
-            start, step = self._start_and_step(loop)
-            if (
-                start in _POSITIONS
-                and _POSITIONS.get(step.replace("gridsize", "grid", 1)) == _POSITIONS[start]
-            ):
-                if "gridsize" in step:  # A grid-stride loop.
-                    axes.add(_POSITIONS[start])
-            elif not (start.isdigit() and step.isdigit()):  # A negative index would wrap around.
-                return False
-        return axes >= set(range(self.axes))
+    def is_overwritten(self, output: str) -> bool:
+        """Whether a store to it may replace what another has stored or added."""
+        stores = [each for each in self.accesses[output] if each.how != "load"]
+        if all(each.how != "set" for each in stores):
+            return False
+        return not (
+            all(itertools.starmap(self._never_meet, itertools.combinations(stores, 2)))
+            and all(self._tells_turns(each) and self._have_one_owner(output, [each]) for each in stores)
+        )
 
-    def _start_and_step(self, loop: Any) -> tuple[str, str]:
-        bounds = [text(self._expanded(bound)) for bound in loop.iter.args]
-        return bounds[0] if len(bounds) > 1 else "0", bounds[2] if len(bounds) > 2 else "1"
+    def _have_one_owner(self, array: str, accesses: list[_Access]) -> bool:
+        needed = {each for each in _EXTENTS if "thread" in each or array not in self.program.allocations}
+        if any(text(each.element.value) != array for each in accesses) or len(self.program.roots[array]) > 1:
+            return False
+        for one, other in itertools.combinations(accesses, 2):
+            if self._pattern(one) != self._pattern(other) and not self._differ(one, other):
+                return False
+        untold = set().union(*(needed - self._told(each) for each in accesses))
+        # Threads along an axis that the kernel never asks about would repeat each other.
+        return untold <= self.unasked and self.assumptions.assume({_EXTENTS[each]: (0, 1) for each in untold})
 
-    def _told(self, site: _Site) -> set[str]:
-        """The expressions whose values can be worked out from the index."""
-        parts = [self._expanded(part) for part in indices(site.store.index)]
-        counts = {
-            text(loop.target): text(self._expanded(loop.iter.args[0]))
-            for loop in site.loops
-            if hasattr(loop, "iter") and len(loop.iter.args) == 1
-        }
-        for part in parts:  # Grows as it goes.
-            match part:
-                case ast.BinOp(ast.BinOp(a, ast.Mult(), b), ast.Add(), ast.Name(low) as c) if low in counts:
-                    for high, size in [(a, b), (b, a)]:  # high * size + c, with c in range(size)
-                        parts += [high, c] if text(size) == counts[low] and self._is_uniform(size) else []
-                case ast.BinOp(whole, ast.FloorDiv(), size) if self._is_uniform(size):
-                    if text(ast.BinOp(whole, ast.Mod(), size)) in map(text, parts):
-                        parts.append(whole)
-        return set(map(text, parts))
+    def _expanded(self, node: ast.expr, site: _Site) -> ast.expr:
+        """In terms of registers, arguments and the counters of the loops around, as far as that goes."""
+
+        def expand(part: ast.AST) -> ast.expr | None:
+            if not isinstance(part, ast.Name) or not (own := self.definitions.get(part.id)):
+                return _in_registers(part)
+            value = self._expanded(own.statement.value, own)  # type: ignore[attr-defined]
+            is_current = own.loops == site.loops[: len(own.loops)] and own.branches <= site.branches
+            return value if self._is_fixed(value, self._counters(own) if is_current else ()) else part
+
+        return rewrite(node, expand)
+
+    def _is_fixed(self, node: ast.expr, counters: Iterable[str] = ()) -> bool:
+        """Whether it has one value in each thread, given those counters."""
+        loaded = set().union(*map(self.program.loaded_by, ast.walk(node)))
+        is_shared = re.search("sync|activemask|atomic", text(node))
+        return not (names_in(node) & self.variables - set(counters) or loaded & self.changing or is_shared)
 
     def _is_uniform(self, node: ast.expr) -> bool:
-        return names_in(node) <= {*self.program.parameters, *self.program.globals}
+        return self._is_fixed(node) and not re.search("Idx|lane", text(node))
 
-    def never_meet(self, first: _Site, second: _Site) -> bool:
-        one, other = (
-            [text(self._expanded(part)) for part in indices(site.store.index)] for site in (first, second)
+    def _counters(self, site: _Site) -> dict[str, ast.For]:
+        loops = [loop for loop in site.loops if isinstance(loop, ast.For)]
+        return {text(loop.target): loop for loop in loops if text(loop.target) not in assigned_in(loop.body)}
+
+    def _index(self, access: _Access) -> list[ast.expr]:
+        return [self._expanded(part, access.site) for part in indices(access.element.slice)]
+
+    def _bounds(self, loop: ast.For, site: _Site) -> list[ast.expr]:
+        return [self._expanded(bound, site) for bound in range_of(loop)]
+
+    def _pattern(self, access: _Access) -> str:
+        """The index, with each counter's range in its place."""
+        counters = self._counters(access.site)
+
+        def ranged(node: ast.AST) -> ast.expr | None:
+            if not isinstance(node, ast.Name) or node.id not in counters:
+                return None
+            return ast.Call(name("range"), self._bounds(counters[node.id], access.site), [])
+
+        return text(ast.Tuple(rewrite(self._index(access), ranged)))
+
+    def _told(self, access: _Access) -> set[str]:
+        """The expressions whose values can be worked out from the index."""
+        parts, site, counters = self._index(access), access.site, self._counters(access.site)
+        for part in parts:  # Grows as it goes.
+            match part:
+                case ast.Name(counter) if counter in counters:
+                    start, _, step = self._bounds(counters[counter], site)
+                    parts += [start] if self._is_below(start, step, site) else []
+                case ast.BinOp(a, ast.Add(), b):
+                    for high, low in ((a, b), (b, a)):
+                        if (offset := self.program.constant(low)) is not None:
+                            parts += [high] if offset >= 0 else []  # A negative index would wrap around.
+                        else:
+                            parts += [
+                                p
+                                for n, size in _factors(high)
+                                if self._is_below(low, size, site)
+                                for p in (n, low)
+                            ]
+                case ast.BinOp(_, ast.Mult()):
+                    parts += [n for n, size in _factors(part) if (self.program.constant(size) or 0) > 0]
+                case ast.BinOp(whole, ast.FloorDiv(), size) if self._is_uniform(size):
+                    parts += [whole] if text(ast.BinOp(whole, ast.Mod(), size)) in map(text, parts) else []
+        return set(map(text, parts))
+
+    def _is_below(self, value: ast.expr, size: ast.expr, site: _Site) -> bool:
+        """Whether 0 <= value < size, with one size in all threads."""
+        if not self._is_uniform(size):
+            return False
+        if extent := _EXTENTS.get(text(value)):
+            most = self.program.constant(size)
+            return text(size) == extent or (most is not None and self.assumptions.assume({extent: (0, most)}))
+        match value:
+            case ast.Name(counter) if loop := self._counters(site).get(counter):
+                return self._counts_up(loop, site) and text(self._bounds(loop, site)[1]) == text(size)
+            case ast.BinOp(_, ast.Mod(), divisor):
+                return text(divisor) == text(size)
+            case ast.BinOp(a, ast.Add(), b):
+                return any(
+                    text(width) == text(other)
+                    and self._is_below(n, count, site)
+                    and self._is_below(low, width, site)
+                    for high, low in ((a, b), (b, a))
+                    for n, width in _factors(high)
+                    for count, other in _factors(size)
+                )
+        return False
+
+    def _counts_up(self, loop: ast.For, site: _Site) -> bool:
+        """Whether the counter is surely never negative."""
+        start, _, step = self._bounds(loop, site)
+        return all(
+            re.fullmatch(r"(cuda\.\w+\.[xyz]|\d+|[ +*()])+", text(bound))
+            or (self.program.constant(bound) or -1) >= 0
+            for bound in (start, step)
         )
-        if any(a.isdigit() and b.isdigit() and a != b for a, b in zip(one, other, strict=False)):
-            return True
-        apart = any((branch, not taken) in second.branches for branch, taken in first.branches)
-        return apart and one == other and first.loops == second.loops
+
+    def _tells_turns(self, access: _Access) -> bool:
+        counters, told = self._counters(access.site), self._told(access)
+        if len(counters) < len(access.site.loops):
+            return False
+        return all(
+            counter in told and self._counts_up(loop, access.site) for counter, loop in counters.items()
+        )
+
+    def _differ(self, first: _Access, second: _Access) -> bool:
+        pairs = zip(map(text, self._index(first)), map(text, self._index(second)), strict=False)
+        return any(a.isdigit() and b.isdigit() and a != b for a, b in pairs)
+
+    def _never_meet(self, first: _Access, second: _Access) -> bool:
+        apart = any((branch, not taken) in second.site.branches for branch, taken in first.site.branches)
+        alike = list(map(text, self._index(first))) == list(map(text, self._index(second)))
+        return self._differ(first, second) or (apart and alike and first.site.loops == second.site.loops)
+
+
+def _factors(node: ast.expr) -> list[tuple[ast.expr, ast.expr]]:
+    """A product's two factors, in both orders."""
+    is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+    return [(node.left, node.right), (node.right, node.left)] if is_product else []  # type: ignore[attr-defined]

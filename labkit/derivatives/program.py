@@ -11,19 +11,25 @@ Values have no side effects. Device functions are inlined, and each part of a tu
 
 import ast
 import builtins
+import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import cuda
+from numpy.typing import DTypeLike
 
-from labkit.derivatives.helpers import HELPERS
+from labkit.derivatives.helpers import HELPERS, TAKES
 from labkit.derivatives.syntax import Block, callee, code, indices, names_in, text
 
 # Python's 1.0 would turn float32 arithmetic into float64. These leave either type as it is.
 NUMBERS = {"ZERO": np.float32(0), "ONE": np.float32(1), "TWO": np.float32(2)}
+MODULES = {"math": math, "np": np, "cuda": cuda}
 BUILTINS = ("abs", "bool", "divmod", "float", "int", "len", "max", "min", "pow", "range", "round", "type")
+SIZES = ("size", "shape", "strides", "itemsize", "nbytes")
 VIEW_METHODS = ("reshape", "ravel", "transpose")
 REGISTERS = ("x", "y", "z", "laneid", "warpsize")
 UNKNOWN = np.dtype(object)
@@ -49,6 +55,20 @@ class Unsupported(Exception):
         self.reason, self.origin = reason, origin
 
 
+@contextlib.contextmanager
+def blaming(statement: ast.stmt) -> Iterator[None]:
+    """Give the statement's line to a refusal that has none yet."""
+    try:
+        yield
+    except Unsupported as error:
+        raise Unsupported(error.reason, error.origin or getattr(statement, "origin", None)) from None
+
+
+def gradient_dtype(dtype: np.dtype) -> np.dtype:
+    """Gradients add up in float32 at least."""
+    return np.promote_types(dtype, np.float32)
+
+
 class Allocation(NamedTuple):
     space: str  # "local" or "shared"
     shape: tuple[int, ...]
@@ -67,10 +87,14 @@ class Store(NamedTuple):
     array: ast.expr
     index: ast.expr  # type: ignore[assignment]
     value: ast.expr
-    how: str  # "set", "add", "sub", or another atomic's name
+    how: str  # "set", "add", "sub", "take", or another atomic's name
+
+    @property
+    def element(self) -> ast.Subscript:
+        return ast.Subscript(self.array, self.index, ast.Load())
 
 
-@dataclass
+@dataclass(eq=False)
 class Program:
     name: str
     parameters: dict[str, Kind] = field(default_factory=dict)
@@ -78,12 +102,24 @@ class Program:
     allocations: dict[str, Allocation] = field(default_factory=dict)
     # Every name that holds an array: parameters, allocations, global arrays and views.
     arrays: dict[str, Kind] = field(default_factory=dict)
+    # For each of those, the parameters, allocations and global arrays that it may be a view of.
+    roots: dict[str, set[str]] = field(default_factory=dict)
     # Of each variable's value, or of its elements.
     dtypes: dict[str, np.dtype] = field(default_factory=dict)
     globals: dict[str, Any] = field(default_factory=lambda: NUMBERS | HELPERS)
     # Globals, and variables that are only ever given one constant.
     constants: dict[str, Any] = field(default_factory=lambda: dict(NUMBERS))
-    taken: set[str] = field(default_factory=lambda: {"math", "np", "cuda", *BUILTINS, *NUMBERS, *HELPERS})
+    taken: set[str] = field(default_factory=lambda: {*MODULES, *BUILTINS, *NUMBERS, *HELPERS})
+    # Stand-in names, each with the name that it wishes for. Most are pruned, so they get those at the end.
+    temporaries: dict[str, str] = field(default_factory=lambda: {"block__": "block", "thread__": "thread"})
+    block, thread = "block__", "thread__"  # For the block's number, and the thread's within it.
+
+    def temporary(self, wish: str) -> str:
+        self.temporaries[stand_in := f"{wish}__{len(self.temporaries)}"] = wish
+        return stand_in
+
+    def names_used(self) -> frozenset[str]:
+        return frozenset().union(*map(names_in, self.body))
 
     def fresh(self, wish: str) -> str:
         numbered = (f"{wish}_{number}" for number in itertools.count(1))
@@ -91,14 +127,50 @@ class Program:
         self.taken.add(found)
         return found
 
+    def variable(self, wish: str, dtype: DTypeLike = bool) -> str:
+        self.dtypes[found := self.fresh(wish)] = np.dtype(dtype)
+        return found
+
+    def add_array(self, name: str, kind: Kind) -> str:
+        self.arrays[name], self.dtypes[name], self.roots[name] = kind, kind.dtype, {name}
+        return name
+
     def allocate(self, name: str, allocation: Allocation) -> str:
         self.allocations[name] = allocation
-        self.arrays[name] = Kind(allocation.dtype, len(allocation.shape))
-        return name
+        return self.add_array(name, Kind(allocation.dtype, len(allocation.shape)))
+
+    def arrays_in(self, space: str) -> set[str]:
+        return {array for array, allocation in self.allocations.items() if allocation.space == space}
+
+    def is_view(self, variable: str) -> bool:
+        return variable in self.arrays and variable not in self.roots[variable]
+
+    def roots_of(self, view: ast.AST) -> set[str]:
+        """The parameters, allocations and global arrays that a view or an element may lie in."""
+        return {root for name in arrays_under(view) for root in self.roots.get(name, ())}
+
+    def loaded_by(self, node: ast.AST) -> set[str]:
+        """The arrays whose contents this very node reads: as an element, or as a function that gets them."""
+        if not isinstance(node, ast.Subscript | ast.Call | ast.Compare) or self.array_kind(node):
+            return set()
+        parts = list(ast.iter_child_nodes(node))
+        if isinstance(node, ast.Call):
+            if callee(node) == "len":
+                return set()
+            parts = [getattr(part, "value", part) if part not in node.args else part for part in parts]
+        parts += [inner for part in parts if isinstance(part, ast.Tuple) for inner in part.elts]
+        return {root for part in parts if self.array_kind(part) for root in self.roots_of(part)}
+
+    def stored_by(self, statement: ast.stmt) -> set[str]:
+        """The arrays that a statement may write to. A function with no source may write to any it gets."""
+        if store := store_in(statement):
+            return self.roots_of(store.array)
+        value = getattr(statement, "value", None)
+        return self.loaded_by(value) if isinstance(value, ast.Call) else set()
 
     def declarations(self) -> Block:
         """The statements that make the local and shared arrays that the body uses."""
-        used = frozenset().union(*map(names_in, self.body))
+        used = self.names_used()
         return [
             code(f"{array} = cuda.{space}.array({shape[0] if len(shape) == 1 else shape}, np.{dtype})")[0]
             for array, (space, shape, dtype) in self.allocations.items()
@@ -125,7 +197,7 @@ class Program:
         ):  # It may lie in a branch that never runs.
             return None
 
-    def array_kind(self, node: ast.expr) -> Kind | None:
+    def array_kind(self, node: ast.AST) -> Kind | None:
         """None if the expression is not an array."""
         match node:
             case ast.Name(name):
@@ -159,10 +231,12 @@ def store_in(statement: ast.stmt) -> Store | None:
         case ast.Assign(value=ast.Call() as call) | ast.Expr(ast.Call() as call):
             if callee(call).startswith("cuda.atomic."):
                 return Store(call.args[0], call.args[1], call.args[-1], callee(call).rpartition(".")[2])
+            if callee(call) in TAKES.values():
+                return Store(call.args[0], call.args[1], ast.Constant(0), "take")
     return None
 
 
-def arrays_under(view: ast.expr) -> set[str]:
+def arrays_under(view: ast.AST) -> set[str]:
     """The variables that a view or an element is taken from."""
     match view:
         case ast.Name(name):

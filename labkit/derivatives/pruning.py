@@ -1,149 +1,174 @@
-"""Removing statements whose results nothing reads.
+"""Liveness, and removing statements whose results nothing reads.
 
-The backward is first written in full, with every variable saved and recomputed. This keeps what it needs.
+The backward is first written in full, with every value saved, taped and recomputed. This keeps what it needs.
 """
 
 import ast
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-from labkit.derivatives.analysis import Analysis
-from labkit.derivatives.program import store_in
+from labkit.derivatives.program import Program, store_in
 from labkit.derivatives.syntax import (
     LOOPS,
     Block,
+    assigned_by,
     callee,
     changed,
     is_comment,
-    names_in,
     own_parts,
     statements_in,
     text,
 )
 
 
+class Effect(NamedTuple):
+    """What a statement does, without the statements inside it."""
+
+    replaces: set[str]
+    updates: set[str]  # The arrays that it changes in part.
+    reads: set[str]
+
+
+class _Exits(NamedTuple):
+    """What is live where each kind of jump goes."""
+
+    at_return: set[str]
+    at_break: set[str]
+    at_continue: set[str]
+
+
 class Liveness:
-    """A variable is *live* where its value may be read later. An array counts as one variable."""
+    """A variable is *live* where its value may be read later. An array's contents count as one variable.
 
-    def __init__(self, analysis: Analysis, outputs: set[str]) -> None:
-        self.analysis, self.outputs = analysis, outputs
+    A barrier has the attribute `orders`: the arrays that it makes visible, and so in effect updates.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.effect = functools.cache(self._effect)
+        self._written = functools.cache(self._written_by)
+        self._is_kept: Callable[[ast.stmt], bool] = lambda statement: False
 
-    def reads(self, *parts: ast.expr) -> set[str]:
-        names = {name for part in parts for name in names_in(part)}
-        return names.union(*(self.analysis.roots.get(name, ()) for name in names))
+    def reads(self, *parts: ast.AST) -> set[str]:
+        """Taking a view of an array, or its size, does not read it."""
+        found: set[str] = set()
+        for node in (node for part in parts for node in ast.walk(part)):
+            if not isinstance(node, ast.Name):
+                found |= self.program.loaded_by(node)
+            elif node.id not in self.program.roots.get(node.id, ()):
+                found.add(node.id)
+        return found
 
-    def _effect(self, statement: Any) -> tuple[set[str], set[str], list[ast.expr]]:
-        """The variables that a statement replaces, the arrays that it changes in part, and what it reads."""
+    def _effect(self, statement: ast.stmt) -> Effect:
+        roots_of = self.program.roots_of
         match statement:
-            case ast.Delete([ast.Name(array)]) | ast.Expr(ast.Call(ast.Name("clear"), [ast.Name(array)])):
-                return {array}, set(), []
-            case ast.Expr(ast.Call(ast.Name("copy"), [source, ast.Name(array)])):
-                return {array}, set(), [source]
-            case ast.Expr(ast.Call(ast.Name("copy"), [source, part])):
-                return set(), self.analysis.roots_of(part), [source, part]
+            case ast.Delete([ast.Name(array)]):
+                return Effect({array}, set(), getattr(statement, "reads", set()))
+            case ast.Expr(ast.Call(ast.Name("clear" | "clear_together"), [ast.Name(array), *others])):
+                return Effect({array}, set(), self.reads(*others))
+            case ast.Expr(ast.Call(ast.Name("copy"), [source, target])):
+                reads, whole = self.reads(source, target) | roots_of(source), isinstance(target, ast.Name)
+                return (
+                    Effect(roots_of(target), set(), reads)
+                    if whole
+                    else Effect(set(), roots_of(target), reads)
+                )
             case ast.For(ast.Name(counter), bounds):
-                return {counter}, set(), [bounds]
-        target = (
-            statement.target
-            if isinstance(statement, ast.AugAssign)
-            else getattr(statement, "targets", [0])[0]
+                return Effect({counter}, set(), self.reads(bounds))
+            case ast.AugAssign(ast.Name(variable)):
+                return Effect({variable}, set(), self.reads(*own_parts(statement)))
+        replaces, parts = {assigned_by(statement)} - {""}, own_parts(statement)
+        if (store := store_in(statement)) and not replaces:
+            parts = [store.array, store.index, store.value]
+        updates = self.program.stored_by(statement) | getattr(statement, "orders", set())
+        return Effect(replaces, updates, self.reads(*parts[len(replaces) :]))
+
+    def _written_by(self, statement: ast.stmt) -> set[str]:
+        replaces, updates, _ = self.effect(statement)
+        return (
+            replaces
+            | updates
+            | self.written(getattr(statement, "body", []) + getattr(statement, "orelse", []))
         )
-        replaced = {target.id} if isinstance(target, ast.Name) else set()
-        parts = [statement.value] if replaced and isinstance(statement, ast.Assign) else own_parts(statement)
-        if store := store_in(statement):
-            return replaced, self.analysis.roots_of(store.array) - self.outputs, parts
-        value = getattr(statement, "value", None)
-        if (
-            isinstance(value, ast.Call)
-            and not self.analysis.program.array_kind(value)
-            and callee(value) != "len"
-        ):
-            return (
-                replaced,
-                self.analysis.arrays_given(value) & self.analysis.program.allocations.keys(),
-                parts,
-            )
-        return replaced, set(), parts
 
     def written(self, block: Block) -> set[str]:
-        return {
-            name for statement in statements_in(block) for part in self.effect(statement)[:2] for name in part
-        }
+        return set().union(*map(self._written, block))
 
     def needed_by(self, block: Block) -> set[str]:
         """The variables that a block may read before it assigns them."""
-        return self._prune(block, set(), set(), keep_all=True)[1]
+        return self.without_dead(block, set(), lambda statement: True)[1]
+
+    def without_dead(
+        self, block: Block, results: set[str], is_kept: Callable[[ast.stmt], bool] = lambda statement: False
+    ) -> tuple[Block, set[str]]:
+        """The statements that `results` or `is_kept` ones depend on, and what is live before them."""
+        self._is_kept = is_kept
+        return self._prune(block, results, _Exits(results, set(), set()))
 
     def pruned(self, block: Block, results: set[str]) -> Block:
         size = None
         while size != (size := len(list(statements_in(block)))):
-            block = self._without_repeats(self._prune(block, results, set())[0])
+            block = self._without_repeats(self.without_dead(block, results)[0])
         return block
 
-    def _prune(
-        self, block: Block, live: set[str], after_loop: set[str], keep_all: bool = False
-    ) -> tuple[Block, set[str]]:
-        """The block's useful statements, and what is live before them. `after_loop` is where `break` goes."""
+    def _prune(self, block: Block, live: set[str], exits: _Exits) -> tuple[Block, set[str]]:
         kept: Block = []
         for statement in reversed(block):
             if is_comment(statement):
                 if not kept or is_comment(kept[-1]) or not getattr(kept[-1], "is_adjoint", False):
                     continue
-            elif isinstance(statement, ast.Break):
-                live = after_loop
+            elif isinstance(statement, ast.Return | ast.Break | ast.Continue):
+                live = getattr(exits, f"at_{type(statement).__name__.lower()}")
             elif isinstance(statement, ast.If):
-                body, live_in_body = self._prune(statement.body, live, after_loop, keep_all)
-                orelse, live_in_orelse = self._prune(statement.orelse, live, after_loop, keep_all)
-                if not (body or orelse or keep_all):
+                body, live_in_body = self._prune(statement.body, live, exits)
+                orelse, live_in_orelse = self._prune(statement.orelse, live, exits)
+                if not (body or orelse or self._is_kept(statement)):
                     continue
+                live = live_in_body | live_in_orelse | self.effect(statement).reads
                 statement = changed(statement, body=body, orelse=orelse)
-                live = live_in_body | live_in_orelse | self.reads(statement.test)
-            elif not keep_all and live.isdisjoint(self.written([statement])):
+            elif live.isdisjoint(self._written(statement)) and not self._is_kept(statement):
                 continue
             elif isinstance(statement, LOOPS):
-                statement, live = self._prune_loop(statement, live, keep_all)
+                statement, live = self._prune_loop(statement, live, exits)
             else:
-                replaced, _, parts = self.effect(statement)
-                live = live - replaced | self.reads(*parts)
+                live = live - self.effect(statement).replaces | self.effect(statement).reads
             kept.append(statement)
         return kept[::-1], live
 
-    def _prune_loop(self, loop: Any, after: set[str], keep_all: bool) -> tuple[ast.stmt, set[str]]:
-        counter, _, parts = self.effect(loop)
-        at_start, previous = after | self.reads(*parts), None
+    def _prune_loop(
+        self, loop: ast.For | ast.While, after: set[str], exits: _Exits
+    ) -> tuple[ast.stmt, set[str]]:
+        counter, _, reads = self.effect(loop)
+        at_start, previous = after | reads, None
         while at_start != previous:
-            body, live = self._prune(loop.body, at_start, after, keep_all)
+            body, live = self._prune(loop.body, at_start, _Exits(exits.at_return, after, at_start))
             at_start, previous = at_start | live - counter, at_start
         return changed(loop, body=body), at_start
 
     def _without_repeats(self, block: Block) -> Block:
-        """Drop an assignment that would change nothing, such as `v = v_before` if `v` is as it was."""
-        kept, holding = [], dict[str, set[str]]()  # Assignments that still hold, and the names in each.
+        """Drop what would change nothing, such as `v = v_before` if `v` is as it was, or a second barrier."""
+        kept: Block = []
+        holding: dict[str, set[str]] = {}  # Assignments that still hold, and the names in each.
         for statement in block:
-            if isinstance(statement, (ast.If, *LOOPS)):
+            if isinstance(statement, ast.If | ast.For | ast.While):
                 body, orelse = map(self._without_repeats, (statement.body, statement.orelse))
                 statement = changed(statement, body=body, orelse=orelse)
-            replaced, changed_in_part, parts = self.effect(statement)
+            if kept and hasattr(statement, "orders") and text(statement) == text(kept[-1]):
+                kept[-1] = changed(statement, orders=statement.orders | getattr(kept[-1], "orders", set()))
+                continue
+            replaces, updates, reads = self.effect(statement)
             computes = (
                 isinstance(statement, ast.Assign) or callee(getattr(statement, "value", None)) == "copy"
             )
-            line = text(statement) if computes and replaced and not changed_in_part else None
+            line = text(statement) if computes and replaces and not updates else None
             if line in holding:
                 continue
-            written, read = self.written([statement]), self.reads(*parts)
+            written = self._written(statement)
             holding = {other: names for other, names in holding.items() if names.isdisjoint(written)}
-            if line and read.isdisjoint(replaced):
-                holding[line] = read | replaced
+            if line and reads.isdisjoint(replaces):
+                holding[line] = reads | replaces
                 if restore := getattr(statement, "undone_by", None):
-                    holding[text(restore)] = read | replaced
+                    holding[text(restore)] = reads | replaces
             kept.append(statement)
         return kept
-
-
-def is_accumulation(statement: ast.stmt, analysis: Analysis) -> bool:
-    """Whether it is `v = v + term` or `v = v - term`, where the term has no derivative by `v`."""
-    match statement:
-        case ast.Assign([ast.Name(variable)], ast.BinOp(left, ast.Add() | ast.Sub(), term)):
-            return text(left) == variable and variable not in analysis.sources(term)
-    return False

@@ -9,7 +9,7 @@ import numpy as np
 
 from labkit.derivatives.dtypes import dtype_of
 from labkit.derivatives.program import Unsupported
-from labkit.derivatives.syntax import callee, expression, names_in, negated, text
+from labkit.derivatives.syntax import callee, expression, literal, names_in, negated, text
 
 # For y = f(a, b, c): what a change `t` in each argument adds to y. None where it adds nothing.
 # `typed` gives a constant the precision of y.
@@ -123,6 +123,8 @@ def operation(node: ast.expr) -> tuple[str, list[ast.expr]]:
 def as_choice(node: ast.expr) -> ast.IfExp | None:
     """An expression that picks one of its arguments, as `a if test else b`. This settles the kinks."""
     name, arguments = operation(node)
+    if any(dtype_of(part).kind == "c" for part in (node, *arguments)):
+        raise Unsupported(f"`{text(node)}` takes complex numbers. Keep the two parts in two variables")
     parts = dict(zip("abc", arguments, strict=False))
     match node:
         case ast.IfExp():
@@ -148,8 +150,8 @@ def as_choice(node: ast.expr) -> ast.IfExp | None:
         if (
             names_in(b) and not text(b).isupper() and dtype_of(b).kind == "f"
         ):  # CUDA's min and max drop a NaN.
-            test += " or math.isnan(b)"
-        return expression(f"a if {test} else b", a=a, b=b)
+            test += " or math.isnan(wide)"
+        return expression(f"a if {test} else b", a=a, b=b, wide=_widened(b))
     return None
 
 
@@ -161,15 +163,15 @@ def slopes(node: ast.expr, result: ast.expr) -> list[tuple[ast.expr, Slope]]:
         what = callee(node) or text(node)
         hint = ". If it is a device function, its source could not be read" if what.isidentifier() else ""
         raise Unsupported(f"it knows no derivative for `{what}`{hint}")
-    cast = "np.float32" if dtype_of(node) == np.float32 else "np.float64"
+    cast = "np.float32" if dtype_of(node) in (np.float16, np.float32) else "np.float64"
     if name == "pow":
         templates = (_power_slope(arguments[1], cast), templates[1])
-    parts = dict(zip("abc", arguments, strict=False))
+    parts = dict(zip("yabc", [_widened(result, node), *map(_widened, arguments)], strict=False))
 
     def slope(template: str, t: ast.expr) -> ast.expr:
         template = template.replace("typed(", f"{cast}(")
         change = negated(t) if template.startswith("-t") else t
-        found = expression(template.removeprefix("-"), t=change, y=result, **parts)
+        found = expression(template.removeprefix("-"), t=change, **parts)
         if name in _STEEP and not (name == "pow" and "math.log" not in template and _is_smooth(arguments[1])):
             return expression("found if nonzero(t) else ZERO", found=found, t=t)
         return found
@@ -178,20 +180,18 @@ def slopes(node: ast.expr, result: ast.expr) -> list[tuple[ast.expr, Slope]]:
     return [(argument, functools.partial(slope, template)) for argument, template in pairs if template]
 
 
-def _literal(node: ast.expr) -> float | None:
-    try:
-        return ast.literal_eval(node)
-    except ValueError:
-        return None
+def _widened(value: ast.expr, like: ast.expr | None = None) -> ast.expr:
+    """A float16 primal is rounded as the kernel rounds it, but slopes are worked out in float32."""
+    return expression("np.float32(value)", value=value) if dtype_of(like or value) == np.float16 else value
 
 
 def _is_smooth(exponent: ast.expr) -> bool:
-    return (_literal(exponent) or 0) >= 1
+    return (literal(exponent) or 0) >= 1
 
 
 def _power_slope(exponent: ast.expr, cast: str) -> str | None:
     """float32 ** int is float32, but float32 * int is float64, so a whole exponent is cast."""
-    n = _literal(exponent)
+    n = literal(exponent)
     if n is None:
         whole = f"t * {cast}(b) * a ** (b - 1) if b != 0 else ZERO"
         return whole if dtype_of(exponent).kind in "biu" else _SLOPES["pow"][0]

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from labkit.base.numba_internals.functions import python_function
-from labkit.derivatives.helpers import HELPERS
+from labkit.derivatives.helpers import HELPERS, PRIMITIVES
 from labkit.derivatives.program import BUILTINS, Kind, Program, Unsupported
 from labkit.derivatives.reading import Definition
 from labkit.derivatives.syntax import expression, name, text
 from labkit.kernel import cuda_path
 
-# A Value is an expression of the program, a Static, a Closure, or a tuple of Values.
+# A Value is an expression of the program, a Static, a Closure, a Cursor, or a tuple of Values.
 Value = Any
 # For a name whose meaning depends on the path taken, in a way that no variable can hold.
 AMBIGUOUS: Any = object()
@@ -51,6 +51,15 @@ class Static:
 class Closure:
     definition: Definition
     scope: "Scope"
+
+
+@dataclass(frozen=True, eq=False)
+class Cursor:
+    """An iterator that is kept in a variable: a sequence, and the variable that says how far it has got."""
+
+    position: ast.expr
+    length: ast.expr
+    item: Callable[[ast.expr], Value]
 
 
 class Range(NamedTuple):
@@ -147,14 +156,16 @@ def outer(program: Program, wish: str, value: Any) -> Value:
         value = np.dtype(str(value)).type
     if isinstance(value, int | float | complex | np.generic | np.ndarray):
         return name(global_name(program, wish, value))
-    return Static(value, "nonzero" if _is_nonzero(value) else cuda_path(value) or _NAMES.get(id(value)))
+    return Static(value, _primitive(value) or cuda_path(value) or _NAMES.get(id(value)))
 
 
-def _is_nonzero(value: Any) -> bool:
-    """Whether it is the helper of that name, or a copy that a user pasted with a generated kernel."""
-    function, helper = python_function(value), HELPERS["nonzero"].py_func.__code__
-    parts = ("co_name", "co_varnames", "co_names")
-    return function is not None and all(getattr(function.__code__, p) == getattr(helper, p) for p in parts)
+def _primitive(value: object) -> str | None:
+    """Its name, if it is one of those helpers, or a copy that a user pasted with a generated kernel."""
+    function = python_function(value)
+    if function is None or function.__name__ not in PRIMITIVES:
+        return None
+    helper, parts = HELPERS[function.__name__].py_func.__code__, ("co_varnames", "co_names")
+    return helper.co_name if all(getattr(function.__code__, p) == getattr(helper, p) for p in parts) else None
 
 
 def global_name(program: Program, wish: str, value: Any) -> str:
@@ -182,6 +193,8 @@ def as_expression(program: Program, value: Value) -> ast.expr:
         return name(global_name(program, getattr(value.value, "__name__", "constant"), value.value))
     if isinstance(value, Closure):
         raise Unsupported("it uses an inner function as a value")
+    if isinstance(value, Cursor):
+        raise Unsupported("it uses an iterator for something other than a `for` loop or `next`")
     return value
 
 

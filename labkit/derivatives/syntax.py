@@ -3,9 +3,10 @@
 import ast
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 Block = list[ast.stmt]
+Node = TypeVar("Node", bound=ast.AST)
 LOOPS = (ast.For, ast.While)
 
 
@@ -23,7 +24,7 @@ def rewrite(node: Any, replace: Callable[[Any], Any]) -> Any:
     return changed(node, **{field: rewrite(value, replace) for field, value in ast.iter_fields(node)})
 
 
-def changed(node: Any, **fields: Any) -> Any:
+def changed(node: Node, **fields: object) -> Node:
     copy = ast.AST.__new__(type(node))
     vars(copy).update(vars(node), **fields)
     return copy
@@ -93,6 +94,35 @@ def statements_in(block: Block) -> Iterator[Any]:
     for statement in block:
         yield statement
         yield from statements_in(getattr(statement, "body", []) + getattr(statement, "orelse", []))
+
+
+def nodes_in(block: Block) -> Iterator[ast.AST]:
+    return ast.walk(ast.Module(block, []))
+
+
+def assigned_in(block: Block) -> set[str]:
+    return set(map(assigned_by, statements_in(block))) - {""}
+
+
+def from_line_of(original: ast.stmt, block: Block) -> Block:
+    """The block, with the user's line of `original` on each statement that has none."""
+    origin = getattr(original, "origin", None)
+    return [changed(each, origin=getattr(each, "origin", None) or origin) for each in block]
+
+
+def range_of(loop: ast.For) -> tuple[ast.expr, ast.expr, ast.expr]:
+    """Start, stop and step."""
+    assert isinstance(loop.iter, ast.Call)
+    bounds = [ast.Constant(0)] * (len(loop.iter.args) == 1) + loop.iter.args + [ast.Constant(1)]
+    return bounds[0], bounds[1], bounds[2]
+
+
+def literal(node: ast.expr) -> Any:
+    """The value of a number that is written out, such as `-1`, or else None."""
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        return None
 
 
 def assigned_by(statement: ast.stmt) -> str:

@@ -4,39 +4,51 @@ import ast
 import hashlib
 import inspect
 import linecache
-import math
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda
 
-from labkit.base.numba_internals.functions import jit_option
+from labkit.base.numba_internals.functions import Jitted, jit_option
 from labkit.derivatives.helpers import HELPERS
-from labkit.derivatives.program import Program
-from labkit.derivatives.syntax import Block, changed, code, names_in, rewrite, text
+from labkit.derivatives.launches import Buffer
+from labkit.derivatives.program import MODULES, Program
+from labkit.derivatives.syntax import Block, changed, code, renamed, rewrite, text
 
 
-def kernel_from(program: Program, original: Any, suffix: str) -> Any:
-    """A lazy `@cuda.jit` kernel with a `source` attribute. Tracebacks and `inspect` find that source too."""
+class Listing(NamedTuple):
+    """A generated kernel in a form that can be kept on disk."""
+
+    name: str
+    module: str
+    source: str
+    given: dict[str, object]  # The globals that it has from the original kernel.
+
+    def kernel(self) -> Jitted:
+        """A lazy `@cuda.jit` kernel with a `source` attribute. Tracebacks and `inspect` find that too."""
+        filename = f"<labkit {self.name} {hashlib.sha256(self.source.encode()).hexdigest()[:8]}>"
+        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
+        namespace = {"__name__": self.module, **MODULES, **HELPERS, **self.given}
+        exec(compile(ast.Module(ast.parse(self.source).body[-1:], []), filename, "exec"), namespace)
+        kernel: Jitted = namespace[self.name]
+        kernel.source = self.source
+        return kernel
+
+
+def listing_of(program: Program, buffers: Sequence[Buffer], original: Jitted, suffix: str) -> Listing:
     program.body = rewrite(program.body, _tidied)
-    name, body = f"{program.name}_{suffix}", program.declarations() + program.body
-    used = set().union(*map(names_in, body))
-    definition = changed(
-        code(f"def {name}({', '.join(program.parameters)}): pass")[0], body=body or [ast.Pass()]
-    )
+    used = program.names_used()
+    real = {each: program.fresh(wish) for each, wish in program.temporaries.items() if each in used}
+    name, body = f"{program.name}_{suffix}", renamed(program.declarations() + program.body, real)
+    parameters = ", ".join([*program.parameters, *(each.name for each in buffers)])
+    definition = changed(code(f"def {name}({parameters}): pass")[0], body=body or [ast.Pass()])
     function = re.sub(r"(?m)^( *)['\"]+(# .*?)(\"\"\"|['\"])$", r"\1\2", text(definition))
     options = {"fastmath": fastmath} if (fastmath := jit_option(original, "fastmath")) else {}
     given = {key: value for key, value in program.globals.items() if key in used}
     source = f"{_preamble(given)}\n\n\n@cuda.jit{'(fastmath=True)' if options else ''}\n{function}\n"
-
-    filename = f"<labkit {name} {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    module = ast.parse(source)
-    namespace = {"__name__": original.py_func.__module__, "math": math, "np": np, "cuda": cuda, **given}
-    exec(compile(ast.Module(module.body[-1:], []), filename, "exec"), namespace)
-    namespace[name].source = source
-    return namespace[name]
+    constants = {key: value for key, value in given.items() if key not in HELPERS}
+    return Listing(name, original.py_func.__module__, source, constants)
 
 
 def _preamble(given: dict[str, Any]) -> str:

@@ -1,8 +1,5 @@
 """Calling an op on tensors and numbers, by the shortest way that every transform and tracer still sees."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,20 +13,6 @@ from labkit.wiring.execution import fill
 from labkit.wiring.function import apply
 from labkit.wiring.starts import settle_starts, with_starts
 
-# Each op that is called, with its inputs and outputs.
-Calls = list[tuple[Definition, Values, Values]]
-_calls: ContextVar[Calls | None] = ContextVar("labkit_calls", default=None)
-
-
-@contextlib.contextmanager
-def collecting_calls(wanted: bool) -> Iterator[Calls]:
-    seen: Calls = []
-    token = _calls.set(seen if wanted else None)
-    try:
-        yield seen
-    finally:
-        _calls.reset(token)
-
 
 def call_op(op: Definition, inputs: Values, validate: bool = True) -> tuple[Any, ...]:
     op, inputs = settle_starts(op, inputs)
@@ -40,8 +23,6 @@ def call_op(op: Definition, inputs: Values, validate: bool = True) -> tuple[Any,
         )  # It would record a Function as Python, which cannot be saved.
     else:
         outputs = attempt.call(call, inputs, apply) if attempt else apply(call, inputs)
-    if (calls := _calls.get()) is not None and all(isinstance(t, Tensor) for t in outputs):
-        calls.append((op, inputs, outputs))
     return outputs
 
 

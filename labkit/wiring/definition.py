@@ -61,8 +61,6 @@ class Definition:
     starts: tuple[int | None, ...] | None = None
     # The inputs that the kernel does not take.
     hidden: tuple[int, ...] = ()
-    # Whether the kernel gets float16 as float32.
-    widen: bool = False
     found: Findings = field(init=False, default_factory=Findings)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from labkit.wiring import generated, second_order, summing
+from labkit.wiring import generated, summing
 from labkit.wiring.definition import Definition, Values
 from labkit.wiring.function import is_differentiable
 
@@ -13,12 +13,11 @@ def backward(op: Definition, inputs: Values, outputs: Values, grads: Values, nee
     if not (rule := op.rules.backward):
         return generated.backward(op, inputs, grads, needs)
     names = op.names(len(inputs))
-    with second_order.watching() as seen:
-        found = rule.call(inputs, outputs, grads, names, needs)
+    found = rule.call(inputs, outputs, grads, names, needs)
     for name, value, needed, gradient in zip(names, inputs, needs, found, strict=True):
         if needed and gradient is not None and not isinstance(gradient, summing.Sum):
             rule.require_shape(gradient, name, value.shape)
-    return second_order.differentiable(op, inputs, grads, found, seen)
+    return found
 
 
 def jvp(op: Definition, inputs: Values, outputs: Values, tangents: Values) -> Values:

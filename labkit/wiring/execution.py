@@ -131,14 +131,14 @@ def plan(op: Definition, batch: Batch, inputs: Values, outputs: Sequence[Tensor]
             for level in range(levels):
                 if value.stride(level) == 0:  # An expanded tensor is shared after all.
                     value = value.narrow(level, 0, 1)
-            dtype = kernel_dtype(op, value.dtype, form.effects.uses[position])
+            dtype = kernel_dtype(value.dtype, form.effects.uses[position])
             args[position] = value.to(dtype).contiguous()
     return Plan(op.reading.kernel, blocks, threads, args, shared_bytes)
 
 
-def kernel_dtype(op: Definition, dtype: torch.dtype, uses: Uses) -> torch.dtype:
+def kernel_dtype(dtype: torch.dtype, uses: Uses) -> torch.dtype:
     """The dtype in which the kernel gets a tensor. numba has no bfloat16 arrays, and no 16-bit atomics."""
-    widened = dtype == torch.bfloat16 or (dtype == torch.float16 and (op.widen or uses.has_atomics))
+    widened = dtype == torch.bfloat16 or (dtype == torch.float16 and uses.has_atomics)
     return torch.float32 if widened else dtype
 
 

@@ -5,34 +5,34 @@ user's kernel: a derivative's own backward comes from forward mode, because seco
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from labkit.base.numba_internals.functions import Jitted
-from labkit.derivatives import Derivative, Kind, forward_mode, reverse_mode
+from labkit.derivatives import Buffer, Derivative, forward_mode, reverse_mode
 from labkit.kernel import first_reading
-from labkit.runtime import launch_shape
+from labkit.wiring import summing
+from labkit.wiring.batch import ONE_SAMPLE, Extent
 from labkit.wiring.calling import call_op
 from labkit.wiring.definition import Definition, Values
-from labkit.wiring.execution import SIXTEEN_BIT, sample_grid
+from labkit.wiring.execution import Plan, plan, sample_grid
+from labkit.wiring.growing import Growth, growing
 from labkit.wiring.registry import add_entry
 from labkit.wiring.rules import Rule, Rules
+from labkit.wiring.variants import Sample, launch_of, require_suits, variant
 
 # A derivative as an op, and the positions of the inputs that it differentiates by.
 Derived = tuple[Definition, tuple[int, ...]]
-
-_SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def backward(op: Definition, inputs: Values, grads: Values, needs: Sequence[bool]) -> list[Any]:
     """A gradient or None for each input."""
     grads = _without_gaps(op, inputs, grads)
-    derived, wrt = backward_op(op, inputs, grads, positions(needs))
+    derived, wrt = backward_op(op, inputs, grads, positions(needs), shared=_summed(inputs))
     return _by_input(call_op(derived, (*inputs, *grads)), wrt, inputs)
 
 
@@ -40,23 +40,12 @@ def jvp(op: Definition, inputs: Values, tangents: Values) -> list[Any]:
     """A tangent or None for each output."""
     starts = op.starting_outputs(inputs)
     derived, wrt = jvp_op(op, inputs, starts, positions([tangent is not None for tangent in tangents]))
-    given = [torch.zeros_like(inputs[k]) if tangents[k] is None else tangents[k] for k in wrt]
-    floats = positions([start.is_floating_point() for start in starts])
-    return placed(call_op(derived, (*inputs, *given))[len(starts) :], floats, len(starts))
-
-
-def has_backward(op: Definition, inputs: Values, outputs: Values) -> bool:
-    def can_generate() -> bool:
-        try:
-            backward_op(op, inputs, outputs, floats)
-        except NotImplementedError:
-            return False
-        return True
-
-    floats = positions([isinstance(value, Tensor) and value.is_floating_point() for value in inputs])
-    return bool(op.rules.backward) or op.derived(
-        (has_backward, _kinds(inputs), _kinds(outputs)), can_generate
-    )
+    count, floats = len(starts), positions([start.is_floating_point() for start in starts])
+    del starts
+    given = [
+        torch.zeros_like(inputs[k]) if tangents[k] is None else tangents[k].to(inputs[k].dtype) for k in wrt
+    ]
+    return placed(call_op(derived, (*inputs, *given))[count:], floats, count)
 
 
 def kernel(op: Definition, mode: Callable[..., Derived], inputs: Values, wrt: Sequence[str] | None) -> Jitted:
@@ -72,51 +61,67 @@ def kernel(op: Definition, mode: Callable[..., Derived], inputs: Values, wrt: Se
             f"({', '.join(floats)}), but is {wrt!r}."
         )
     derived = mode(op, inputs, starts, positions([name in chosen for name in names]))[0]
-    return derived.found.derived[Derivative].kernel
+
+    def its_plan(*args: Any) -> Plan:
+        outputs = [start.detach().clone() for start in derived.starting_outputs(args)]
+        if growth := derived.found.derived[Growth]:
+            outputs = growth.with_room(outputs, growth.first_guess(outputs))
+        return plan(derived, ONE_SAMPLE, args, outputs)
+
+    made = derived.found.derived[Derivative].listing.kernel()
+    made.plan = its_plan
+    return made
 
 
-def backward_op(op: Definition, inputs: Values, outputs: Values, wrt: tuple[int, ...]) -> Derived:
-    """An op from the inputs and the outputs' gradients to the inputs' gradients."""
-    key = _kinds(inputs), _kinds(outputs), wrt
-    return op.derived((backward_op, *key), lambda: _make_backward_op(op, *key))
-
-
-def jvp_op(op: Definition, inputs: Values, outputs: Values, wrt: tuple[int, ...]) -> Derived:
-    """An op from the inputs and their tangents to the outputs and theirs."""
-    key = _kinds(inputs), _kinds(outputs), wrt
-    return op.derived((jvp_op, *key), lambda: _make_jvp_op(op, *key))
-
-
-def _generate(
+def backward_op(
     op: Definition,
-    mode: Callable[..., Derivative],
-    inputs: Sequence[Kind],
-    outputs: Sequence[Kind],
+    inputs: Values,
+    outputs: Values,
     wrt: Sequence[int],
-) -> tuple[Derivative, tuple[int, ...]]:
-    """The derivative's kernel, and its `wrt` as positions among the op's inputs and not the kernel's."""
-    places = [*op.passed(range(len(inputs))), *(op.starts or ())]
-    key = tuple(op.passed(inputs)), tuple(outputs), tuple(places.index(k) for k in wrt)
-    made = op.reading.derived((mode, *key), lambda: mode(op.reading.kernel, *key))
-    return made, tuple(places[k] for k in made.wrt)
-
-
-def _make_backward_op(
-    op: Definition, inputs: Sequence[Kind], results: Sequence[Kind], asked: tuple[int, ...]
+    others: Sequence[Sample] = (),
+    shared: Collection[int] = (),
 ) -> Derived:
-    if set(asked) & set(op.hidden):
-        raise NotImplementedError(f"labkit cannot generate a backward for the starting values of {op.name}.")
-    (made, wrt), count = _generate(op, reverse_mode, inputs, results, asked), len(inputs)
+    """An op from the inputs and the outputs' gradients to the inputs' gradients, and then its scratch.
+
+    It suits the sizes of this sample and of `others`. Samples may add into one gradient of a `shared` input.
+    """
+    made, wrt = variant(op, reverse_mode, [(inputs, outputs), *others], wrt, shared)
+    return op.derived(made, lambda: _make_backward_op(op, made, wrt, len(inputs))), wrt
+
+
+def jvp_op(
+    op: Definition, inputs: Values, outputs: Values, wrt: Sequence[int], others: Sequence[Sample] = ()
+) -> Derived:
+    """An op from the inputs and their tangents to the outputs, the float ones' tangents, and its scratch."""
+    made, taken = variant(
+        op, forward_mode, [(inputs, outputs), *others], [k for k in wrt if k not in op.hidden]
+    )
+    # A starting value's tangent is where its output's tangent starts, so the kernel need not take it.
+    wrt = (*taken, *(k for k in wrt if k in (op.starts or ()) and k not in taken))
+    is_float = [output.is_floating_point() for output in outputs]
+    return op.derived((made, wrt), lambda: _make_jvp_op(op, made, wrt, len(inputs), is_float)), wrt
+
+
+def _make_backward_op(op: Definition, made: Derivative, wrt: tuple[int, ...], count: int) -> Definition:
+    passed = op.passed(range(count))
+
+    def source(buffer: Buffer) -> int | None:
+        """The position among this op's inputs of what the buffer starts as."""
+        if buffer.like is None or buffer.start == "zeros":
+            return None
+        output = buffer.like - len(passed)
+        return count + output if buffer.start == "gradient" else op.starts[output] if op.starts else None
 
     def outputs(*args: Any) -> list[Tensor]:
-        flags = [torch.zeros_like(_indexable(args[count + k]), dtype=torch.int32) for k in made.claimed]
-        return [torch.zeros_like(_indexable(args[k])) for k in wrt] + flags
-
-    def grid(*args: Any) -> Any:
-        blocks, threads, _ = sample_grid(op, args[:count], args[count:])
-        if made.axes < 3 and op.grid and np.prod(blocks):
-            _require_axes(op, made.axes, *launch_shape(blocks, threads))
-        return blocks, threads
+        inputs, grads, results = args[:count], args[count:], []
+        starts = (
+            op.starting_outputs(inputs) if any(each.start == "output" for each in made.buffers) else grads
+        )
+        for buffer in (each for each in made.buffers if each.like is not None):
+            like = [*op.passed(inputs), *(starts if buffer.start == "output" else grads)][buffer.like or 0]
+            like, dtype = like if buffer.start == "output" else _indexable(like), _dtype_of(buffer)
+            results.append(torch.zeros_like(like, dtype=dtype) if buffer.start == "zeros" else like.to(dtype))
+        return results + _scratch(op, made, inputs, grads)
 
     def second_order(args: Values, outputs: Values, cotangents: Values, needs: Sequence[bool]) -> list[Any]:
         inputs, grads = args[:count], args[count:]
@@ -127,60 +132,110 @@ def _make_backward_op(
             to_inputs = _by_input(jvp(other, args, along + to_grads), its, inputs)
         return to_inputs + (jvp(op, inputs, along) if any(needs[count:]) else to_grads)
 
-    return _derived(op, "backward", made, second_order, outputs=outputs, grid=grid, starts=()), wrt
+    def grid(*args: Any) -> tuple[Extent, Extent, int]:
+        return _grid(op, made, args[:count], args[count:])
+
+    loops = {loop: number for number, loop in enumerate(made.growing)}
+    tapes = {
+        k: {axis: loops[a] for axis, a in enumerate(b.axes) if a in loops} for k, b in enumerate(made.buffers)
+    }
+    growth = Growth({k: axes for k, axes in tapes.items() if axes}, len(made.buffers) - 1) if loops else None
+    parts = {"outputs": outputs, "grid": grid, "starts": tuple(map(source, made.buffers))}
+    return _derived(op, "backward", made, second_order, growth, **parts)
 
 
 def _make_jvp_op(
-    op: Definition, inputs: Sequence[Kind], results: Sequence[Kind], asked: tuple[int, ...]
-) -> Derived:
-    count, starts = len(inputs), op.starts or (None,) * len(results)
-    made, taken = _generate(op, forward_mode, inputs, results, [k for k in asked if k not in op.hidden])
-    # A starting value's tangent is where its output's tangent starts, so the kernel need not take it.
-    wrt = (*taken, *(k for k in asked if k in starts and k not in taken))
-    floats = positions([kind.dtype.kind == "f" for kind in results])
+    op: Definition, made: Derivative, wrt: tuple[int, ...], count: int, is_float: Sequence[bool]
+) -> Definition:
+    results, floats = len(is_float), positions(is_float)
+    starts = op.starts or (None,) * results
     tangent_starts = [count + wrt.index(starts[k]) if starts[k] in wrt else None for k in floats]
 
     def outputs(*args: Any) -> list[Tensor]:
         values = op.starting_outputs(args[:count])
-        pairs = zip(floats, tangent_starts, strict=True)
-        return [
-            *values,
-            *(torch.zeros_like(values[k]) if place is None else args[place] for k, place in pairs),
+        tangents = [
+            torch.zeros_like(values[k])
+            if place is None
+            else args[place].to(values[k].dtype).reshape_as(values[k])
+            for k, place in zip(floats, tangent_starts, strict=True)
         ]
+        return values + tangents + _scratch(op, made, args[:count], values)
 
-    def grid(*args: Any) -> Any:
-        blocks, threads, shared_bytes = sample_grid(
-            op, args[:count], () if op.grid else op.starting_outputs(args[:count])
-        )
-        return blocks, threads, made.shared_bytes(shared_bytes)
+    def grid(*args: Any) -> tuple[Extent, Extent, int]:
+        return _grid(op, made, args[:count], () if op.grid else op.starting_outputs(args[:count]))
 
     def second_order(args: Values, outputs: Values, cotangents: Values, needs: Sequence[bool]) -> list[Any]:
         # Only the tangents leave this op, so only they have gradients.
-        grads = placed(cotangents[len(results) :], floats, len(results))
+        grads = placed(cotangents[results:], floats, results)
         wanted = [need or k in wrt for k, need in enumerate(needs[:count])]
-        gradients, changes = changes_of_backward(
+        gradients, changes = _changes_of_backward(
             op, args[:count], grads, wanted, placed(args[count:], wrt, count)
         )
         return changes + [gradients[k] for k in wrt]
 
-    hidden = (*op.hidden, *range(count + len(taken), count + len(wrt)))
-    parts = {"outputs": outputs, "grid": grid, "starts": (*starts, *tangent_starts), "hidden": hidden}
-    return _derived(op, "jvp", made, second_order, **parts), wrt
+    if growth := op.found.derived.get(Growth):
+        twins = {results + floats.index(k): axes for k, axes in growth.tapes.items() if k in floats}
+        growth = growth._replace(tapes=growth.tapes | twins)
+    hidden = (*op.hidden, *range(count + len(made.wrt), count + len(wrt)))
+    all_starts = (*starts, *tangent_starts, *[None] * len(made.buffers))
+    return _derived(
+        op, "jvp", made, second_order, growth, outputs=outputs, grid=grid, starts=all_starts, hidden=hidden
+    )
 
 
 def _derived(
-    op: Definition, suffix: str, made: Derivative, backward: Callable[..., Values], **parts: Any
+    op: Definition,
+    suffix: str,
+    made: Derivative,
+    backward: Callable[..., Values],
+    growth: Growth | None,
+    **parts: Any,
 ) -> Definition:
     name, reading = f"{op.name}_{suffix}", first_reading(made.kernel)
-    key = f"{op.key} {suffix}={reading.fingerprint},{parts['starts']}"
+    key = f"{op.key} {suffix}={reading.fingerprint},{made.limits},{parts['starts']}"
     rules = Rules(backward=Rule("backward", name, backward))
-    derived = dataclasses.replace(op, name=name, key=key, reading=reading, rules=rules, widen=True, **parts)
-    derived.found.backward_may_sum, derived.found.derived[Derivative] = False, made
+    derived = dataclasses.replace(op, name=name, key=key, reading=reading, rules=rules, **parts)
+    derived = growing(derived, growth) if growth else derived
+    derived.found.backward_may_sum = False
+    derived.found.derived |= {Derivative: made, Growth: growth}
     add_entry(op.module, name)
     return derived
 
 
-def changes_of_backward(
+def _grid(op: Definition, made: Derivative, inputs: Values, outputs: Values) -> tuple[Extent, Extent, int]:
+    blocks, threads, shared_bytes = grid = sample_grid(op, inputs, outputs)
+    require_suits(op, made, launch_of(op, inputs, outputs, grid))
+    return blocks, threads, made.shared_bytes(shared_bytes)
+
+
+def _scratch(op: Definition, made: Derivative, inputs: Values, outputs: Values) -> list[Tensor]:
+    if not (buffers := [each for each in made.buffers if each.like is None]):
+        return []
+    launch = launch_of(op, inputs, outputs, sample_grid(op, inputs, outputs))
+    like = next(value for value in inputs if isinstance(value, Tensor))
+    shapes = (made.shape(each, launch, [0] * len(made.growing)) for each in buffers)
+    return [
+        (like.new_zeros if each.start == "zeros" else like.new_empty)(shape, dtype=_dtype_of(each))
+        for each, shape in zip(buffers, shapes, strict=True)
+    ]
+
+
+def _dtype_of(buffer: Buffer) -> torch.dtype:
+    return getattr(torch, buffer.dtype.name)
+
+
+def _summed(inputs: Values) -> list[int]:
+    """The inputs for which the samples of a vmap may add into one gradient."""
+    if not (attempt := summing.attempt.get()):
+        return []
+    shapes = [shape for shape, needed, shared in attempt.inputs if needed and shared]
+    shapes = [
+        shape for shape in shapes if math.prod(shape) * attempt.samples.batch.size >= summing.WORTH_SUMMING
+    ]
+    return [k for k, value in enumerate(inputs) if isinstance(value, Tensor) and value.shape in shapes]
+
+
+def _changes_of_backward(
     op: Definition, inputs: Values, grads: Values, needs: Sequence[bool], tangents: Values
 ) -> tuple[list[Any], list[Any]]:
     """The op's gradients, by whichever backward it has, and their tangents as the inputs move."""
@@ -198,15 +253,6 @@ def changes_of_backward(
     starts, steps = (tuple(values[k].contiguous() for k in moving) for values in (inputs, tangents))
     found, changes = torch.func.jvp(gradients, starts, steps)[:2]
     return [*map(found.get, range(len(inputs)))], [*map(changes.get, range(len(inputs)))]
-
-
-def _require_axes(op: Definition, axes: int, blocks: Any, threads: Any) -> None:
-    if max(*blocks[axes:], *threads[axes:]) > 1:
-        raise NotImplementedError(
-            f"labkit cannot generate a backward for {op.name}, because its grid ({blocks}, {threads}) "
-            "has an axis that the kernel never asks about, so threads repeat each other's stores. "
-            "Remove that axis from `grid`, or use `register_backward`."
-        )
 
 
 def _without_gaps(op: Definition, inputs: Values, grads: Values) -> Values:
@@ -234,18 +280,3 @@ def positions(flags: Sequence[bool]) -> tuple[int, ...]:
 def placed(values: Values, places: Sequence[int], count: int) -> list[Any]:
     """A list of `count` items: the first values at these places, and None elsewhere."""
     return [*map(dict(zip(places, values, strict=False)).get, range(count))]
-
-
-def _kinds(values: Values) -> tuple[Kind, ...]:
-    return tuple(
-        _array_kind(value.dtype, value.dim())
-        if isinstance(value, Tensor)
-        else Kind(np.dtype(_SYMBOLS.get(type(value), type(value))))
-        for value in values
-    )
-
-
-@functools.cache
-def _array_kind(dtype: torch.dtype, ndim: int) -> Kind:
-    """Generated kernels get 16-bit floats as float32."""
-    return Kind(np.dtype("float32" if dtype in SIXTEEN_BIT else str(dtype).removeprefix("torch.")), ndim)

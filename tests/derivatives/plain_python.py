@@ -8,7 +8,7 @@ import torch
 from numba import cuda
 
 from labkit.base.numba_internals.functions import python_function
-from labkit.derivatives import Kind, forward_mode, reverse_mode
+from labkit.derivatives import Kind, Launch, Request, forward_mode, reverse_mode
 
 
 class _Number:
@@ -68,10 +68,17 @@ def run(kernel, threads, *args, on_tensors=False):
     fake = SimpleNamespace(
         gridsize=lambda axes: threads,
         cbrt=np.cbrt,
+        threadIdx=SimpleNamespace(x=0, y=0, z=0),
+        blockIdx=SimpleNamespace(x=0, y=0, z=0),
+        blockDim=SimpleNamespace(x=threads, y=1, z=1),
+        gridDim=SimpleNamespace(x=1, y=1, z=1),
         selp=lambda test, a, b: a if test else b,
         local=SimpleNamespace(array=local_array),
         atomic=SimpleNamespace(
-            add=_atomic(lambda a, b: a + b), sub=_atomic(lambda a, b: a - b), exch=_atomic(lambda a, b: b)
+            add=_atomic(lambda a, b: a + b),
+            sub=_atomic(lambda a, b: a - b),
+            exch=_atomic(lambda a, b: b),
+            max=_atomic(max),
         ),
     )
     # Python's floats, because NumPy would round float32 + float to float32, and numba does not.
@@ -88,6 +95,7 @@ def run(kernel, threads, *args, on_tensors=False):
 
     function = plain(kernel)
     for thread in range(threads):
+        fake.threadIdx.x = thread
         fake.grid = lambda axes, thread=thread: thread
         function(*args)
 
@@ -127,20 +135,38 @@ class Call:
         launch(self.kernel, self.threads, *self.inputs, *outputs)
         return outputs
 
+    def derivative(self, mode, wrt):
+        arguments = [*self.inputs, *self.starts]
+        sizes = tuple(tuple(each.shape) if torch.is_tensor(each) else None for each in arguments)
+        launch = Launch(sizes, (1,), (self.threads,))
+        made = mode(self.kernel, Request(tuple(kinds(arguments)), len(self.inputs), tuple(wrt)), [launch])
+        scratch = [
+            torch.from_numpy(np.zeros(made.shape(each, launch, [128] * len(made.growing)), each.dtype))
+            for each in made.buffers
+            if each.like is None
+        ]
+        return made, scratch
+
     def jvp(self, tangents):
-        """`tangents` is by position. The outputs' tangents come after the outputs."""
-        made = forward_mode(self.kernel, kinds(self.inputs), kinds(self.starts), list(tangents))
+        """`tangents` is by position, also for starting values. The outputs come before their tangents."""
+        count = len(self.inputs)
+        made, scratch = self.derivative(forward_mode, [k for k in tangents if k < count])
         given = [tangents.get(k, torch.zeros_like(self.inputs[k])) for k in made.wrt]
-        zeros = [torch.zeros_like(start) for start in self.starts if start.is_floating_point()]
-        return Call(made.kernel, self.threads, self.inputs + given, self.starts + zeros)
+        floats = [(k, start) for k, start in enumerate(self.starts, count) if start.is_floating_point()]
+        starts = [tangents.get(k, torch.zeros_like(start)) for k, start in floats]
+        return Call(made.kernel, self.threads, self.inputs + given, self.starts + starts + scratch)
 
     def backward(self, grads, wrt):
-        """The gradient of input `k` is output `call.wrt.index(k)`."""
-        made = reverse_mode(self.kernel, kinds(self.inputs), kinds(self.starts), wrt)
-        starts = [torch.zeros_like(self.inputs[k]) for k in made.wrt]
-        starts += [torch.zeros_like(self.starts[k], dtype=torch.int32) for k in made.claimed]
-        call = Call(made.kernel, self.threads, self.inputs + list(grads), starts)
-        call.wrt = made.wrt
+        """The gradient of argument `k` is output `call.made.wrt.index(k)`."""
+        made, scratch = self.derivative(reverse_mode, wrt)
+        sources = {
+            "zeros": [torch.zeros_like(each) if torch.is_tensor(each) else None for each in self.inputs],
+            "gradient": [*self.inputs, *grads],
+            "output": [*self.inputs, *self.starts],
+        }
+        starts = [sources[each.start][each.like].detach() for each in made.buffers if each.like is not None]
+        call = Call(made.kernel, self.threads, self.inputs + list(grads), starts + scratch)
+        call.made = made
         return call
 
 
@@ -163,21 +189,31 @@ def require_torchs_derivatives(call, wrt, launch=launch, order=2, seed=0):
         for a, b in zip(got, expected, strict=True):
             torch.testing.assert_close(a, b, rtol=0, atol=1e-10 * scale, msg=lambda text: f"{what}: {text}")
 
-    inputs = [value.clone().requires_grad_() if k in wrt else value for k, value in enumerate(call.inputs)]
-    leaves, count = [inputs[k] for k in wrt], len(call.starts)
-    values = reference(call.kernel, call.threads, inputs, call.starts)
+    arguments = [
+        v.clone().requires_grad_() if k in wrt else v for k, v in enumerate(call.inputs + call.starts)
+    ]
+    leaves, inputs, count = [arguments[k] for k in wrt], len(call.inputs), len(call.starts)
+    values = reference(call.kernel, call.threads, arguments[:inputs], arguments[inputs:])
     grads, v, w = [noise(each).requires_grad_() for each in values], *([*map(noise, leaves)] for _ in "vw")
     gradients = gradient(dot(values, grads), leaves)
     along_v, along_w = (dict(zip(wrt, [each.detach() for each in t], strict=True)) for t in (v, w))
 
+    def moved(derived, along):
+        """The tangents of a derivative's arguments, where those of the original's are `along`."""
+        copies = enumerate(call.starts if derived is forward else backward.made.buffers, len(derived.inputs))
+        if derived is forward:
+            places = {inputs + k - len(derived.inputs): k for k, _ in copies}
+        else:
+            places = {each.like: k for k, each in copies if each.start == "output"}
+        return {k if k < inputs else places[k]: t for k, t in along.items() if k < inputs or k in places}
+
     forward, backward = call.jvp(along_v), call.backward(grads, wrt)
-    require("jvp", forward.outputs(launch), [*values, *gradient(dot(gradients, v), grads)])
-    found = backward.outputs(launch)
-    require("backward", [found[backward.wrt.index(k)] for k in wrt], gradients)
+    require("jvp", forward.outputs(launch)[: 2 * count], [*values, *gradient(dot(gradients, v), grads)])
+    found, places = backward.outputs(launch), [backward.made.wrt.index(k) for k in wrt]
+    require("backward", [found[k] for k in places], gradients)
     if order == 2:
         curvature = gradient(dot(gradients, v), leaves)
-        found = backward.jvp(along_v).outputs(launch)[len(backward.starts) :]
-        require("jvp of backward", [found[backward.wrt.index(k)] for k in wrt], curvature)
-        require(
-            "jvp of jvp", forward.jvp(along_w).outputs(launch)[-count:], gradient(dot(curvature, w), grads)
-        )
+        found = backward.jvp(moved(backward, along_v)).outputs(launch)[len(backward.starts) :]
+        require("jvp of backward", [found[k] for k in places], curvature)
+        found = forward.jvp(moved(forward, along_w)).outputs(launch)[3 * count : 4 * count]
+        require("jvp of jvp", found, gradient(dot(curvature, w), grads))

@@ -9,7 +9,8 @@ import pytest
 import torch
 from numba import njit
 
-from labkit.derivatives import Kind, forward_mode, reverse_mode
+from labkit import derivatives
+from labkit.derivatives import Kind, Launch, Request
 from labkit.derivatives.rules import _SLOPES
 from labkit.inspecting import compile_report, compiler_available
 from tests.derivatives import kernels
@@ -25,8 +26,20 @@ def kernel_of(body, before=""):
     return defined(f"{header}{before}\n@cuda.jit\ndef kernel(x, w, out):\n{lines}")
 
 
-def backward_of(body, before="", wrt=(0, 1), out=VECTOR):
-    return reverse_mode(kernel_of(body, before), [VECTOR, VECTOR], [out], wrt)
+def _asking(mode):
+    def derivative(kernel, inputs, outputs, wrt, blocks=(4,), threads=(32,), shared_bytes=0):
+        kinds = (*inputs, *outputs)
+        launch = Launch(tuple((100,) * kind.ndim for kind in kinds), blocks, threads, shared_bytes)
+        return mode(kernel, Request(kinds, len(inputs), tuple(wrt)), [launch])
+
+    return derivative
+
+
+forward_mode, reverse_mode = _asking(derivatives.forward_mode), _asking(derivatives.reverse_mode)
+
+
+def backward_of(body, before="", wrt=(0, 1), out=VECTOR, **launch):
+    return reverse_mode(kernel_of(body, before), [VECTOR, VECTOR], [out], wrt, **launch)
 
 
 def test_only_the_gradients_that_are_needed():
@@ -34,11 +47,11 @@ def test_only_the_gradients_that_are_needed():
     assert "grad_w" in source and "grad_b" in source and "grad_x" not in source and "exp" not in source
 
 
-def test_a_sum_needs_no_tape_and_a_running_product_tapes_only_itself():
+def test_a_sum_needs_no_checkpoints_and_a_running_product_saves_only_itself():
     loop = "total = p = x[i]\nfor k in range(w.size):\n    total += p * w[k]\n{}out[i] = total"
     assert "local" not in backward_of(loop.format("")).kernel.source
     source = backward_of(loop.format("    p *= w[k]\n")).kernel.source
-    assert "tape_p = cuda.local.array(32, np.float32)" in source and "tape_total" not in source
+    assert "saved_p = cuda.local.array(32, np.float32)" in source and "saved_total" not in source
 
 
 def test_the_source_runs_when_pasted():
@@ -60,6 +73,8 @@ def test_the_source_runs_when_pasted():
         ("r, c = cuda.grid(2)\nfor k in range(w.size):\n    out[r * w.size + k, c] = x[c]", True),
         ("for k in range(i, x.size, cuda.gridsize(1)):\n    out[k, 0] = x[k]", True),
         ("out[i, 0] += x[i]\ncuda.atomic.add(out, (0, 1), w[i])", True),
+        ("for k in range(cuda.threadIdx.x, x.size, 32):\n    out[cuda.blockIdx.x, k] = x[k]", True),
+        ("for k in range(cuda.threadIdx.x, x.size, 16):\n    out[cuda.blockIdx.x, k] = x[k]", False),
         ("out[0, 0] = x[0]", False),
         ("out[cuda.threadIdx.x, 0] = x[0]", False),
         ("out[i // 2, 0] = x[i // 2]", False),
@@ -72,35 +87,29 @@ def test_the_source_runs_when_pasted():
         ("for k in range(3):\n    out[i * 2 + k, 0] = x[k]", False),
     ],
 )
-def test_flags_unless_each_element_is_surely_stored_once(body, proved):
-    assert backward_of(body, out=MATRIX).claimed == (() if proved else (0,))
+def test_a_copy_of_the_gradient_unless_each_element_is_surely_stored_once(body, proved):
+    assert len(backward_of(body, out=MATRIX).buffers) == (2 if proved else 3)
 
 
 @pytest.mark.parametrize(
     ("body", "reason", "line"),
     [
-        ("s = cuda.shared.array(4, x.dtype)\ns[i] = x[i]\nout[i] = s[0]", "shared memory", 0),
-        ("v = x[i]\nout[i] = cuda.shfl_sync(-1, v, 0)", "cooperate through `cuda.shfl_sync`", 1),
-        ("out[i] = x[i]\ncuda.syncthreads()", "cooperate through `cuda.syncthreads`", 1),
-        ("out[i] = x[i]\nout[i] *= w[i]", "reads its output `out` back", 1),
-        ("out[i] = x[i]\nif out[i] < 0:\n    out[i] = w[i]", "reads its output `out` back", 1),
-        ("k = int(cuda.atomic.add(out, 0, 1))\nout[k] = x[i]", "reads its output `out` back", 0),
-        ("h = cuda.local.array(40000, x.dtype)\nh[i] = x[i]\nout[i] = h[0]", "may have 131,072", None),
-        ("a, b = x, w\nfor k in range(3):\n    a, b = b, a\n    out[i] = a[k]", "this loop changes `a`", 1),
+        ("k = int(cuda.atomic.add(out, 0, 1))\nout[k] = x[i]", "order of the threads", 0),
+        ("r = x[:]\nfor k in range(3):\n    out[i] += r[0]\n    r = r[1:]", "keeps taking views", 3),
     ],
 )
 def test_no_backward_where_it_cannot_be_sure(body, reason, line):
     with pytest.raises(NotImplementedError, match="register_backward") as refusal:
         backward_of(body)
     assert reason in str(refusal.value) and "In kernel, line " in str(refusal.value)
-    assert line is None or str(refusal.value).endswith(body.split("\n")[line].strip())
+    assert str(refusal.value).endswith(body.split("\n")[line].strip())
     forward_mode(kernel_of(body), [VECTOR, VECTOR], [VECTOR], [0, 1])
 
 
 HIDDEN = "exec('hidden = cuda.jit(device=True)(lambda *values: values[0])')"
 
 
-@pytest.mark.parametrize("mode", [forward_mode, reverse_mode])
+@pytest.mark.parametrize("mode", [forward_mode, reverse_mode], ids=["forward", "reverse"])
 @pytest.mark.parametrize(
     ("body", "before", "reason"),
     [
@@ -108,6 +117,8 @@ HIDDEN = "exec('hidden = cuda.jit(device=True)(lambda *values: values[0])')"
         ("out[i] = cuda.atomic.add(out, 0, x[i])", "", "order of the threads"),
         ("out[i] = x.view(np.float64)[i]", "", "it knows no derivative for"),
         ("out[i] = (x[i] * 1j).imag", "", "no derivative for"),
+        ("out[i] = abs(x[i] + 1j)", "", "takes complex numbers"),
+        ("out[i] = x[i] if random.random() < 0.5 else 0", "import random", "other random numbers"),
         ("np.sin(x, out)", "", "what `np.sin` does with the array `out`"),
         ("out[i] = hidden(x[i])", HIDDEN, "its source could not be read"),
         ("hidden(out, x[i])", HIDDEN, "what `function` does with the array `out`"),

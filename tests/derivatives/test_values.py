@@ -8,7 +8,7 @@ import torch
 from numba import cuda
 from torch.testing import assert_close
 
-from labkit.derivatives.backward import TAPE_LENGTH
+from labkit.derivatives.loops import CHECKPOINTS
 from tests.derivatives import kernels
 from tests.derivatives.plain_python import Call, require_torchs_derivatives
 from tests.derivatives.random_kernels import compiled_launch, defined
@@ -115,8 +115,8 @@ def product(x, out):
     out[0] = total
 
 
-def test_loops_around_the_length_of_the_tape():
-    for length in (1, 2, TAPE_LENGTH, TAPE_LENGTH + 1, TAPE_LENGTH + 2, 5 * TAPE_LENGTH):
+def test_loops_around_the_number_of_checkpoints():
+    for length in (1, 2, CHECKPOINTS, CHECKPOINTS + 1, CHECKPOINTS + 2, 5 * CHECKPOINTS):
         x = 1 + noise(length) / 10
         found = Call(product, 1, [x], [noise(1)]).backward([torch.ones(1).double()], [0]).outputs()[0]
         assert_close(found, x.prod() / x)

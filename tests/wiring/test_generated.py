@@ -178,10 +178,13 @@ def test_zero_dimensional_tensors_and_threads_that_repeat_a_store():
     assert vmap(grad(product))(torch.stack([a, b]), torch.stack([b, a])).tolist() == [30, 30]
 
 
-def test_a_grid_axis_that_the_kernel_ignores_is_refused():
-    repeated = op(outputs=wave.outputs, grid=lambda *inputs: (1, (8, 2)))(wave.kernel)
-    with pytest.raises(NotImplementedError, match="axis that the kernel never asks about"):
-        grad(lambda table, x: repeated(table, x, 2)[0].sum())(*sample())
+def test_a_grid_axis_that_the_kernel_ignores():
+    """Threads along it repeat each other's stores, so the backward for a flat grid would count them twice."""
+    repeated = op(outputs=wave.outputs, grid=lambda table, x, gain: (1, (8, gain)))(wave.kernel)
+    table, x = sample()
+    for gain in (1, 2):
+        found = grad(lambda table, gain=gain: repeated(table, x * 0.5, gain)[0].sum())(table)
+        assert_close(found, grad(lambda table, gain=gain: wave(table, x * 0.5, gain)[0].sum())(table))
 
 
 def test_a_learner_reads_and_traces_the_kernels():

@@ -1,0 +1,198 @@
+"""Barriers and warp operations, and keeping threads that return early in step with the others."""
+
+import ast
+
+import numpy as np
+
+from labkit.derivatives.jumps import before_jumps, jumps_out, without_jumps
+from labkit.derivatives.program import Program
+from labkit.derivatives.syntax import (
+    LOOPS,
+    Block,
+    assigned_by,
+    assignment,
+    callee,
+    changed,
+    code,
+    expression,
+    from_line_of,
+    name,
+    range_of,
+    rewrite,
+    statements_in,
+    text,
+)
+
+
+def _called(statement: ast.AST) -> str:
+    return callee(getattr(statement, "value", None))
+
+
+def syncs_block(statement: ast.stmt) -> bool:
+    return _called(statement).startswith("cuda.syncthreads") or syncs_grid(statement)
+
+
+def syncs_grid(statement: ast.stmt) -> bool:
+    return _called(statement).endswith(".sync")
+
+
+def is_barrier(statement: ast.stmt) -> bool:
+    return syncs_block(statement) or _called(statement) == "cuda.syncwarp"
+
+
+def is_warp_operation(statement: ast.AST) -> bool:
+    path = _called(statement)
+    return path.startswith("cuda.") and path.endswith(("_sync", ".syncwarp", ".activemask"))
+
+
+def cooperates(block: Block) -> bool:
+    return any(syncs_block(each) or is_warp_operation(each) for each in statements_in(block))
+
+
+def plain_barrier(barrier: ast.stmt, orders: set[str]) -> ast.stmt:
+    """The same barrier, without a vote or a result."""
+    counts = _called(barrier).startswith("cuda.syncthreads")
+    call = expression("cuda.syncthreads()") if counts else barrier.value  # type: ignore[attr-defined]
+    return changed(ast.Expr(call), orders=orders)
+
+
+def without_late_returns(program: Program) -> None:
+    """Leave only the `if ...: return` that come before a thread has done anything that others could see.
+
+    Any other thread has work to do in reverse, so it cannot leave. If others still meet at barriers, it must
+    wait at each of them too, and so it is in the right place when the reverse reaches its last statement.
+    """
+    local, start = program.arrays_in("local"), 0
+    for statement in program.body:
+        is_guard = isinstance(statement, ast.If) and list(map(text, statement.body + statement.orelse)) == [
+            "return"
+        ]
+        stored = set().union(*map(program.stored_by, statements_in([statement])))
+        if not is_guard and (stored - local or cooperates([statement]) or jumps_out([statement], ast.Return)):
+            break
+        start += 1
+    rest = _without_continues(program.body[start:], program)
+    if _meets_after_return(rest):
+        program.body[start:] = _InStep(program).whole(rest)
+    else:
+        program.body[start:] = without_jumps(rest, ast.Return, program.variable)
+
+
+def _without_continues(block: Block, program: Program) -> Block:
+    def simplified(node: ast.AST) -> ast.stmt | None:
+        if isinstance(node, LOOPS):
+            body = _without_continues(node.body, program)
+            return changed(node, body=without_jumps(body, ast.Continue, program.variable))
+        return None
+
+    return rewrite(block, simplified)
+
+
+def _meets_after_return(block: Block) -> bool:
+    returned = False
+    for statement in statements_in(block):
+        returned |= isinstance(statement, ast.Return | ast.For | ast.While) and jumps_out(
+            [statement], ast.Return
+        )
+        if returned and cooperates([statement]):
+            return True
+    return False
+
+
+class _InStep:
+    """Predication: each thread goes through each barrier, and flags say if it runs what lies between."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.running = program.variable("running")
+        self.lanes = program.variable("running_lanes", np.int32)
+
+    def whole(self, block: Block) -> Block:
+        start = code("running = True\nlanes = np.int32(-1)", running=self.running, lanes=self.lanes)
+        return start + self._block(rewrite(block, self._among_running_lanes), [self.running], "")
+
+    def _among_running_lanes(self, node: ast.AST) -> ast.stmt | None:
+        """A warp operation does not wait for lanes that have returned."""
+        if not isinstance(node, ast.Assign | ast.Expr) or not is_warp_operation(node):
+            return None
+        call: ast.Call = node.value  # type: ignore[assignment]
+        if callee(call) == "cuda.activemask":
+            return node
+        mask = (
+            expression("mask & lanes", mask=call.args[0], lanes=self.lanes) if call.args else name(self.lanes)
+        )
+        return changed(node, value=changed(call, args=[mask, *call.args[1:]]))
+
+    def _block(self, block: Block, flags: list[str], looping: str) -> Block:
+        on, result = expression(" and ".join(flags)), []
+        for statement in block:
+            returns = jumps_out([statement], ast.Return)
+            if syncs_block(statement):
+                made = self._barrier(statement, on)
+            elif not any(map(syncs_block, statements_in([statement]))) and not (
+                returns and cooperates([statement])
+            ):
+                made = code("if on: alone", on=on, alone=self._flagged(statement, looping))
+                made += code("lanes = cuda.ballot_sync(-1, running)", **vars(self)) if returns else []
+            elif isinstance(statement, ast.If):
+                first, second = self.program.variable("taken"), self.program.variable("not_taken")
+                template = "first = on and bool(test)\nsecond = on and not first"
+                made = code(template, first=first, second=second, on=on, test=statement.test)
+                made += self._block(statement.body, [*flags, first], looping)
+                made += self._block(statement.orelse, [*flags, second], looping)
+            else:
+                assert isinstance(statement, LOOPS)
+                made = self._loop(statement, on)
+            result += from_line_of(statement, made)
+        return result
+
+    def _flagged(self, statement: ast.stmt, looping: str) -> Block:
+        block = [statement]
+        for jump, flag in ((ast.Break, looping), (ast.Return, self.running)):
+            block = before_jumps(block, jump, assignment(flag, False))
+        block = without_jumps(block, ast.Return, self.program.variable)
+        return without_jumps(block, ast.Break, self.program.variable)
+
+    def _barrier(self, statement: ast.stmt, on: ast.expr) -> Block:
+        variable, path = assigned_by(statement), _called(statement)
+        if not variable or syncs_grid(statement):
+            return [plain_barrier(statement, set())]
+        vote = "not on or bool(vote)" if path.endswith("_and") else "on and bool(vote)"
+        return code(
+            f"votes = {path}(int({vote}))\nif on: variable = votes",
+            votes=self.program.variable("votes", np.int32),
+            vote=statement.value.args[0],  # type: ignore[attr-defined]
+            on=on,
+            variable=variable,
+        )
+
+    def _loop(self, loop: ast.For | ast.While, on: ast.expr) -> Block:
+        """It goes on while any thread of the block does."""
+        looping, anyone = self.program.variable("looping"), self.program.variable("any_looping", np.int32)
+        before, body = [], loop.body
+        if isinstance(loop, ast.For):
+            names = {each: self.program.variable(each, np.int64) for each in ("position", "stop", "stride")}
+            for variable, bound in zip(names.values(), range_of(loop), strict=True):
+                before += code(
+                    "variable = np.int64(bound if on else 0)", variable=variable, bound=bound, on=on
+                )
+            test = expression("(stop - position) * stride > 0", **names)
+            dtype = self.program.dtypes[text(loop.target)]
+            template = f"counter = np.{dtype}(position)\nposition = position + stride"
+            body = code(template, counter=loop.target, **names) + body
+        else:
+            test = loop.test
+        return before + code(
+            "looping = on\n"
+            "while True:\n"
+            "    looping = looping and running and bool(test)\n"
+            "    anyone = cuda.syncthreads_or(int(looping))\n"
+            "    if not anyone: break\n"
+            "    body",
+            on=on,
+            test=test,
+            looping=looping,
+            running=self.running,
+            anyone=anyone,
+            body=self._block(body, [self.running, looping], looping),
+        )
