@@ -26,6 +26,15 @@ BROKEN_WORDS = """() => [...document.querySelectorAll('.output pre, .output pre 
         range.setEnd(text, word.index + word[0].length);
         return new Set([...range.getClientRects()].map(box => box.top)).size > 1;
     }).map(word => word[0]))"""
+NEARLY_EMPTY = """() => [...document.querySelectorAll('.content')]
+    .filter(content => content.getBoundingClientRect().height < 200).map(content => content.textContent)"""
+# Questions that end a slide, though the next starts with their code, or that have their result in view.
+SPOILT_QUESTIONS = """() => [...document.querySelectorAll('.slide')].filter(slide =>
+    slide.querySelector('.answer:last-child')
+    && slide.nextSibling?.querySelector('.content > .code:first-child')
+    || slide.querySelector('.answer:first-child')
+    || (slide.style.visibility = 'visible') && [...slide.querySelectorAll('.answer ~ .output')].some(
+        output => output.checkVisibility({visibilityProperty: true}))).map(slide => slide.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +65,7 @@ def test_folds_are_closed_and_everything_is_inside_its_slide(page, decks, path):
     widths = page.eval_on_selector_all(".output > img", "all => all.map(each => each.naturalWidth)")
     assert len(widths) == pictures and all(widths)
     assert page.evaluate(STRAYS) == page.evaluate(BROKEN_WORDS) == []
+    assert page.evaluate(NEARLY_EMPTY) == page.evaluate(SPOILT_QUESTIONS) == []
     page.eval_on_selector_all("details", "all => all.forEach(each => each.open = true)")
     assert page.evaluate(STRAYS) == []
 
@@ -71,3 +81,10 @@ def test_keys_turn_slides_and_a_reload_keeps_the_place(page, decks):
         page.keyboard.press(key)
     page.reload()
     assert page.locator(".slide:visible footer button + span").inner_text().startswith("3 / ")
+
+
+def test_the_next_key_opens_an_answer_before_it_turns_the_slide(page, decks):
+    page.goto((decks / (NOTEBOOKS[1].stem + SUFFIX)).as_uri())
+    page.evaluate("go(slides.findIndex(slide => slide.querySelector('.answer')))")
+    page.keyboard.press("ArrowRight")
+    assert page.locator(".slide:visible .answer[open]").count() == 1
