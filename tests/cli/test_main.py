@@ -9,7 +9,8 @@ import labkit
 from labkit.cli import main
 
 JUPYTER = (
-    "IPython ipykernel ipywidgets jupyter_client jupyterlab jupyterlab_widgets nbclient nbconvert nbformat"
+    "IPython ipykernel ipywidgets jupyter_client jupyterlab jupyterlab_widgets nbclient nbconvert nbformat "
+    "anywidget traitlets"
 )
 
 
@@ -61,26 +62,15 @@ def test_the_doctor_works_when_nothing_else_does():
 
 
 @pytest.mark.slow
-def test_the_doctor_launches_without_jupyter():
-    result = labkit_without(JUPYTER, "doctor")
-    assert result.returncode == 0, result.stderr
-    assert "Back end:" in result.stdout and "pip install jupyterlab ipykernel" in result.stdout
-
-
-@pytest.mark.slow
-def test_bench_loads_without_jupyter():
-    result = labkit_without(JUPYTER, "bench", "--help")
-    assert result.returncode == 0 and "usage" in result.stdout, result.stderr
-
-
-@pytest.mark.slow
-def test_a_lessons_code_runs_without_jupyter():
-    """As `.ci/gpu` runs it. This lesson has pictures, checks and a sweep."""
+def test_what_a_gpu_run_starts_needs_no_jupyter():
+    """The doctor, the benchmark, and the tour, which has pictures, a check and a sweep."""
     root = Path(__file__).parents[2]
     script = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({JUPYTER.split()})); "
+        "import labkit.bench.command, labkit.cli; assert labkit.cli.main(['doctor']) == 0; "
         "runpy.run_module('tests.lessons.without_jupyter', run_name='__main__')"
     )
-    command = [sys.executable, "-c", script, str(root / "notebooks" / "08_cooperating_threads.ipynb")]
+    command = [sys.executable, "-c", script, root / "notebooks" / "00_tour.ipynb"]
     result = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    assert result.returncode == 0 and "08-backward: passed" in result.stdout, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Back end:" in result.stdout and "pip install jupyterlab ipykernel" in result.stdout

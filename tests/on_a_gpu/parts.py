@@ -13,10 +13,10 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 PASSED, SKIPPED, FAILED, UNFINISHED = "passed", "skipped", "FAILED", "unfinished"
-# Exit statuses: pytest's for no test, a lesson's for a missing package, and the one asked of the sanitizer.
-NO_TESTS, LACKS_A_PACKAGE, FAULT_FOUND = 5, 77, 86
+# Exit statuses: two of pytest's, a lesson's for a missing package, and the one asked of the sanitizer.
+NOT_COLLECTED, NO_TESTS, LACKS_A_PACKAGE, FAULT_FOUND = 2, 5, 77, 86
 _ASKS_FOR_A_DEVICE = re.compile(r"mark\.gpu|(^ +|[(,] ?)(op_)?device[,)]", re.MULTILINE)
-_NO_DATA_PACKAGE = re.compile(r"(?:ModuleNotFoundError|labkit bench): No module named '(ase|nibabel)\b")
+_NO_DATA_PACKAGE = re.compile(r"ModuleNotFoundError: No module named '(ase|nibabel)\b")
 
 
 @dataclass
@@ -91,7 +91,9 @@ def outcome_of(part, environment, seconds_left):
         return UNFINISHED, "out of time", output
     if status == NO_TESTS and part.family == "tests":
         return SKIPPED, "it holds no GPU test", ""
-    if status == LACKS_A_PACKAGE or (status and part.family != "tests" and _NO_DATA_PACKAGE.search(output)):
+    # Among tests that ran, one that lacked a package must not hide another's failure.
+    is_whole = part.family != "tests" or status == NOT_COLLECTED
+    if status == LACKS_A_PACKAGE or (status and is_whole and _NO_DATA_PACKAGE.search(output)):
         return SKIPPED, "it needs ASE or nibabel: see --fetch", output
     if status == FAULT_FOUND:
         return FAILED, "the sanitizer found a fault", output

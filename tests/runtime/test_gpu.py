@@ -14,8 +14,7 @@ from tests.runtime.test_launch import block_sums, double
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tests", ["launches.py", "kernels.py"])
-def test_the_launch_path_against_a_driver_that_runs_nothing(tests, tmp_path):
+def test_the_launch_path_against_a_driver_that_runs_nothing(tmp_path):
     """No evidence of results or speed: see stub_driver/conftest.py."""
     c_compiler, folder = shutil.which("cc"), Path(__file__).with_name("stub_driver")
     if sys.platform != "linux" or torch.version.cuda or not c_compiler or not compiler_available():
@@ -23,9 +22,19 @@ def test_the_launch_path_against_a_driver_that_runs_nothing(tests, tmp_path):
     library = tmp_path / "libcuda.so.1"
     subprocess.run([c_compiler, "-shared", "-fPIC", "-o", library, folder / "driver.c"], check=True)
     environment = os.environ | {
-        "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', tmp_path)}"
+        "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', tmp_path)}",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", folder / tests]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        folder / "launches.py",
+        folder / "kernels.py",
+    ]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1500)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -1,4 +1,4 @@
-"""Every kernel through `launch`, numba-cuda and NVIDIA's compiler, as far as the driver."""
+"""What the ops launch, through numba-cuda and NVIDIA's compiler, as far as the driver."""
 
 import torch
 
@@ -8,18 +8,21 @@ from tests.kernels.test_cuda_compilation import KERNELS
 from tests.runtime.every_kernel import launch_every_kernel
 
 
-def test_every_kernel_reaches_the_driver(seen, monkeypatch):
-    launch_on_gpu, launched = launching.launch_on_gpu, []
+def test_every_kernel_is_launched_and_each_kind_reaches_the_driver(seen, monkeypatch):
+    launch_on_gpu, launched, kinds = launching.launch_on_gpu, [], set()
 
     def spy(kernel, grid, block, args, device, shared_bytes):
-        launch_on_gpu(kernel, grid, block, args, device, shared_bytes)
-        launched.append(kernel.py_func.__code__)
-        assert (seen.launches, seen.grid[:], seen.block[:]) == (len(launched), list(grid), list(block))
-        if kernel is KERNELS["sample_rays.sample_rays_count"]:
+        launched.append(kernel.py_func.__name__)
+        # tests/kernels compiles them all. Here one stands for each module, with a grid of one axis or more.
+        if (kind := (kernel.py_func.__module__, grid[1:] == (1, 1))) not in kinds:
+            kinds.add(kind)
+            launch_on_gpu(kernel, grid, block, args, device, shared_bytes)
+            assert (seen.launches, seen.grid[:], seen.block[:]) == (len(kinds), list(grid), list(block))
+        if launched[-1] == "sample_rays_count":
             args[-1].fill_(1)  # The driver computes nothing, and the next launch is sized by these counts.
 
     monkeypatch.setattr(launching, "launch_device", lambda name, args: (True, torch.device("cuda", 0)))
     monkeypatch.setattr(launching, "launch_on_gpu", spy)
     with labkit.cpu_backend("source"):
         launch_every_kernel("cpu")
-    assert [name for name, kernel in KERNELS.items() if kernel.py_func.__code__ not in launched] == []
+    assert [name for name, kernel in KERNELS.items() if kernel.py_func.__name__ not in launched] == []
