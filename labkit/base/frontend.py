@@ -31,8 +31,9 @@ def _why_no_widgets() -> str:
         return "LABKIT_WIDGETS is 0"
     if "google.colab" in sys.modules:
         return "this is Colab"
-    if importlib.util.find_spec("ipywidgets") is None:
-        return "ipywidgets is not installed (pip install ipywidgets)"
+    for name in ("ipywidgets", "anywidget"):
+        if importlib.util.find_spec(name) is None:
+            return f"{name} is not installed (pip install {name})"
     return ""
 
 

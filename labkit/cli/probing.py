@@ -17,7 +17,10 @@ _IMPORTED = ("numpy", "torch", "numba", "numba.cuda", "matplotlib")
 # Packages that only a part of the kit needs, and what is lost without them.
 OPTIONAL = {
     "JupyterLab": (("jupyterlab", "ipykernel"), "`labkit start` cannot open the lessons"),
-    "widgets": (("ipywidgets", "jupyterlab_widgets"), "plots have no sliders and no Stop button"),
+    "widgets": (
+        ("ipywidgets", "jupyterlab_widgets", "anywidget"),
+        "plots have no sliders and no Stop button",
+    ),
     "molecules": (("ase",), "there are no molecules"),
     "volumes": (("nibabel", "tifffile", "imagecodecs"), "some scans do not open"),
 }

@@ -1,4 +1,4 @@
-"""The widgets of a plot. Only this module imports ipywidgets."""
+"""The widgets of a plot."""
 
 import atexit
 import html
@@ -9,14 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
-from IPython.display import display
 
 from labkit.widgets.sliders import Sliders, describe, label_of
 
 RUN_AGAIN = "For the controls, select this cell, choose Run > Run All Above Selected Cell, and then run it."
-UNSAVED = (
-    "This page was reloaded, so saving it keeps an earlier picture. Run this cell again to save a new one."
-)
+BLOCKED = "The controls are off while cells run. To stop those, choose Kernel > Interrupt Kernel."
 LIVE_STYLE = Path(__file__).with_suffix(".css").read_text().replace("RUN_AGAIN", RUN_AGAIN)
 # Once the kernel is gone, a saved widget is bare text that reads "Error displaying widget: model not found".
 # This output is saved just below it, and rewords that.
@@ -35,7 +32,7 @@ class Controls:
     """Sliders, an optional row with Run, Stop and progress, a status, and the picture.
 
     The picture is veiled, with the reason, whenever it was not drawn for where the sliders stand.
-    Callbacks may arrive on another thread: JupyterLab sends widget messages to a subshell.
+    Callbacks may arrive on another thread: JupyterLab can send widget messages to a subshell.
     """
 
     def __init__(
@@ -48,12 +45,14 @@ class Controls:
         self._options, self._on_move = sliders.options, on_move
         self._chosen, self._pictured = dict(sliders.settings), dict(sliders.settings)
         self._warning, self._lock = "", threading.Lock()
+        self._is_busy = self._is_blocked = False
         # A slider that restarts a long run waits to be released; one that only redraws follows the mouse.
         self._sliders = {name: self._slider(name, continuous=on_run is None) for name in sliders.options}
         self._run = widgets.Button(description="Run", icon="play", button_style="primary")
         self._stop = widgets.Button(description="Stop", icon="stop")
         self._bar = widgets.FloatProgress(max=1, layout={"width": "120px", "margin": "2px 10px"})
         self._status = widgets.HTML(layout={"flex": "1 1 240px"}).add_class("labkit-status")
+        self._why_blocked = widgets.HTML().add_class("labkit-blocked")
         self._notice = widgets.HTML().add_class("labkit-notice")
         self._picture = widgets.HTML().add_class("labkit-picture")
         rows = [[*self._sliders.values(), self._status]]
@@ -64,10 +63,16 @@ class Controls:
             rows = [list(self._sliders.values()), [self._run, self._stop, self._bar, self._status]]
         lines = [widgets.HBox(each, layout={"flex_flow": "row wrap"}) for each in rows]
         style = widgets.HTML(f"<style>{LIVE_STYLE}</style>", layout={"display": "none"})
-        self._box = widgets.VBox([style, *lines, self._notice, self._picture]).add_class("labkit-controls")
+        self._box = widgets.VBox([style, *lines, self._why_blocked, self._notice, self._picture]).add_class(
+            "labkit-controls"
+        )
         atexit.register(self._retire)
-        display({**self._box._repr_mimebundle_(), "text/plain": RUN_AGAIN}, raw=True)
-        display({"text/html": SAVED_STYLE, "text/plain": ""}, raw=True)
+
+    @property
+    def bundles(self) -> list[dict]:
+        """The outputs that show the controls."""
+        view = {**self._box._repr_mimebundle_(), "text/plain": RUN_AGAIN}
+        return [view, {"text/html": SAVED_STYLE, "text/plain": ""}]
 
     def _slider(self, name: str, continuous: bool) -> widgets.DOMWidget:
         labels = [label_of(value) for value in self._options[name]]
@@ -99,13 +104,9 @@ class Controls:
 
     def show_picture(self, png: str, size: Mapping[str, int], text: str, settings: dict[str, Any]) -> None:
         """`png` is in base64, and was drawn for `settings`."""
-        # A PNG ends with its checksums, so this rule applies only if the saved copy has kept up.
-        end = png[-40:]
-        rule = f'.jp-OutputArea:has(.jp-RenderedImage [src$="{end}"]) [data-of="{end}"] {{ display: none }}'
         self._picture.value = (
             f'<img src="data:image/png;base64,{png}" alt="{html.escape(text)}" '
             f'width="{size["width"]}" height="{size["height"]}">'
-            f'<style>{rule}</style><div class="labkit-unsaved" data-of="{end}">{UNSAVED}</div>'
         )
         self._pictured = settings
         self._update_veil()
@@ -123,12 +124,25 @@ class Controls:
             (self._picture.add_class if reason else self._picture.remove_class)("labkit-stale")
 
     def show_status(self, text: str, fraction: float, *, busy: bool, failed: bool) -> None:
-        look = 'class="labkit-failure"' if failed else 'style="color: var(--jp-ui-font-color2)"'
-        self._status.value = f"<div {look}>{html.escape(text)}</div>"
+        look = 'class="labkit-failure"' if failed else ""
+        self._status.value, self._is_busy = f"<div {look}>{html.escape(text)}</div>", busy
         self._status.layout.flex = "1 1 100%" if failed else "1 1 240px"
         self._bar.value = fraction
         self._bar.bar_style = "danger" if failed else "success" if fraction >= 1 and not busy else ""
-        self._run.disabled, self._stop.disabled = busy, not busy
+        self._update_controls()
+
+    def show_blocked(self, is_blocked: bool) -> None:
+        """Disable the controls, with the reason, while the kernel could not obey them."""
+        self._is_blocked = is_blocked
+        self._why_blocked.value = f"<p>{BLOCKED}</p>" * is_blocked
+        self._update_controls()
+
+    def _update_controls(self) -> None:
+        with self._lock:
+            blocked, busy = self._is_blocked, self._is_busy
+            self._run.disabled, self._stop.disabled = blocked or busy, blocked or not busy
+            for slider in self._sliders.values():
+                slider.disabled = blocked
 
     def _retire(self) -> None:
         # JupyterLab marks widgets like this after a restart, but not after a shutdown.

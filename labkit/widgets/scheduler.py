@@ -1,7 +1,8 @@
 """One queue that runs plots in short steps on the kernel's own event loop.
 
 A blocking cell never sees a click on Stop, and a worker thread's timings suffer while the main thread draws.
-Between two steps the kernel is free to handle clicks and to run other cells.
+Between two steps the kernel is free to handle clicks and to run other cells. A click would wait behind
+every cell that is running or queued, as under Run All, so the controls are disabled until there is none.
 """
 
 import asyncio
@@ -19,6 +20,8 @@ from labkit.base.frontend import current_request, shell
 PAUSE_SECONDS = 0.01
 # An interrupt is a signal and a drag is a message, so the interrupt can overtake a drag that came before it.
 OVERTAKING_SECONDS = 0.25
+# A queued cell starts within this many turns of the loop after the one before it.
+TURNS_BETWEEN_CELLS = 4
 
 
 class Job(Protocol):
@@ -40,6 +43,9 @@ class Scheduler:
         self._tick_is_due = False
         self._in_step = False
         self._interrupted_at = -math.inf
+        self._is_blocked = True  # By the cell that makes the first plot.
+        self._on_blocked: list[Callable[[bool], None]] = []
+        self._unblocking: asyncio.TimerHandle | None = None
 
     def post(self, action: Callable[..., None], *args: object) -> None:
         """Run `action` on the loop, between steps. Safe from any thread, and from a signal handler."""
@@ -74,7 +80,29 @@ class Scheduler:
         if cell := current_request().get("metadata", {}).get("cellId"):
             self._cleanups.setdefault(cell, []).append(cleanup)
 
+    def when_blocked(self, tell: Callable[[bool], None]) -> None:
+        """Tell whether cells keep clicks from being heard: now, and whenever that changes."""
+        self._on_blocked.append(tell)
+        self.when_cell_is_replaced(lambda: self._on_blocked.remove(tell))
+        tell(self._is_blocked)
+
+    def _block(self, is_blocked: bool) -> None:
+        if is_blocked != self._is_blocked:
+            self._is_blocked = is_blocked
+            for tell in self._on_blocked:
+                tell(is_blocked)
+
+    def _unblock_after(self, turns: int) -> None:
+        if turns:
+            self._unblocking = self._loop.call_later(PAUSE_SECONDS, self._unblock_after, turns - 1)
+        else:
+            self._block(False)
+            self._schedule()
+
     def before_cell(self, _: object) -> None:
+        if self._unblocking:
+            self._unblocking.cancel()
+        self._block(True)
         metadata = current_request().get("metadata", {})
         for cell in [metadata.get("cellId"), *metadata.get("deletedCells", [])]:
             for cleanup in self._cleanups.pop(cell, []):
@@ -83,6 +111,7 @@ class Scheduler:
             job.report("Waiting for a cell to finish")
 
     def after_cell(self, result: object) -> None:
+        self._unblock_after(TURNS_BETWEEN_CELLS)
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
             self._obey_interrupt()
 
@@ -95,7 +124,7 @@ class Scheduler:
     def _tick(self) -> None:
         self._tick_is_due = False
         self._listen_for_interrupt()
-        if not self._queue:
+        if not self._queue or self._is_blocked:  # No plot runs unasked while its Stop is disabled.
             return
         for job in self._queue[1:]:
             job.report("Waiting for another plot to finish")

@@ -17,11 +17,7 @@ if TYPE_CHECKING:
 
 
 class Screen:
-    """Sends each picture to two places, because neither is enough alone.
-
-    A plain output is saved with the notebook, but a page that has been reloaded no longer takes updates to
-    it. The controls reconnect after a reload, but are not saved. While they live, they hide the output.
-    """
+    """Sends each picture to a plain output, which is saved, and to the controls, which hide it."""
 
     def __init__(
         self,
@@ -37,12 +33,21 @@ class Screen:
         self._output: DisplayHandle | None = None
         self._execution = getattr(shell(), "execution_count", None)
         if self.frontend is Frontend.LIVE:
-            from labkit.widgets import controls
+            self._add_controls(sliders, callbacks)
 
-            self.controls = controls.Controls(sliders, **callbacks)
-            # The style sheet finds the output by its place, so nothing printed may come between.
-            self._send({"text/plain": ""}, {})
-            kernel_scheduler().when_cell_is_replaced(self._close)
+    def _add_controls(self, sliders: Sliders, callbacks: dict[str, Any]) -> None:
+        from IPython.display import display
+
+        from labkit.widgets.controls import Controls
+        from labkit.widgets.saving import SavedOutputs
+
+        self.controls = Controls(sliders, **callbacks)
+        # The style sheet finds the picture's output by its place, so nothing printed may come between.
+        display(*self.controls.bundles, raw=True)
+        self._send(blank := {"text/plain": ""}, {})
+        self._saved = SavedOutputs([*self.controls.bundles, blank])
+        kernel_scheduler().when_cell_is_replaced(self._close)
+        kernel_scheduler().when_blocked(self.controls.show_blocked)
 
     def show(self, draw: Callable[[], Figure], settings: dict[str, Any]) -> None:
         """Show `draw()`, which is the picture for `settings`, if there is anywhere to show it."""
@@ -51,6 +56,7 @@ class Screen:
         data, metadata = mime_bundle(draw(), self.description)
         self._send(data, metadata)
         if self.controls:
+            self._saved.show_picture(data, metadata)
             self.controls.show_picture(data["image/png"], metadata["image/png"], self.description, settings)
 
     def show_status(
@@ -75,5 +81,6 @@ class Screen:
     def _close(self) -> None:
         if self.controls:
             self.controls.close()
+            self._saved.close()
         self.controls, self.is_closed = None, True
         self._on_close()

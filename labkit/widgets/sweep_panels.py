@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
@@ -17,6 +18,8 @@ from labkit.widgets.sweep_plan import Plan, Row
 # Values that span more than this ratio get a logarithmic axis.
 LOG_RATIO = 12
 MARKER_POINTS, LONGEST_BAR_LABEL = 5.5, 36
+# Room for a bar's number, and the width of a character.
+NUMBER_INCHES, CHARACTER_INCHES = 0.65, 0.09
 WHOLE_NUMBERS = ("launches", "peak_bytes")
 BUDGET_STYLE: dict[str, Any] = {"color": INK, "linestyle": (0, (4, 3)), "linewidth": 1}
 
@@ -191,19 +194,23 @@ def draw_marks(axes: Axes, plan: Plan, series: Sequence[Series]) -> None:
 def draw_bars(axes: Axes, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
     rows = [each.rows[0] if each.rows else {} for each in series]
     values = [_value(panel, row) for row in rows]
+    # A bar's number stands after its whisker.
+    reaches = [max(value, _band(panel, row)[1]) for value, row in zip(values, rows, strict=True)]
     # Bars compare lengths, so they stay linear unless the quantity spans many decades, as errors do.
-    _scale_values(axes, "x", panel, values + ([] if budget is None else [budget]), 1000)
+    _scale_values(axes, "x", panel, values + reaches + ([] if budget is None else [budget]), 1000)
     start, end = axes.get_xlim()
-    if axes.get_xscale() == "linear":
-        axes.set_xlim(start, end * 1.5)
-    else:
-        axes.set_xlim(start / 5, end * (end / min(v for v in values + [budget or end] if v > 0)) ** 0.55)
+    if axes.get_xscale() == "log":
+        start /= 5  # Or the shortest bar would have no length.
+    scale = axes.xaxis.get_transform()
+    first, last = scale.transform(np.array([start, end]))
+    share = max(0.3, 1 - NUMBER_INCHES / _inches_across(axes))
+    axes.set_xlim(start, scale.inverted().transform(np.array([first + (last - first) / share]))[0])
     for index, (each, row, value) in enumerate(zip(series, rows, values, strict=True)):
         text, reach = "" if row.get("status", "ok") == "ok" else row["status"], axes.get_xlim()[0]
         if not math.isnan(value):
             axes.barh(index, value, 0.64, color=each.style["color"], alpha=0.5 if "mfc" in each.style else 1)
             axes.hlines(index, *_band(panel, row), color=INK, linewidth=1.2)
-            text, reach = panel.format(value), max(value, _band(panel, row)[1])
+            text, reach = panel.format(value), reaches[index]
         axes.annotate(
             text, (reach, index), (4, 0), "data", "offset points", va="center", fontsize=FONT_SIZE, color=INK
         )
@@ -218,10 +225,21 @@ def draw_bars(axes: Axes, panel: Panel, series: Sequence[Series], budget: float 
     axes.set_ylim(len(series) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(False, axis="y")
-    axes.set_xticks(_every_other_if_crowded(axes))
+    axes.set_xticks(_ticks_that_fit(axes, panel))
 
 
-def _every_other_if_crowded(axes: Axes) -> list[float]:
+def _ticks_that_fit(axes: Axes, panel: Panel) -> list[float]:
+    """Evenly thinned until no labels touch, less any whose label would reach towards the next panel's."""
+
+    def span(tick: float) -> tuple[float, float]:
+        middle = (axes.transData.transform((tick, 0))[0] - axes.bbox.x0) / axes.figure.dpi
+        half = CHARACTER_INCHES * (len(panel.format(tick) if tick else "0") + 1) / 2
+        return middle - half, middle + half
+
     start, end = axes.get_xlim()
     ticks = [tick for tick in axes.get_xticks() if start <= tick <= end]
-    return ticks[:: math.ceil(len(ticks) / (2 * _inches_across(axes))) or 1]
+    ticks = [tick for tick in ticks if span(tick)[0] >= -0.15 and span(tick)[1] <= _inches_across(axes) + 0.1]
+    for stride in range(1, len(ticks)):
+        if all(span(left)[1] <= span(right)[0] for left, right in itertools.pairwise(ticks[::stride])):
+            return ticks[::stride]
+    return ticks[:1]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from labkit.base.explaining import explain
+from labkit.base.frontend import Frontend
 from labkit.base.trees import map_tensors
 from labkit.measuring import (
     Forecast,
@@ -23,7 +24,6 @@ from labkit.measuring import (
     peak_bytes,
 )
 from labkit.runtime import count_launches
-from labkit.widgets.frontend import Frontend
 from labkit.widgets.live import Progress, Steps
 from labkit.widgets.sliders import describe
 from labkit.widgets.sweep_inputs import seeded

@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from labkit.base.frontend import current_frontend
 from labkit.measuring import device_label
-from labkit.widgets.frontend import current_frontend
 from labkit.widgets.live import LivePlot
 from labkit.widgets.sliders import Sliders
 from labkit.widgets.sweep_plan import Function, Plan, Row

@@ -177,6 +177,12 @@ class Lab:
     def run_all(self):
         self.command("notebook:run-all-cells")
 
+    def start_cell(self, index):
+        self.page.evaluate(
+            "i => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = i }", index
+        )
+        self.command("notebook:run-cell")
+
     def run_cell(self, index):
         """Run one cell to its end, and return its outputs in the notebook format."""
         script = """async index => {
@@ -218,7 +224,7 @@ class Lab:
     def drag_slider(self, index, name, fraction):
         """Drag a slider's handle to `fraction` of its track."""
         slider = self.cell(index).locator(".widget-hslider", has_text=name)
-        slider.locator(".noUi-handle").hover()
+        slider.locator(".noUi-target:not([disabled]) .noUi-handle").hover()
         track = slider.locator(".noUi-base").bounding_box()
         self.page.mouse.down()
         self.page.mouse.move(track["x"] + fraction * track["width"], track["y"], steps=4)

@@ -51,7 +51,7 @@ from labkit.widgets import LivePlot, Progress
 state = {}
 
 def steps(width):
-    endless = pathlib.Path("hold").exists()
+    endless = pathlib.Path("hold").exists() or pathlib.Path("endless").exists()
     pathlib.Path(f"began {width}").touch()
     while pathlib.Path("hold").exists():
         time.sleep(0.02)
@@ -63,6 +63,10 @@ def steps(width):
 plot = LivePlot(steps, lambda: new_figure(title=str(state))[0], sliders={"width": [8, 64, 512]})
 """
 VIEWER = 'Viewer(draw_slice, {"depth": range(8)})'
+LATER = """
+if pathlib.Path("endless").exists():
+    plot.run().wait()
+"""
 REPORT = 'print(json.dumps([comparison.state, [[row["batch"], row["width"]] for row in comparison.results]]))'
 
 
@@ -139,14 +143,12 @@ def test_plot_grows_follows_a_slider_stops_and_survives_reopening(lab, folder):
 @pytest.mark.browser
 @pytest.mark.slow
 def test_pictures_agree_with_their_controls_whatever_happens_to_the_page(lab, folder):
-    write_notebook(folder / "live.ipynb", SETUP, SLOW_START, VIEWER)
+    write_notebook(folder / "live.ipynb", SETUP, SLOW_START, VIEWER, LATER)
     lab.open("live.ipynb")
     lab.run_all()
     lab.wait_for_status(1, "Done")
     lab.picture(2).wait_for()
-    veil, unsaved = lab.cell(1).locator(".labkit-notice p"), lab.cell(1).locator(".labkit-unsaved")
-    assert not unsaved.is_visible()
-    lab.save()
+    veil = lab.cell(1).locator(".labkit-notice p")
     (folder / "began 8").unlink()
 
     def drag(fraction, width):
@@ -163,13 +165,34 @@ def test_pictures_agree_with_their_controls_whatever_happens_to_the_page(lab, fo
         lab.drag_slider(2, "depth", fraction)
         eventually(lab, lambda: lab.picture(2).get_attribute("src") != first_slice)
 
-    lab.reload()
+    def saves_what_it_shows():
+        lab.save()
+        cells = nbformat.read(folder / "live.ipynb", 4).cells
+        return all(
+            [output.data["image/png"] for output in cells[index].outputs if "image/png" in output.data]
+            == [lab.picture(index).get_attribute("src").split(",")[1]]
+            for index in (1, 2)
+        )
+
+    lab.reload()  # Before the first save, so the file has no outputs.
     follows(1, 512)
-    unsaved.wait_for()
-    lab.save()
+    eventually(lab, saves_what_it_shows)  # A viewer may still be catching up with the drag.
     lab.page.evaluate("window.jupyterapp.shell.currentWidget.dispose()")
     lab.command("docmanager:open", path="live.ipynb")
     follows(0.5, 64)
+    eventually(lab, saves_what_it_shows)
+
+    # While a later cell waits for the plot, a click would not be heard.
+    (folder / "endless").touch()
+    lab.start_cell(3)
+    eventually(lab, lambda: (folder / "began 64").exists())
+    for index in 1, 2:
+        lab.cell(index).get_by_text("The controls are off").wait_for()
+    assert lab.page.locator(".labkit-controls :is(button, .noUi-target):not([disabled])").count() == 0
+    lab.command("notebook:interrupt-kernel")
+    lab.wait_for_status(1, "Run starts afresh")
+    (folder / "endless").unlink()
+    (folder / "began 64").unlink()
 
     # Stop, and then an interrupt, while the first step after a drag is still going on.
     (folder / "hold").touch()

@@ -15,6 +15,7 @@ VERSIONS = {
     "numba": "0.68.1",
     "numba_cuda": "0.30.4",
     "matplotlib": "3.11.2",
+    "anywidget": "0.11.0",
     "ase": "3.30.0",
     "nibabel": "5.5.0",
     "tifffile": "2026.3.3",

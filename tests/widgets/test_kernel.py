@@ -77,7 +77,7 @@ class Kernel:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not self.value(expression):
             assert time.monotonic() < deadline, expression
-            time.sleep(0.03)
+            time.sleep(0.1)  # Plots run only once no cell has come for a moment.
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +116,16 @@ def test_the_cell_ends_with_controls_and_a_first_picture_and_the_rest_follows(ke
     kernel.wait_for("s.state == 'done'")
     assert kernel.value("len(s.results)") == 4
     assert kinds(kernel.run("s")) == ["display_data"]
+
+
+def test_controls_stay_disabled_from_the_first_queued_cell_to_the_last(kernel):
+    kernel.run("a = plot('a'); kernel_scheduler().when_blocked(lambda is_blocked: log.append(is_blocked))")
+    kernel.client.execute("time.sleep(0.2); log.clear()")
+    for _ in range(5):
+        kernel.client.execute("pass")
+    assert kernel.value("log, a._screen.controls._stop.disabled") == ([], True)
+    kernel.wait_for("False in log and 'a' in log")
+    kernel.run("kernel_scheduler()._on_blocked.pop()")
 
 
 def test_plots_take_turns_and_a_restarted_one_goes_first(kernel):

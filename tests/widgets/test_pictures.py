@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import math
 
@@ -83,6 +84,25 @@ def test_text_is_readable_in_a_narrow_window_and_no_marker_hides_another(over):
         spots = [each.get_offsets() for each in axes.collections if isinstance(each, PathCollection)]
         pixels = axes.transData.transform(np.concatenate(spots))
         assert len(pixels) == 25 and pdist(pixels).min() >= MARKER_POINTS / 2 * figure.dpi / 72
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_every_bar_keeps_its_number_and_no_two_ticks_touch(seed):
+    random = np.random.default_rng(seed)
+    variants = {"a" * random.integers(3, 30) + str(n): torch.sin for n in range(3)}
+    result = sweep(variants, make_inputs=lambda: torch.ones(9), over=None, panels=PANELS[: 3 + seed % 3])
+    for row in result._runner.rows:
+        seconds = 1e-5 * 10 ** random.uniform(0, seed)
+        row.update(seconds=seconds, throughput=1 / seconds, quartiles=[seconds / 4, seconds * 3])
+        row.update(peak_bytes=int(1.23e5 * 10 ** random.uniform(0, seed)), launches=random.integers(2) * 4096)
+    png_of(figure := result.figure())
+    for axes in figure.axes:
+        boxes = [text.get_window_extent() for text in axes.texts if text.get_text()]
+        assert all(axes.bbox.x0 <= box.x0 < box.x1 <= axes.bbox.x1 + 1 for box in boxes)
+        assert len(boxes) == 3 or axes is figure.axes[-1]
+    ticks = [text.get_window_extent().padded(2) for axes in figure.axes for text in axes.get_xticklabels()]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(ticks, 2))
 
 
 def test_a_stopped_run_says_so_in_its_picture():

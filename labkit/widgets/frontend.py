@@ -1,5 +1,0 @@
-"""Moved to labkit.base.frontend."""
-
-from labkit.base.frontend import Frontend, current_frontend
-
-__all__ = ["Frontend", "current_frontend"]
