@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from html import escape
 
 import numpy as np
 from torch import Tensor
 
 from labkit.base.comparing import Mismatch, number_text
 from labkit.checking.mismatch_picture import mismatch_html
-from labkit.checking.naming import value_text
+from labkit.checking.naming import html_text, value_text
 from labkit.inspecting import Trace
 
 _MAX_LISTED = 12
@@ -81,7 +80,7 @@ class Counterexample:
         return "\n".join(self._lines())
 
     def _repr_html_(self) -> str:
-        text = f'<div style="white-space:pre-wrap">{escape(repr(self))}</div>'
+        text = f'<div style="white-space:pre-wrap">{html_text(repr(self))}</div>'
         return f'<div class="tex2jax_ignore mathjax_ignore">{text}{self.picture()._repr_html_()}</div>'
 
     def picture(self) -> "Picture":

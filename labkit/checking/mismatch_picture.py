@@ -11,12 +11,12 @@ from labkit.base.comparing import Mismatch, number_text
 from labkit.checking.tensors import finite_part
 
 # These fit a notebook in a window 1024 pixels wide.
-_MAX_ROWS, _MAX_COLUMNS, _MAX_INPUTS = 5, 7, 3
+_MAX_ROWS, _MAX_COLUMNS, _MAX_INPUTS, _CHARACTERS = 4, 8, 2, 58
 # Translucent backgrounds under the theme's own text colour read well on light and on dark.
 _POSITIVE, _NEGATIVE, _WRONG = "30,136,229", "240,160,0", "#e53935"
 _CELL = "padding:2px 6px;text-align:right;white-space:nowrap;max-width:none"
 _LABEL = f"{_CELL};font-weight:normal;opacity:0.75"
-_TABLE = "margin:4px 16px 4px 0;table-layout:auto;border-collapse:separate;border-spacing:2px"
+_TABLE = "margin:4px 0;table-layout:auto;border-collapse:separate;border-spacing:2px"
 
 
 def mismatch_html(mismatch: Mismatch, inputs: Mapping[str, object]) -> str:
@@ -30,20 +30,22 @@ def mismatch_html(mismatch: Mismatch, inputs: Mapping[str, object]) -> str:
         if isinstance(value, Tensor) and not value.is_nested and value.shape == shape
     ]
     panels = [*alike[:_MAX_INPUTS], ("got", mismatch.got), ("expected", mismatch.expected)]
-    columns = _window(index[-1], shape[-1], _MAX_COLUMNS if mismatch.digits < 7 else 4)
-    if len(index) == 1:
-        tables = [_table("", columns, [_row(mismatch, name, t, (), columns) for name, t in panels])]
-    else:
-        plane, rows = index[:-2], _window(index[-2], shape[-2], _MAX_ROWS)
-        tables = [
-            _table(
-                f"{name}{list(plane) or ''}",
-                columns,
-                [_row(mismatch, str(row), tensor, (*plane, row), columns) for row in rows],
-            )
-            for name, tensor in panels
-        ]
-    return f'<div style="display:flex;flex-wrap:wrap;align-items:start">{"".join(tables)}</div>'
+    rows: list[tuple[int, ...]] = [()]
+    if len(index) > 1:
+        rows = [(*index[:-2], row) for row in _window(index[-2], shape[-2], _MAX_ROWS)]
+    labelled = [(f"{name}{list(row) or ''}", tensor, row) for name, tensor in panels for row in rows]
+    columns = _window(index[-1], shape[-1], _MAX_COLUMNS)
+    widest = max(len(_text(mismatch, t, (*row, column))) for _, t, row in labelled for column in columns)
+    room = _CHARACTERS - max(len(label) for label, _, _ in labelled)
+    columns = _window(index[-1], shape[-1], max(2, min(_MAX_COLUMNS, room // (widest + 2))))
+    lines = ["".join(f'<td style="{_LABEL}">{column}</td>' for column in ["", *columns])]
+    for label, tensor, row in labelled:
+        lines += ['<td style="padding:2px"></td>'] * (
+            len(rows) > 1 and row == rows[0]
+        )  # A gap between grids.
+        lines.append(_row(mismatch, label, tensor, row, columns))
+    body = "".join(f'<tr style="background:none">{line}</tr>' for line in lines)
+    return f'<table style="{_TABLE}">{body}</table>'
 
 
 def _window(position: int, length: int, most: int) -> range:
@@ -51,32 +53,27 @@ def _window(position: int, length: int, most: int) -> range:
     return range(start, min(length, start + most))
 
 
-def _table(title: str, columns: range, rows: list[str]) -> str:
-    head = "".join(f'<td style="{_LABEL}">{column}</td>' for column in columns)
-    corner = f'<td style="{_CELL};font-weight:bold">{escape(title)}</td>'
-    lines = "".join(f'<tr style="background:none">{row}</tr>' for row in [corner + head, *rows])
-    return f'<table style="{_TABLE}">{lines}</table>'
+def _is_result(mismatch: Mismatch, tensor: Tensor) -> bool:
+    return tensor is mismatch.got or tensor is mismatch.expected
+
+
+def _text(mismatch: Mismatch, tensor: Tensor, index: tuple[int, ...]) -> str:
+    is_judged = np.ravel_multi_index(index, tensor.shape) < (mismatch.judged or math.inf)
+    if tensor is mismatch.expected and not is_judged:
+        return "?"
+    return number_text(tensor[index].item(), mismatch.digits if _is_result(mismatch, tensor) else 4)
 
 
 def _row(mismatch: Mismatch, label: str, tensor: Tensor, row: tuple[int, ...], columns: range) -> str:
-    is_result = tensor is mismatch.got or tensor is mismatch.expected
     # Got and expected share a scale, so that equal values have equal shades.
-    largest = float(finite_part(_magnitudes(mismatch.expected if is_result else tensor)).max()) or 1.0
+    scale = mismatch.expected if _is_result(mismatch, tensor) else tensor
+    largest = float(finite_part(scale.abs() if scale.is_complex() else scale).abs().max()) or 1.0
     cells = [f'<td style="{_LABEL}">{escape(label)}</td>']
     for column in columns:
         index = (*row, column)
-        value = tensor[index].item()
-        text = number_text(value, mismatch.digits if is_result else 4)
-        if tensor is mismatch.expected and np.ravel_multi_index(index, tensor.shape) >= (
-            mismatch.judged or math.inf
-        ):
-            value, text = 0, "?"
+        value, text = tensor[index].item(), _text(mismatch, tensor, index)
         strength = 0.4 * min(1.0, abs(value) / largest) if math.isfinite(abs(value)) else 0.0
         shade = f"rgba({_NEGATIVE if value.real < 0 else _POSITIVE},{strength:.1f})"
         frame = _WRONG if tensor is mismatch.got and mismatch.wrong[index] else "transparent"
         cells.append(f'<td style="{_CELL};background:{shade};border:2px solid {frame}">{text}</td>')
     return "".join(cells)
-
-
-def _magnitudes(tensor: Tensor) -> Tensor:
-    return tensor.abs() if tensor.is_complex() else tensor.double().abs()

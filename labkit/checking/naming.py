@@ -1,7 +1,9 @@
 """How a report writes a function, its arguments and a call."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
+from html import escape
 
 import torch
 
@@ -50,3 +52,8 @@ def value_text(value: object) -> str:
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     simple = value is None or isinstance(value, int | float | str | torch.dtype)
     return repr(value) if simple else f"<{type(value).__name__}>"
+
+
+def html_text(text: str) -> str:
+    """Escaped, with each quoted line of source set as code."""
+    return re.sub(r"(?m)(, line \d+: )(.+)$", r"\1<code>\2</code>", escape(text))

@@ -10,6 +10,7 @@ from typing import Literal
 
 from labkit.checking.causes import LESSONS
 from labkit.checking.counterexample import Counterexample
+from labkit.checking.naming import html_text
 from labkit.inspecting import Trace
 
 Status = Literal["pass", "fail", "unsupported", "skipped"]
@@ -17,6 +18,7 @@ Status = Literal["pass", "fail", "unsupported", "skipped"]
 # Translucent backgrounds under the theme's own text colour read well on light and on dark.
 _TINTS = {"fail": "#e5393566", "unsupported": "#f0a00040", "pass": "#2e9e4f40", "skipped": "#88888830"}
 _CELL = "text-align:left;vertical-align:top;padding:3px 10px"
+_SMALLEST = "The smallest case found:"
 # How a check is shown, where its name would claim more than it tries.
 TITLES = {"in_dims": "batch on axis 0"}
 
@@ -139,7 +141,11 @@ def _text(call: str, findings: tuple[Finding, ...], notes: tuple[str, ...]) -> s
                 f"{'FAIL':<13}{names}: {finding.cause}",
                 _wrap(finding.message, indent, indent),
                 f"{indent}Call: {finding.call}",
-                *([_wrap(str(finding.counterexample), indent, indent)] if finding.counterexample else []),
+                *(
+                    [_wrap(f"{_SMALLEST}\n{finding.counterexample}", indent, indent)]
+                    if finding.counterexample
+                    else []
+                ),
                 _wrap(_pointer(finding), indent, indent),
             ]
         else:
@@ -162,9 +168,13 @@ def _pointer(finding: Finding) -> str:
 def _html_row(status: Status, names: str, finding: Finding) -> str:
     text = escape(f"{names}: {finding.message}" if finding.message else names)
     if status == "fail":
-        example = finding.counterexample._repr_html_() if finding.counterexample else "<br>"
+        example = "<br>"
+        if finding.counterexample:
+            example = (
+                f'<div style="margin-top:8px"><b>{_SMALLEST}</b></div>{finding.counterexample._repr_html_()}'
+            )
         text = (
-            f"<b>{escape(names)}: {escape(finding.cause)}</b><br>{escape(finding.message)}<br>"
+            f"<b>{escape(names)}: {escape(finding.cause)}</b><br>{html_text(finding.message)}<br>"
             f"<code>{escape(finding.call)}</code>{example}{_pointer(finding)}"
         )
     return (

@@ -41,7 +41,9 @@ def smallest(tensors: Tensors, fails: Predicate, sizes: Iterable[int] = ()) -> l
     for index, tensor in enumerate(best):
         for digits in (1, 2, 3) if tensor.is_floating_point() else ():
             short = truncated(tensor, digits)
-            if _same_pattern(short, tensor) and still_fails(candidate := replaced(best, {index: short})):
+            # Right functions may disagree at a tie, so one is risked only as a last resort.
+            is_safe = digits == 3 or len(short.unique()) == len(tensor.unique())
+            if is_safe and still_fails(candidate := replaced(best, {index: short})):
                 best = candidate
                 break
     return best
@@ -70,15 +72,15 @@ def _cut(tensors: Tensors, axes: list[list[int]], from_end: bool, length: int) -
 def truncated(tensor: Tensor, digits: int) -> Tensor:
     """With that many digits of its largest value. Rounding up could leave a range such as 0 <= x < 1."""
     largest = float(finite_part(tensor).abs().max()) if tensor.numel() else 0.0
-    if largest < 1e-300:
+    if not largest:
         return tensor
-    scale = 10.0 ** (digits - 1 - math.floor(math.log10(largest)))
-    # 0.7 is stored as 0.69999999, and must not become 0.6.
-    return map_buffer(
-        lambda buffer: ((buffer.double() * scale * (1 + 1e-7)).trunc() / scale).to(buffer), tensor
-    )
 
+    def truncate(buffer: Tensor) -> Tensor:
+        values = buffer.double() * (1 + 1e-7)  # 0.7 is stored as 0.69999999, and must not become 0.6.
+        # A small value keeps its first digit, and does not become a zero.
+        last_place = values.abs().log10().floor().clamp(max=math.floor(math.log10(largest)) + 1 - digits)
+        scale = 10.0**-last_place
+        short = (values * scale).trunc() / scale
+        return torch.where(short.isfinite(), short.to(buffer), buffer)
 
-def _same_pattern(short: Tensor, tensor: Tensor) -> bool:
-    """Whether no new zeros or ties were made. Right functions may disagree at those."""
-    return torch.equal(short == 0, tensor == 0) and len(short.unique()) == len(tensor.unique())
+    return map_buffer(truncate, tensor)

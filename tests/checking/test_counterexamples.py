@@ -42,10 +42,10 @@ def test_the_numbers_have_enough_digits_to_differ():
 
 
 def test_shrinking_keeps_strides_and_makes_no_ties_or_zeros():
-    x = torch.tensor([[0.91234, 0.01234, 0.5], [0.91834, 0.3, 0.4]]).T
+    x = torch.tensor([[0.91234, 0.0001234, 0.5], [0.91834, 0.3, 0.4]]).T
     (small,) = smallest([x], lambda tensors: len(tensors[0]) > 1 and tensors[0].max() > 0.9, sizes=[3])
     assert small.stride() == x.stride()
-    torch.testing.assert_close(small, torch.tensor([[0.912, 0.918], [0.012, 0.3]]))
+    torch.testing.assert_close(small, torch.tensor([[0.912, 0.918], [0.0001, 0.3]]))
 
 
 def test_fixed_arguments_and_sizes_that_unchecked_code_may_trust_are_left_alone():
@@ -123,5 +123,5 @@ def test_the_picture_frames_the_wrong_elements_near_the_first(dtype):
     got = expected.clone()
     got[1, 20, 30:32] = got[2, 0, 0] = 1
     html = Counterexample(compare(got, expected, margin=0).mismatch, {"<b>": expected})._repr_html_()
-    assert html.count("solid #e53935") == 2 and "got[1]" in html and ">30<" in html
+    assert html.count("solid #e53935") == 2 and "got[1, 20]" in html and ">30<" in html
     assert "<b>" not in html and html.count("<td") < 200
