@@ -3,20 +3,24 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 from labkit.base.numba_internals.functions import Jitted
 from labkit.inspecting import compiling
 from labkit.inspecting.banks import Banks
 from labkit.inspecting.compiling import CompileReport
+from labkit.inspecting.copies import named_arguments
 from labkit.inspecting.display import Report
 from labkit.inspecting.divergence import Divergence
-from labkit.inspecting.launches import launch_of
+from labkit.inspecting.launches import Launch, launch_of
 from labkit.inspecting.occupancy import MULTIPROCESSORS, Occupancy, occupancy
 from labkit.inspecting.problems import DoesNotCompile
 from labkit.inspecting.records import TraceTooLong
 from labkit.inspecting.sectors import Sectors
 from labkit.inspecting.tracing import Trace, trace
+from labkit.inspecting.vector_code import VectorCode
+from labkit.runtime import CompileError, widening_report
 from labkit.wiring import Op
 
 
@@ -38,6 +42,7 @@ class Missing(Report):
 
 @dataclass(frozen=True, repr=False)
 class Inspection(Report):
+    _launch: Launch
     trace: Trace | Missing
     compiled: CompileReport | Missing
     occupancy: Occupancy | Missing
@@ -54,6 +59,16 @@ class Inspection(Report):
     def divergence(self) -> Divergence | Missing:
         return self.trace if isinstance(self.trace, Missing) else self.trace.divergence
 
+    @cached_property
+    def vectors(self) -> VectorCode | Missing:
+        """It takes a compilation of its own, so it waits until it is asked for."""
+        kernel = self._launch.kernel
+        args = [value for _, value in named_arguments(kernel.py_func, self._launch.args)]
+        try:
+            return VectorCode(kernel.py_func.__name__, *widening_report(kernel, self._launch.threads, *args))
+        except CompileError:
+            return Missing("It does not compile for the CPU, so no line is widened.")
+
     @property
     def ptx(self) -> str:
         return self.compiled.ptx
@@ -61,7 +76,9 @@ class Inspection(Report):
     def __repr__(self) -> str:
         counts = (self.sectors, self.banks, self.divergence) if self.trace and self.trace.accesses else ()
         # A part that is missing gives its reason once.
-        return "\n\n".join(dict.fromkeys(map(repr, (self.trace, *counts, self.compiled, self.occupancy))))
+        return "\n\n".join(
+            dict.fromkeys(map(repr, (self.trace, *counts, self.vectors, self.compiled, self.occupancy)))
+        )
 
 
 def inspect_kernel(
@@ -97,7 +114,7 @@ def inspect_kernel(
     except TraceTooLong as limit:
         traced = Missing(f"No trace was made. {limit}")
     if not compiling.compiler_available():
-        return Inspection(traced, *[Missing(compiling.HOW_TO_GET_THE_COMPILER)] * 2)
+        return Inspection(launch, traced, *[Missing(compiling.HOW_TO_GET_THE_COMPILER)] * 2)
     try:
         compiled = compiling.compile_report(launch.kernel, launch.args, cc)
     except Exception as error:
@@ -107,7 +124,7 @@ def inspect_kernel(
         raise
     if cc not in MULTIPROCESSORS:
         return Inspection(
-            traced, compiled, Missing(f"Occupancy is known only for cc in {[*MULTIPROCESSORS]}.")
+            launch, traced, compiled, Missing(f"Occupancy is known only for cc in {[*MULTIPROCESSORS]}.")
         )
     block_size, shared = math.prod(launch.threads), compiled.shared_bytes + launch.shared_bytes
-    return Inspection(traced, compiled, occupancy(cc, block_size, compiled.registers, shared))
+    return Inspection(launch, traced, compiled, occupancy(cc, block_size, compiled.registers, shared))

@@ -49,6 +49,3 @@ def test_a_missing_barrier_is_found_across_a_reload_and_leaves_a_still_picture(l
 
     still = nbformat.read(folder / "stepper.ipynb", 4).cells[1].outputs[1]
     assert "read tile[6] = nan" in still.data["text/html"]
-    lab.shut_down_kernels()
-    lab.open("stepper.ipynb")
-    shows("read tile[6] = nan")

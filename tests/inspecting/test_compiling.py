@@ -160,6 +160,32 @@ def test_without_a_compiler_the_tracer_half_works_and_the_rest_says_how_to_get_i
         compile_report(scale, (x, 2.0, out))
 
 
+@pytest.mark.slow
+def test_an_ops_inspection_says_what_became_of_each_line_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(compiling, "compiler_fault", lambda: "no libnvvm")
+
+    @labkit.op(outputs=lambda x, at: torch.empty(len(at)), grid=lambda x, at: (1, len(at)))
+    @cuda.jit
+    def pick(x, at, out):
+        i = cuda.grid(1)
+        where = at[i]
+        value = x[where]
+        if value < 0:
+            print(value)
+        out[i] = value
+
+    report = labkit.inspect_kernel(pick, torch.ones(8), torch.arange(32) % 8)
+    assert report.trace.ok and {(site.source, *rest) for site, *rest in report.vectors.accesses} == {
+        ("where = at[i]", "load", "contiguous"),
+        ("value = x[where]", "load", "gathered"),
+        ("out[i] = value", "store", "contiguous"),
+    }
+    assert {site.source for site, _ in report.vectors.lane_by_lane} == {"print(value)"}
+    assert "gathered load" in repr(report) and "lane by lane (" in repr(report)
+    alone = labkit.inspect_kernel(pick, torch.ones(8), torch.tensor([0])).vectors
+    assert alone.refusal and "thread by thread" in repr(alone)
+
+
 def test_cc_is_validated():
     with pytest.raises(TypeError, match="cc must be a pair"):
         labkit.inspect_kernel(scale, 1, 1, *pair(), 2.0, cc=80)

@@ -75,3 +75,17 @@ def test_one_barrier_in_different_turns_of_a_loop():
 
     [problem] = found(staggered)
     assert "thread 0 of block 0 and thread 1 of block 0 reach a barrier in different turns" in problem.message
+
+
+def test_a_shuffle_from_a_lane_that_has_returned_matters_only_if_its_value_does():
+    @cuda.jit
+    def neighbours(out, n, used):
+        t = cuda.threadIdx.x
+        if t >= n:
+            return
+        other = cuda.shfl_down_sync(FULL, t, 1)
+        out[t] = other if t < used else 0
+
+    assert found(neighbours, 20, 19) == []
+    [problem] = found(neighbours, 20, 20)
+    assert "thread 19 of block 0 shuffles from lane 20" in problem.message and "shfl_down" in problem.message

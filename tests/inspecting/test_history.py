@@ -158,6 +158,18 @@ def test_numpys_searches_give_its_results_and_their_reads_are_traced():
     }
 
 
+def test_a_trace_rounds_as_a_launch_does():
+    @cuda.jit
+    def polynomial(x, out):
+        i = cuda.grid(1)
+        square = x[i, 0] * x[i, 0]
+        out[i] = (square - x[i, 1]) * x[i, 2] + math.exp(x[i, 1]) * x[i, 0]
+
+    x, out = np.random.default_rng(0).random((64, 3), np.float32), np.zeros(64, np.float32)
+    labkit.launch(polynomial, 2, 32, x, out)
+    assert labkit.trace(polynomial, 2, 32, x, out * 0).arrays["out"].tolist() == out.tolist()
+
+
 def test_unset_memory_holds_what_it_does_in_a_launch():
     @cuda.jit
     def peek(out):

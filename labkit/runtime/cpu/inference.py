@@ -75,7 +75,6 @@ class Typing:
 
     def __init__(self) -> None:
         self._numba = internals.cpu_typing_context()
-        self.met_recursion = False
         self._typed: dict[tuple, Typed | Complaint] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -174,7 +173,6 @@ class Typing:
             chosen = choose(function.__name__, declared, folded)
             folded, result = chosen.args, chosen.return_type
         callee = self.typed(source, function, tuple(folded), result)
-        self.met_recursion |= callee.inferer is not None
         if callee.inferer is None or callee.result is not None:
             return DeviceCall(callee.result, callee, parameters)
         if not (known := internals.known_return_types(callee.inferer)):
