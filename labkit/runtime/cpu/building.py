@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import inspect
+import operator
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import Any
@@ -30,6 +31,7 @@ from labkit.runtime.geometry import Dim3
 from labkit.runtime.notices import compiling_notice
 
 _LAYOUT_FLAGS = 0x503  # NumPy's: C order, Fortran order, aligned, writeable.
+_CONTIGUOUS, _LARGE_BYTES = 0x3, 2**31
 _PLAIN = frozenset([float, bool, complex, np.float32, np.float64, np.int32, np.int64, type(None)])
 
 
@@ -55,10 +57,22 @@ class Build:
         self.seconds_per_thread = 2e-8  # A first guess.
 
 
+def _is_large(arg: object) -> bool:
+    if isinstance(arg, np.ndarray):
+        return sum(map(abs, map(operator.mul, arg.shape, arg.strides))) >= _LARGE_BYTES
+    return isinstance(arg, tuple) and any(map(_is_large, arg))
+
+
 def _key(arg: Any) -> Any:
     """Equal for two arguments only if their numba types are. It is much quicker to find."""
     if (kind := type(arg)) is np.ndarray:
-        return arg.dtype, arg.ndim, arg.flags.num & _LAYOUT_FLAGS
+        flags = arg.flags.num & _LAYOUT_FLAGS
+        return (
+            arg.dtype,
+            arg.ndim,
+            flags,
+            arg.nbytes >= _LARGE_BYTES if flags & _CONTIGUOUS else _is_large(arg),
+        )
     if kind in _PLAIN or (kind is int and -(2**63) < arg < 2**63):
         return kind
     return (kind, *map(_key, arg)) if isinstance(arg, tuple) else typeof(arg)
@@ -81,6 +95,7 @@ def build_for(reading: Reading, args: Sequence[object], block: Dim3, recording: 
         pass
     with internals.compiling():
         if key not in builds:
+            layout = layout and layout._replace(has_small_arrays=not _is_large(tuple(args)))
             builds[key] = _build(reading, tuple(map(typeof, args)), recording, layout)
         return builds[key]
 

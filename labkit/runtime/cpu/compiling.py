@@ -1,7 +1,6 @@
 """From a typed kernel to machine code: for a warp if it can be widened, and otherwise for one thread."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from llvmlite.binding import ModuleRef
@@ -9,13 +8,13 @@ from numba import types
 
 from labkit.base.numba_internals.compiler import generating
 from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES, ThreadDriver
-from labkit.runtime.cpu.kinds import DeviceCall, Typed
+from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.machine_code import Module, ObjectFile, has_feature
 from labkit.runtime.cpu.state import Site
 from labkit.runtime.cpu.target import target
 from labkit.runtime.cpu.unit import CompilationUnit
 from labkit.runtime.cpu.warp_driver import WarpDriver
-from labkit.runtime.cpu.warps import ONE_THREAD, ONE_WARP, WarpLayout
+from labkit.runtime.cpu.warps import ONE_THREAD, WarpLayout
 from labkit.runtime.cpu.widening import Abilities, Refusal, Spread, Widened, widen
 
 Compiled = tuple[CompilationUnit, ObjectFile]
@@ -32,20 +31,7 @@ class WideningReport(NamedTuple):
 def _abilities() -> Abilities:
     masks = all(map(has_feature, ("avx512f", "avx512vl", "avx512bw", "avx512dq")))
     sizes = (1, 2, 4, 8) if masks else (4, 8) if has_feature("avx2") else ()
-    return Abilities(sizes, masks, has_feature("avx2"), masks or has_feature("neon"))
-
-
-def _recursive(
-    typed: Typed, callers: tuple[Typed, ...] = (), seen: set[Typed] | None = None
-) -> Iterator[Typed]:
-    seen = set() if seen is None else seen
-    if typed in callers:
-        yield typed
-    elif typed not in seen:
-        seen.add(typed)
-        for call in typed.calltypes.values():
-            if isinstance(call, DeviceCall):
-                yield from _recursive(call.callee, (*callers, typed), seen)
+    return Abilities(sizes, 16 if has_feature("cx16") else 8, masks or has_feature("neon"))
 
 
 def _is_pure(attributes: bytes) -> bool:
@@ -63,15 +49,15 @@ def _inline_helpers(code: ModuleRef) -> None:
 
 def _widen(driver: WarpDriver, layout: WarpLayout, module: Module) -> Widened:
     unit = driver.unit
-    if recursive := next(_recursive(driver.kernel), None):
-        raise Refusal(f"{recursive.function.__name__} calls itself")
     code = module.link([driver.emit_thread(layout), unit.assembly()], unit.libraries)
     module.export_only([ONE_THREAD])
     module.run_passes("global_dead_code_eliminate sroa simplify_cfg")
     if unit.libraries:
         _inline_helpers(code)
     module.run_passes("always_inliner global_dead_code_eliminate")
-    module.simplify(ONE_THREAD, 2, unrolls=True)
+    for function in code.functions:
+        if not function.is_declaration:
+            module.simplify(function)
     module.run_passes("lower_switch loop_simplify lcssa")
     pure = {function.name for function in code.functions if _is_pure(b" ".join(function.attributes))}
     text, lines = str(code.get_function(ONE_THREAD)), {}
@@ -93,18 +79,15 @@ def _as_warps(kernel: Typed, given: tuple[types.Type, ...], layout: WarpLayout) 
     module.run_passes("global_dead_code_eliminate")
     module.link([unit.assembly(), support, widened.assembly], unit.libraries).verify()
     module.export_only([ENTRY])
+    # One thread's code was optimised already. LLVM's whole pipeline would take longer than all the rest.
     module.run_passes("global_dead_code_eliminate sroa always_inliner global_dead_code_eliminate")
-    for function in module.link([]).functions:
-        if not function.is_declaration and function.name.startswith(("labkit_entry", ONE_WARP)):
-            module.simplify(function.name, 2, unrolls=False)
+    module.run_passes("sroa sccp simplify_cfg aggressive_dce")
     unit.facts.is_widened = True
     return unit, module.object_file()
 
 
 def _as_threads(kernel: Typed, given: tuple[types.Type, ...], recording: bool) -> Compiled:
     unit, module = CompilationUnit(target(), recording), Module(1 if recording else 3)
-    # Only a kernel that cooperates anyway pays for letting its threads wait on each other's atomics.
-    unit.may_suspend = kernel.cooperates and not any(_recursive(kernel))
     with generating(unit.context, unit):
         support = ThreadDriver(unit, kernel, given).emit()
     module.link([unit.assembly(), support], unit.libraries).verify()

@@ -16,6 +16,7 @@ from labkit.runtime.cpu.hooks import with_memory_number
 from labkit.runtime.cpu.inference import engine_function
 from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.lowering import call_lowered, lower
+from labkit.runtime.cpu.recursion import recursive_functions
 from labkit.runtime.cpu.state import (
     BYTES,
     FINISHED,
@@ -33,6 +34,7 @@ from labkit.runtime.cpu.state import (
     word,
 )
 from labkit.runtime.cpu.unit import CompilationUnit
+from labkit.runtime.cpu.warps import MARGIN_BYTES
 
 ENTRY, FRAME_BYTES = "labkit_entry", "labkit_frame_bytes"
 CACHE_LINE = 64
@@ -117,7 +119,7 @@ define i64 @{FRAME_BYTES}() {{
 def shared_extent(static_bytes: int, dynamic_bytes: int) -> tuple[int, int]:
     """Where a block's dynamic shared memory starts in its workspace, and where its threads' slots do."""
     start = static_bytes + -static_bytes % CACHE_LINE
-    return start, start + dynamic_bytes + -dynamic_bytes % CACHE_LINE
+    return start, start + dynamic_bytes + -dynamic_bytes % CACHE_LINE + MARGIN_BYTES
 
 
 def define(unit: CompilationUnit, name: str, result: ir.Type, *parameters: ir.Type) -> IRBuilder:
@@ -129,6 +131,9 @@ class Driver(ABC):
     def __init__(self, unit: CompilationUnit, kernel: Typed, given: tuple[types.Type, ...]) -> None:
         """`given` are the types of the values that Python passes, which a declared signature may convert."""
         self.unit, self.context, self.kernel, self.given = unit, unit.context, kernel, given
+        unit.recursive = recursive_functions(kernel)
+        # Only a kernel that cooperates anyway pays for letting single threads wait on each other's atomics.
+        unit.may_suspend = unit.widening or (kernel.cooperates and not unit.recursive)
         self.body = lower(unit, kernel)
         self.statements = sum(1 for _ in kernel.statements()) + 50 * len(unit.functions)
         self.pause = unit.message("pause", kernel.site(None))
@@ -288,7 +293,7 @@ class Driver(ABC):
         size = builder.and_(padded, I64(-CACHE_LINE))
         with builder.if_then(cgutils.is_null(builder, thread.setting(Launch.resuming))):
             cgutils.memset(builder, start, size, I8(UNSET))
-        return builder.bitcast(builder.gep(start, [size]), WORDS)
+        return builder.bitcast(builder.gep(start, [builder.add(size, I64(MARGIN_BYTES))]), WORDS)
 
 
 class ThreadDriver(Driver):

@@ -13,7 +13,7 @@ from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.builtins import printing
 from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.state import FUEL, MAX_VALUES, WAIT_BITS, Launch, Site, Wait
-from labkit.runtime.cpu.warps import LANES
+from labkit.runtime.cpu.warps import LANES, MARGIN_BYTES
 from labkit.runtime.errors import DeadlockError
 from labkit.runtime.geometry import Dim3
 
@@ -30,21 +30,18 @@ def unravel(number: int, shape: Dim3) -> Dim3:
 
 
 def workspace_bytes(build: Build, block: Dim3, shared_bytes: int) -> int:
-    """A block's shared memory, its threads' slots, and its warps' space, which is one unless they wait."""
+    """A block's shared memory, its threads' slots, its warps' space, and the next block's margin."""
     facts, threads = build.facts, math.prod(block)
     warps = -(-threads // LANES) if facts.waits else 1
-    return (
-        shared_extent(facts.shared_bytes, shared_bytes)[1]
-        + threads * build.slot_bytes
-        + warps * facts.warp_bytes
-    )
+    size = shared_extent(facts.shared_bytes, shared_bytes)[1] + MARGIN_BYTES
+    return size + threads * build.slot_bytes + warps * facts.warp_bytes
 
 
 def workspace_for(build: Build, block: Dim3, shared_bytes: int, blocks: int = 1) -> np.ndarray:
     """A row for each block."""
     size = workspace_bytes(build, block, shared_bytes)
-    memory = np.empty(blocks * size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
+    memory = np.empty(MARGIN_BYTES + blocks * size + 64, np.uint8)
+    start = MARGIN_BYTES + -memory.ctypes.data % 64
     return memory[start : start + blocks * size].reshape(blocks, size)
 
 

@@ -22,6 +22,7 @@ from labkit.runtime.cpu.hooks import RecordingHooks
 from labkit.runtime.cpu.inference import attribute_of, builtin_path, engine_function
 from labkit.runtime.cpu.kinds import DeviceCall, Named, Native, Typed
 from labkit.runtime.cpu.loops import Loops
+from labkit.runtime.cpu.recursion import called_by_a_lane
 from labkit.runtime.cpu.rewriting import fuse, mark_wraparounds
 from labkit.runtime.cpu.state import BYTES, I32, I64, Site, Thread, call
 from labkit.runtime.cpu.unit import CompilationUnit
@@ -192,6 +193,10 @@ class Lowering(internals.Lower, Emitter):
     def _call(self, signature: DeviceCall, expr: ir.Expr) -> Value:
         callee, builder = signature.callee, self.builder
         values = self.fold_call_args(None, signature, list(expr.args), expr.vararg, expr.kws)
+        if self.unit.widening and callee in self.unit.recursive:
+            with self.unit.not_widening():
+                function = called_by_a_lane(lower(self.unit, callee, self))
+            return call_lowered(self.context, self.thread, function, callee, values)
         if callee in self.unit.being_lowered:
             if callee.cooperates:
                 raise Complaint(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
-from llvmlite.binding import ModuleRef
+from llvmlite.binding import ModuleRef, ValueRef
 
 from labkit.base.numba_internals.compiler import CodeLibrary
 from labkit.base.numba_internals.machine import (
@@ -56,10 +56,9 @@ class Module:
             if not value.is_declaration and not value.name.startswith("llvm."):
                 value.linkage = "external" if value.name in names else "internal"
 
-    def _pass_builder(self, level: int, vectorises: bool = False, unrolls: bool = True) -> llvm.PassBuilder:
+    def _pass_builder(self, level: int, vectorises: bool = False) -> llvm.PassBuilder:
         options = llvm.create_pipeline_tuning_options(speed_level=level)
         options.loop_vectorization, options.slp_vectorization = vectorises, False
-        options.loop_unrolling = unrolls
         return llvm.create_pass_builder(self.machine, options)
 
     def run_passes(self, names: str) -> None:
@@ -68,10 +67,10 @@ class Module:
             getattr(passes, f"add_{name}_pass")()
         passes.run(self.code, self._pass_builder(0))
 
-    def simplify(self, function: str, level: int, unrolls: bool) -> None:
+    def simplify(self, function: ValueRef) -> None:
         """The first half of LLVM's pipeline. It vectorises nothing, and unrolls only short loops, whole."""
-        builder = self._pass_builder(level, unrolls=unrolls)
-        builder.getFunctionPassManager().run(self.link([]).get_function(function), builder)
+        builder = self._pass_builder(self.level)
+        builder.getFunctionPassManager().run(function, builder)
 
     def optimise(self) -> None:
         builder = self._pass_builder(self.level, vectorises=self.level > 1)

@@ -19,6 +19,8 @@ FINISHED, FAILED = 0, -1
 # Statements between two visits to Python, which is where Ctrl-C is heard: from 1 ms to about half a second.
 FUEL = 2**25
 MAX_VALUES = 80
+# The functions that call Python have this name, and then their number of values.
+SEND = "labkit.send"
 
 # A launch is an array of int64 that Python fills and generated code reads. The last fields go the other way.
 Launch = IntEnum(
@@ -104,6 +106,7 @@ _FIELDS = {
     "shared": BYTES,
     "dynamic_shared": BYTES,
     "slot": WORDS,
+    "block_registers": BYTES,  # In a warp: the copy of these that the driver holds.
     "stack_top": I64,
     "iteration": I64,  # In a recording: a hash of the counters of the callers' loops.
 }
@@ -165,7 +168,7 @@ class Thread:
     def send(self, message: int, *values: Value) -> Value:
         """Call Python with a message. The result is true if that raised."""
         words = [I64(message), self["block"], self["rank"], *values]
-        function = declare(self.builder, f"labkit.send.{len(values)}", I1, WORDS, *[I64] * len(words))
+        function = declare(self.builder, f"{SEND}.{len(values)}", I1, WORDS, *[I64] * len(words))
         if function.is_declaration:  # A single call, which a warp can make for one lane after another.
             function.linkage = "internal"
             for attribute in ("noinline", "cold"):

@@ -1,6 +1,7 @@
 """One kernel's LLVM module while it is being generated, and the tables that Python will need to run it."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,7 +44,8 @@ class CompilationUnit:
         self.module = self.context.create_module("kernel")
         # Whether the module's code will be widened, and whether its instructions must tell their lines.
         self.widening, self.marks_lines = widening, False
-        self.may_suspend = widening
+        self.may_suspend = False  # Whether a loop that polls memory lets other threads run.
+        self.recursive: set[Typed] = set()
         self.holds_addresses = False  # In this process, so that its machine code is of no use to another.
         self.returned_local_bytes = 0
         self.libraries: list[CodeLibrary] = []
@@ -59,6 +61,14 @@ class CompilationUnit:
         self.holds_addresses |= "numba.dynamic.globals" in text
         return text
 
+    @contextlib.contextmanager
+    def not_widening(self) -> Iterator[None]:
+        """Functions that are lowered inside will stay as one thread's code."""
+        outer = self.widening, self.may_suspend, self.functions, self.being_lowered
+        self.widening, self.may_suspend, self.functions, self.being_lowered = False, False, {}, {}
+        yield
+        self.widening, self.may_suspend, self.functions, self.being_lowered = outer
+
     def start_module(self) -> None:
         """For the code around a widened kernel, which is not itself widened."""
         self.module, self.libraries, self.functions = self.context.create_module("driver"), [], {}
@@ -73,7 +83,9 @@ class CompilationUnit:
             self.module.add_named_metadata("llvm.module.flags", [I32(2), "Debug Info Version", I32(3)])
         if "dbg" not in function.metadata:
             whole = self.module.namedmetadata["llvm.dbg.cu"].operands[0]
-            function.set_metadata("dbg", add("DISubprogram", {"unit": whole}, is_distinct=True))
+            function.set_metadata(
+                "dbg", add("DISubprogram", {"name": function.name, "unit": whole}, is_distinct=True)
+            )
         return add("DILocation", {"line": line, "scope": function.metadata["dbg"]})
 
     def create_ir_module(self, name: str) -> Module:

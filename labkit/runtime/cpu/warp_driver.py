@@ -66,7 +66,13 @@ declare i32 @{_BODY}(ptr, ptr, ptr, ptr, i32, i32, i32, i32)
 
 define void @{ONE_THREAD}({pointers}, {ranges}) convergent "no-builtins" {{
 entry:
-  call i32 @{_BODY}({pointers}, i32 %x, i32 %y, i32 %z, i32 %rank)
+  %code = call i32 @{_BODY}({pointers}, i32 %x, i32 %y, i32 %z, i32 %rank)
+  %finished = icmp eq i32 %code, {FINISHED}
+  br i1 %finished, label %done, label %failed
+failed:
+  call void @{STOP}()
+  unreachable
+done:
   ret void
 }}
 """
@@ -85,6 +91,7 @@ class WarpDriver(Driver):
             builder, cgutils.alloca_once_value(builder, builder.load(Thread(builder, block).pointer))
         )
         thread["arguments"], thread["shared"], thread["dynamic_shared"] = given
+        thread["block_registers"] = block
         thread.bound_registers()
         if layout.tile and layout.tile[0] < LANES:
             thread["blockDim.x"] = I32(layout.tile[0])

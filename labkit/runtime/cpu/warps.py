@@ -17,6 +17,7 @@ _FEWEST_THREADS = 4
 WAIT, STOP, WRAPPED = "labkit.wait", "labkit.stop", "labkit.wrapped"
 # The function that widening reads, the one that it writes, and one that this calls if its lanes must part.
 ONE_THREAD, ONE_WARP, PARK = "labkit.one_thread", "labkit.warp", "labkit.park"
+RECURSIVE = "labkit.recursive"
 # The driver's call of a warp, given its block and its frame.
 RUN_WARP = "labkit.run_warp"
 
@@ -26,16 +27,19 @@ FRAME_HEADER_BYTES = 8 * len(Frame)
 # Where a warp may split, three rows of words lie in front of its frame, with a word for each lane.
 OFFERS_ROW, MASKS_ROW, SOURCES_ROW = (-3 * LANES, -2 * LANES, -LANES)
 ROWS_BYTES = -8 * OFFERS_ROW
+# A warp may touch this much on either side of shared memory, and leaves it as it was.
+MARGIN_BYTES = 8 * LANES
 
 
 class WarpLayout(NamedTuple):
-    """All that a warp's code knows of the block's shape. It is compiled once for each.
+    """All that a warp's code knows of a launch, beside its arguments' types. It is compiled once for each.
 
     `tile` is a warp's extent along x, y and z, or None if warps straddle rows unevenly.
     """
 
     tile: Dim3 | None
     all_full: bool
+    has_small_arrays: bool = True  # None spans 2 GiB.
 
 
 _widens = ContextVar("widens", default=True)

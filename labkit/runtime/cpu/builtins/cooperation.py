@@ -135,7 +135,7 @@ def _vote(
     )
 
 
-for _name, _decide in {"all": _all, "any": _any, "eq": _same, "ballot": None}.items():  # type: ignore[assignment]
+for _name, _decide in {"all": _all, "any": _any, "eq": _same, "ballot": None}.items():
     BUILTINS[f"cuda.{_name}_sync"] = functools.partial(_vote, f"cuda.{_name}_sync", _decide)
 
 

@@ -13,8 +13,10 @@ from labkit.runtime.cpu.warps import LANES, WarpLayout
 from labkit.runtime.cpu.widening.control import Widener
 from labkit.runtime.cpu.widening.graph import Refusal, Value
 from labkit.runtime.cpu.widening.local_arrays import place_local_arrays
-from labkit.runtime.cpu.widening.preparing import prepare
+from labkit.runtime.cpu.widening.narrowing import narrow_addresses
+from labkit.runtime.cpu.widening.preparing import drop_unused, prepare
 from labkit.runtime.cpu.widening.reading import read
+from labkit.runtime.cpu.widening.refusing import refuse_if_slower
 from labkit.runtime.cpu.widening.shapes import Affine, Shapes, trailing_zeros
 from labkit.runtime.cpu.widening.warp import Abilities, Spread
 
@@ -56,10 +58,14 @@ def widen(
     """`function` is optimised, with its loops in LLVM's simplified and LCSSA forms. May raise `Refusal`."""
     flow = prepare(read(function, pure, lines))
     places, local_bytes = place_local_arrays(flow.order)
-    arrays = {
-        array: Affine(tuple(lane * place.step for lane in range(LANES))) for array, place in places.items()
-    }
-    shapes = Shapes(flow, {**_positions(layout), **arrays})
+    given = _positions(layout)
+    for array, place in places.items():
+        given[array] = Affine(tuple(lane * place.step for lane in range(LANES)))
+    shapes = Shapes(flow, given)
+    refuse_if_slower(flow, shapes)
+    if layout.has_small_arrays and narrow_addresses(flow.order, shapes):
+        drop_unused(flow.order)
+        shapes = Shapes(flow, given)
     widener = Widener(flow, shapes, places, abilities, layout.all_full, pause)
     assembly, code = widener.assembly(), widener.code
     names = set(re.findall(r'@(?:"[^"]*"|[-\w.$]+)', "\n".join(code.lines)))

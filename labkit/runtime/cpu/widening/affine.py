@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from labkit.runtime.cpu.warps import LANES
-from labkit.runtime.cpu.widening.graph import bits_of, signed, wide
+from labkit.runtime.cpu.widening.graph import bits_of, literal, signed, wide
 from labkit.runtime.cpu.widening.shapes import FLAT, Affine, Pattern
 from labkit.runtime.cpu.widening.writer import EVERY_LANE, Writer, vector_of
 
@@ -67,6 +67,17 @@ def at_lane(code: Writer, value: Scalars, lane: str | int) -> str:
     return _plus(code, value, offset)
 
 
+def step_to(code: Writer, value: Scalars, lane: int) -> str:
+    """A lane's value less that of the lane before."""
+    kind, offsets = value.integer, value.shape.offsets
+    step = str(offsets[lane] - offsets[lane - 1])
+    for pattern, factor in value.terms.items():
+        step = code.integer(
+            "add", kind, step, code.integer("mul", kind, factor, pattern[lane] - pattern[lane - 1])
+        )
+    return step
+
+
 def offsets_of(code: Writer, value: Scalars, kind: str) -> str:
     """A vector of each lane's distance from lane 0, in an integer type no wider than the value's."""
     total = vector_of(kind, [signed(offset, bits_of(kind)) for offset in value.shape.offsets])
@@ -117,7 +128,10 @@ def all_within(code: Writer, value: Scalars, start: str, length: str, base: str 
         low = code.integer("add", kind, low, code.integer("mul", kind, factor, min(pattern)))
         span = code.integer("add", kind, span, code.integer("mul", kind, factor, max(pattern) - min(pattern)))
     lowest = code.integer("add", kind, base or value.base, code.integer("sub", kind, low, start))
-    room = code.intrinsic("usub.sat", kind, length, span)
+    if (numbers := (literal(length), literal(span)))[0] is not None and numbers[1] is not None:
+        room = str(signed(max(numbers[0] % (1 << bits_of(kind)) - numbers[1], 0), bits_of(kind)))
+    else:
+        room = code.intrinsic("usub.sat", kind, length, span)
     return code.all_of(*conditions, code.compare("ult", kind, lowest, room))
 
 
@@ -154,3 +168,15 @@ def passing_lanes(code: Writer, value: Scalars, predicate: str, bound: str) -> s
     )
     wraps = code.resize(code.compare("ugt", kind, first, last), "i1", "i32", "sext")
     return code.integer("xor", "i32", between, wraps)
+
+
+def usually_passing_lanes(code: Writer, value: Scalars, predicate: str, bound: str) -> str:
+    """The same, with a short cut for a warp that lies wholly on the usual side, as in `if 0 <= i < n`."""
+    is_low_bound = (number := literal(bound)) is not None and number <= 1
+    is_usual = predicate[-2:] in (("gt", "ge", "ne") if is_low_bound else ("lt", "le", "ne"))
+    return code.choose(
+        all_pass(code, value, predicate if is_usual else changed(predicate, OPPOSITES), bound),
+        "i32",
+        lambda: EVERY_LANE if is_usual else "0",
+        lambda: passing_lanes(code, value, predicate, bound),
+    )

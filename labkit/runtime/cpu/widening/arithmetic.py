@@ -1,5 +1,9 @@
 """Instructions that touch no memory: on scalars if the result is affine, and on vectors if it is varying."""
 
+import functools
+
+from labkit.runtime.cpu.state import SEND
+from labkit.runtime.cpu.warps import RECURSIVE
 from labkit.runtime.cpu.widening import affine
 from labkit.runtime.cpu.widening.affine import Scalars
 from labkit.runtime.cpu.widening.graph import Value, bits_of, wide
@@ -13,7 +17,7 @@ from labkit.runtime.cpu.widening.shapes import (
     reduced,
 )
 from labkit.runtime.cpu.widening.warp import Warp
-from labkit.runtime.cpu.widening.writer import FLAGS
+from labkit.runtime.cpu.widening.writer import FLAGS, UNLIKELY
 
 _VECTOR_INTRINSICS = """
     abs bitreverse bswap ceil copysign ctlz ctpop cttz fabs floor fma fmuladd fshl fshr is.fpclass maximum
@@ -44,7 +48,10 @@ def as_scalars(code: Warp, value: Value, shape: Affine) -> Scalars:
     if op == "clamp":
         lanes, bound = args[::-1] if args[0].shape.is_uniform else args
         predicate = CLAMPS[value.detail.rpartition(".")[0]]
-        return lanes._replace(shape=shape, holds=affine.all_pass(code, lanes, predicate, bound.base))
+        base = code.integer("sub", value.type, lanes.base, bound.base if "usub" in value.detail else 0)
+        return lanes._replace(
+            shape=shape, base=base, holds=affine.all_pass(code, lanes, predicate, bound.base)
+        )
     holds = (
         "true"
         if shape.exact
@@ -105,18 +112,36 @@ def as_vector(code: Warp, value: Value) -> str:
     if name.startswith(("fptosi.sat", "fptoui.sat")):
         return _saturate(code, value, "si" in name)
     if value.op == "frem" or (value.op == "call" and name not in _VECTOR_INTRINSICS.split()):
-        what = (name or value.detail).strip('@"').partition(".")[0] or "fmod"
-        reason = (
-            "it calls Python" if value.detail.startswith("@labkit.send") else f"`{what}` has no vector form"
-        )
-        code.serial.append((value.line, reason))
-        return code.lane_by_lane(value)
+        code.serial.append((value.line, _why_not(value, name)))
+        may_raise = value.detail.startswith((f"@{SEND}", f"@{RECURSIVE}"))
+        return code.lane_by_lane(value, functools.partial(_call_or_stop, code) if may_raise else None)
     if value.op in ("and", "or", "xor", "select") and value.type == "i1" and (masks := _masks(code, value)):
         return masks
     converts = value.op in ("sitofp", "uitofp", "fptosi", "fptoui")
     if converts and not code.abilities.converts_int64 and "i64" in (value.type, value.args[0].type):
         return _convert_through_int32(code, value)
     return code.elementwise(value)
+
+
+def _call_or_stop(code: Warp, call: Value, operands: list[str]) -> str:
+    """Once Python has raised, no other lane may call it."""
+    status = code.one(call, operands)
+    with code.when(code.compare("ne", call.type, status, 0), UNLIKELY, returns=False):
+        code.jump("failed")
+    return status
+
+
+def _why_not(value: Value, intrinsic: str) -> str:
+    if value.detail.startswith(f"@{SEND}"):
+        return "it prints"
+    if value.detail.startswith(f"@{RECURSIVE}"):
+        return "it calls a recursive function"
+    name = intrinsic if value.detail.startswith("@llvm.") else value.detail[1:] or "fmod"
+    return (
+        f"`{name.partition('.')[0]}` has no vector form"
+        if len(name) < 20
+        else "it calls a function of numba's"
+    )
 
 
 def _masks(code: Warp, value: Value) -> str | None:

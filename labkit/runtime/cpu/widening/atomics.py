@@ -1,13 +1,14 @@
 """Atomics. Lanes that add to one address are summed first, and shared memory needs no lock at all."""
 
 import functools
+from collections.abc import Callable
 
 from labkit.runtime.cpu.warps import LANES
-from labkit.runtime.cpu.widening import memory
+from labkit.runtime.cpu.widening import affine, memory
 from labkit.runtime.cpu.widening.graph import Value, bits_of, size_of, wide
 from labkit.runtime.cpu.widening.shapes import is_uniform
 from labkit.runtime.cpu.widening.warp import Warp
-from labkit.runtime.cpu.widening.writer import suffix
+from labkit.runtime.cpu.widening.writer import EVERY_LANE, suffix
 
 # For each operation: how several operands combine into one, and the operand that changes nothing.
 _REDUCTIONS = {
@@ -24,19 +25,8 @@ _REDUCTIONS = {
     "min": ("smin", "greatest"),
 }
 _INSTRUCTIONS = ("add", "sub", "fadd", "fsub", "and", "or", "xor")
-
-
-def _is_private(pointer: Value) -> bool:
-    """Whether it points into shared or local memory, which only one core ever touches."""
-    seen, stack = set(), [pointer]
-    while stack:
-        if (value := stack.pop()) not in seen:
-            seen.add(value)
-            if value.op in ("gep", "phi", "select"):
-                stack += [arg for arg in value.args if arg.type == "ptr"]
-            elif value.op != "alloca" and not (value.op == "parameter" and "shared" in value.detail):
-                return False
-    return True
+# How many lanes may have an address to themselves before the rest are taken to be alike in that.
+_LONE_LANES = 2
 
 
 def _combined(code: Warp, operation: str, kind: str, old: str, operand: str) -> str:
@@ -83,35 +73,77 @@ def _take_tickets(code: Warp, value: Value) -> str:
 
 
 def _by_address(code: Warp, value: Value) -> None:
-    """One atomic for each address. Integers stop looking for company at the first lane that has none."""
-    pointers = code.vector(value.args[0])
-    alone = code.variable("i32")
-    code.do(f"store i32 0, ptr {alone}")
-    spilled = code.spill(value.args)
+    """One atomic for each address. The search for lanes that share one stops once it no longer pays."""
+    narrow = memory.distances_of(code, value.args[0])
+    kind, keys = ("i32", narrow[1]) if narrow else ("ptr", code.vector(value.args[0]))
+    left, credit = code.variable("i32"), code.variable("i32")
+    code.do(f"store i32 {_LONE_LANES}, ptr {credit}")
+    spilled = code.spill([*value.args, key := code.given(Value("load", kind), keys)])
     with code.until_empty(code.mask) as rest:
         read = code.reader(code.first_lane(rest[0]), spilled)
-        pointer = read(value.args[0])
-        same = code.mask_of(code.compare("eq", wide("ptr"), pointers, code.splat("ptr", pointer)))
-        same = code.integer("and", "i32", same, rest[0])
-        is_alone = code.compare(
-            "eq", "i32", code.integer("and", "i32", same, code.integer("add", "i32", same, -1)), 0
-        )
+        same = code.mask_of(code.compare("eq", wide(kind), keys, code.splat(kind, read(key))))
+        count = code.intrinsic("ctpop", "i32", same := code.integer("and", "i32", same, rest[0]))
+        is_alone = code.compare("eq", "i32", count, 1)
         total = code.choose(
             is_alone, value.type, lambda: read(value.args[1]), lambda: _reduce(code, value, same), ""
         )
-        code.one(value, [pointer, total])
-        rest[0] = code.integer("xor", "i32", rest[0], same)
-        if value.type[0] == "i":
-            code.do(f"store i32 {rest[0]}, ptr {alone}")
-            rest[0] = code.let(f"select i1 {is_alone}, i32 0, i32 {rest[0]}")
-    if value.type[0] == "i":
-        with code.under(code.let(f"load i32, ptr {alone}")), code.when(code.has_lanes(code.mask)):
-            code.lane_by_lane(value)
+        code.one(value, [read(value.args[0]), total])
+        balance = code.integer(
+            "add", "i32", code.let(f"load i32, ptr {credit}"), code.integer("add", "i32", count, -2)
+        )
+        code.do(f"store i32 {balance}, ptr {credit}")
+        code.do(f"store i32 {(others := code.integer('xor', 'i32', rest[0], same))}, ptr {left}")
+        rest[0] = code.let(f"select i1 {code.compare('sgt', 'i32', balance, 0)}, i32 {others}, i32 0")
+    with code.under(code.let(f"load i32, ptr {left}")), code.when(code.has_lanes(code.mask)):
+        code.lane_by_lane(value)
+
+
+def _swap_in(code: Warp, value: Value, start: str, operands: str, count: int) -> str:
+    """Add to `count` neighbours, with as many of them in each compare-and-swap as it takes."""
+    size = code.abilities.swapped_bytes
+    kind, bits, table = f"<{size // size_of(value.type)} x {value.type}>", f"i{8 * size}", code.buffer(0)
+    code.do(f"store <{count} x {value.type}> {operands}, ptr {table}, align 64")
+    with code.until_empty(str(count * size_of(value.type))) as left:
+        offset = code.resize(following := code.integer("add", "i32", left[0], -size), "i32", "i64")
+        place = code.offset(start, offset)
+        old = code.let(f"load volatile {kind}, ptr {place}, align {size}")
+        new = code.let(
+            f"{value.flags} {kind} {old}, {code.let(f'load {kind}, ptr {code.offset(table, offset)}')}"
+        )
+        pair = ", ".join(f"{bits} {code.let(f'bitcast {kind} {side} to {bits}')}" for side in (old, new))
+        outcome = code.let(f"cmpxchg ptr {place}, {pair} monotonic monotonic, align {size}")
+        swapped = code.let(f"extractvalue {{ {bits}, i1 }} {outcome}, 1")
+        left[0] = code.let(f"select i1 {swapped}, i32 {following}, i32 {left[0]}")
+    return ""
+
+
+def _in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: Callable[[], str]) -> None:
+    """For a sum into neighbouring elements. Runs that have the same place are summed first."""
+    address, kind, size = code.scalars(value.args[0]), value.type, code.abilities.swapped_bytes
+    firsts: dict[str, list[int]] = {}
+    for first in range(0, LANES, runs.length):
+        firsts.setdefault(affine.at_lane(code, address, first), []).append(first)
+    conditions = [runs.holds(code, address, size_of(kind)), code.compare("eq", "i32", code.mask, EVERY_LANE)]
+    for start in firsts:
+        low_bits = code.integer("and", "i64", code.once(f"ptrtoint ptr {start} to i64"), size - 1)
+        conditions.append(code.compare("eq", "i64", low_bits, 0))
+
+    def swap_all() -> str:
+        for start, lanes in firsts.items():
+            total, *others = (
+                code.part(kind, code.vector(value.args[1]), first, runs.length) for first in lanes
+            )
+            for other in others:
+                total = code.let(f"{_REDUCTIONS[value.flags][0]} <{runs.length} x {kind}> {total}, {other}")
+            _swap_in(code, value, start, total, runs.length)
+        return ""
+
+    code.choose(code.all_of(*conditions), "void", swap_all, otherwise, "")
 
 
 def atomic(code: Warp, value: Value, is_used: bool) -> str:
     pointer, reduces = value.args[0], value.flags in _REDUCTIONS
-    shape, is_plain = code.shapes[pointer], (reduces or value.flags == "xchg") and _is_private(pointer)
+    shape, is_plain = code.shapes[pointer], (reduces or value.flags == "xchg") and memory.is_private(pointer)
     update = functools.partial(_plainly, code) if is_plain else code.one
     are_apart = shape and shape.exact and not shape.scaled and len(set(shape.offsets)) == LANES
     if is_uniform(shape) and reduces and not is_used:
@@ -120,7 +152,15 @@ def atomic(code: Warp, value: Value, is_used: bool) -> str:
         return _as_vectors(code, value) if are_apart else code.lane_by_lane(value, update)
     if is_uniform(shape) and value.flags == "add":
         return _take_tickets(code, value)
-    if reduces and not is_used and not are_apart:
-        _by_address(code, value)
+    if is_used or not reduces:
+        return code.lane_by_lane(value)
+
+    def apart() -> str:
+        (code.lane_by_lane if are_apart else functools.partial(_by_address, code))(value)
         return ""
-    return code.lane_by_lane(value)
+
+    runs = shape and memory.runs_of(shape, size_of(value.type))
+    if runs and runs.is_contiguous and value.flags in _INSTRUCTIONS:
+        _in_runs(code, value, runs, apart)
+        return ""
+    return apart()

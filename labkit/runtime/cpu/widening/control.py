@@ -148,8 +148,9 @@ class Widener:
 
     def _instruction(self, value: Value) -> str | Scalars | None:
         code, shape = self.code, self.shapes[value]
-        if value.op in ("load", "store", "atomicrmw", "cmpxchg"):
-            memory.note(code, value)
+        if value.op in ("load", "store", "atomicrmw", "cmpxchg") and value.line is not None:
+            action = value.op if value.op in ("load", "store") else "atomic"
+            code.accesses.append((value.line, action, memory.spread_of(self.shapes, value)))
         if value.op == "alloca" and shape:
             return Scalars("ptr", shape, code.offset("%locals", self.places[value].start))
         if value.op == "guard":

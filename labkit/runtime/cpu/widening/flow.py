@@ -50,7 +50,7 @@ class Flow:
 
     @staticmethod
     def _find_latches(entry: Block) -> dict[Block, Block]:
-        latches, seen, path = {}, {entry}, {entry: iter(entry.targets)}
+        latches, seen, path = dict[Block, Block](), {entry}, {entry: iter(entry.targets)}
         while path:
             block = next(reversed(path))
             if (target := next(path[block], None)) is None:

@@ -51,6 +51,11 @@ class Value:
     def is_undefined(self) -> bool:
         return self.op == "constant" and self.detail in ("undef", "poison")
 
+    @property
+    def is_narrow_address(self) -> bool:
+        """Whether it is an array's start plus an i32."""
+        return self.op == "gep" and self.args[1].type == "i32"
+
     def coming_from(self, source: "Block") -> "Value":
         return self.args[self.sources.index(source)]
 

@@ -1,5 +1,10 @@
-"""Loads and stores. An idle lane touches nothing."""
+"""Loads and stores. An idle lane touches nothing.
 
+Gather and scatter instructions are not used: on the CPUs that were measured, plain loads are quicker. Nor is
+a full warp's access masked, which would keep the CPU from fetching ahead.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from labkit.runtime.cpu.warps import LANES
@@ -7,12 +12,14 @@ from labkit.runtime.cpu.widening import affine
 from labkit.runtime.cpu.widening.affine import LANE_NUMBERS, Scalars
 from labkit.runtime.cpu.widening.graph import Value, is_scalar, size_of, wide
 from labkit.runtime.cpu.widening.local_arrays import alignment_of
-from labkit.runtime.cpu.widening.shapes import FLAT, Affine, Pattern
+from labkit.runtime.cpu.widening.shapes import FLAT, Affine, Pattern, Shapes
 from labkit.runtime.cpu.widening.warp import Spread, Warp
-from labkit.runtime.cpu.widening.writer import EVERY_LANE, FLAGS, suffix, vector_of
+from labkit.runtime.cpu.widening.writer import EVERY_LANE, LIKELY, suffix, vector_of
 
 _RUN_LENGTHS = (32, 16, 8, 4)
-_POINTERS = wide("ptr")
+_INTS = wide("i32")
+# A gather that is spelled out is a hundred instructions to compile. After this many, they are loops.
+_MAX_UNROLLED_GATHERS = 32
 
 
 class Runs(NamedTuple):
@@ -24,6 +31,10 @@ class Runs(NamedTuple):
     length: int
     is_contiguous: bool
     stride: Pattern | None = None
+
+    def holds(self, code: Warp, address: Scalars, size: int) -> str:
+        is_dense = code.compare("eq", "i64", address.terms[self.stride], size) if self.stride else "true"
+        return code.all_of(address.holds, is_dense)
 
 
 def _steps_by(pattern: Pattern, length: int, step: int) -> bool:
@@ -44,29 +55,50 @@ def runs_of(shape: Affine, size: int) -> Runs | None:
     return None
 
 
-def note(code: Warp, value: Value) -> None:
-    """Keep, for `inspect_kernel`, how an access is spread."""
-    if value.line is None:
-        return
-    is_atomic = value.op not in ("load", "store")
-    kind = value.type if value.op == "load" else value.args[is_atomic].type
-    spread: Spread = "gathered"
-    if shape := code.shapes[value.args[0 if is_atomic else -1]]:
-        runs = runs_of(shape, size_of(kind))
-        spread = "strided" if not runs or runs.stride else "contiguous" if runs.is_contiguous else "uniform"
-    code.accesses.append((value.line, "atomic" if is_atomic else value.op, spread))
+def spread_of(shapes: Shapes, access: Value) -> Spread:
+    is_atomic = access.op not in ("load", "store")
+    if not (shape := shapes[access.args[0 if is_atomic else -1]]):
+        return "gathered"
+    runs = runs_of(shape, size_of(access.type if access.op == "load" else access.args[is_atomic].type))
+    return "strided" if not runs or runs.stride else "contiguous" if runs.is_contiguous else "uniform"
 
 
-def _comes_from_memory(code: Warp, pointer: Value) -> bool:
-    """Whether lanes' addresses differ by what they have loaded, and so are hardly ever neighbours."""
-    seen, stack = set(), [pointer]
+def comes_from_memory(shapes: Shapes, value: Value) -> bool:
+    """Whether lanes differ in it by what they have loaded."""
+    seen, stack = set(), [value]
     while stack:
-        if (value := stack.pop()) not in seen and not code.shapes[value]:
+        if (value := stack.pop()) not in seen and not shapes[value]:
             if value.op in ("load", "atomicrmw", "cmpxchg"):
                 return True
             seen.add(value)
             stack += value.args
     return False
+
+
+def is_private(pointer: Value) -> bool:
+    """Whether it points into shared or local memory, which only one core ever touches."""
+    seen, stack = set(), [pointer]
+    while stack:
+        if (value := stack.pop()) not in seen:
+            seen.add(value)
+            if value.op in ("gep", "phi", "select"):
+                stack += [arg for arg in value.args if arg.type == "ptr"]
+            elif value.op != "alloca" and not (value.op == "parameter" and "shared" in value.detail):
+                return False
+    return True
+
+
+def distances_of(code: Warp, pointer: Value) -> tuple[str, str] | None:
+    """For a narrow address: the array's start, and a vector of distances in units of the pointer's scale."""
+    if not pointer.is_narrow_address:
+        return None
+    start, distances = code.scalars(pointer.args[0]), code.vector(pointer.args[1])
+    if not start.shape.is_uniform:  # A local array.
+        if start.shape.offsets[1] % pointer.scale:
+            return None
+        steps = vector_of("i32", [offset // pointer.scale for offset in start.shape.offsets])
+        distances = code.once(f"add {_INTS} {distances}, {steps}")
+    return start.base, distances
 
 
 class _Access:
@@ -76,121 +108,132 @@ class _Access:
         self.type = value.type if self.is_load else value.args[0].type
         self.size, self.alignment = size_of(self.type), alignment_of(value)
         self.result = wide(self.type) if self.is_load else "void"
-        self.is_maskable = self.size in code.abilities.masked_sizes
+        self.is_full = code.compare("eq", "i32", code.mask, EVERY_LANE)
 
     def emit(self) -> str:
         code, shape = self.code, self.code.shapes[self.pointer]
         if not shape:
-            return self.apart() if _comes_from_memory(code, self.pointer) else self._try_contiguous()
+            return self._varying()
         address, runs = code.scalars(self.pointer), runs_of(shape, self.size)
         if not self.is_load and shape.offsets == FLAT and not shape.scaled:
-            return code.choose(address.holds, "void", lambda: self._store_last(address), self.in_turn)
+            return code.choose(address.holds, "void", lambda: self._store_last(address), self._in_turn)
         if not runs or not (runs.is_contiguous or self.is_load):
-            return code.choose(address.holds, self.result, self.apart, self.in_turn)
-        if not runs.stride:
-            return self._in_runs_if(address.holds, address, runs)
-        is_dense = code.all_of(
-            address.holds, code.compare("eq", "i64", address.terms[runs.stride], self.size)
-        )
-        if not self._gathers():
-            return self._in_runs_if(is_dense, address, runs)
-        return code.choose(
-            is_dense,
-            self.result,
-            lambda: self._in_runs_if("true", address, runs),
-            lambda: code.choose(address.holds, self.result, self.apart, self.in_turn),
-            odds="",
-        )
+            return self._strided(address)
+        otherwise = (lambda: self._strided(address)) if runs.stride else self._in_turn
+        return self._in_runs_if(runs.holds(code, address, self.size), address, runs, otherwise)
 
-    def in_turn(self) -> str:
+    def _in_turn(self) -> str:
         return self.code.lane_by_lane(self.value)
 
-    def _gathers(self) -> bool:
-        return self.is_load and self.code.abilities.gathers and self.size in (4, 8)
+    def _may_unroll(self) -> bool:
+        self.code.gathers += self.is_load
+        return self.is_load and self.code.gathers <= _MAX_UNROLLED_GATHERS
 
-    def apart(self) -> str:
-        """A scatter is no quicker than a loop, on any CPU."""
+    def _gather(self, places: Iterable[str]) -> str:
+        code, result = self.code, "poison"
+        for lane, place in enumerate(places):
+            element = code.let(f"load {self.type}, ptr {place}, align {self.alignment}")
+            result = code.let(f"insertelement {self.result} {result}, {self.type} {element}, i32 {lane}")
+        return result
+
+    def _strided(self, address: Scalars) -> str:
         code = self.code
-        if not self._gathers():
-            return self.in_turn()
-        is_affine = code.shapes[self.pointer] is not None
-        pointers = (
-            affine.as_vector(code, code.scalars(self.pointer)) if is_affine else code.vector(self.pointer)
-        )
-        return code.call(
-            self.result,
-            f"@llvm.masked.gather.{suffix(self.result)}.{suffix(wide('ptr'))}",
-            (wide("ptr"), pointers),
-            ("i32", str(self.alignment)),
-            (FLAGS, code.flags_of(code.mask)),
-            (self.result, "zeroinitializer"),
-        )
 
-    def _try_contiguous(self) -> str:
-        """Indices such as `i % n` are varying, yet mostly run on from lane to lane."""
-        code, pointers = self.code, self.code.vector(self.pointer)
+        def places() -> Iterable[str]:
+            """Each from the last, so that LLVM does not keep 32 offsets in registers that it lacks."""
+            yield (place := address.base)
+            for lane in range(1, LANES):
+                yield (place := code.offset(place, affine.step_to(code, address, lane)))
+
+        condition = code.all_of(address.holds, self.is_full) if self._may_unroll() else "false"
+        return code.choose(condition, self.result, lambda: self._gather(places()), self._in_turn)
+
+    def _varying(self) -> str:
+        code, scale = self.code, self.pointer.scale
+        if not (narrow := distances_of(code, self.pointer)):
+            return self._in_turn()
+        start, distances = narrow
+
+        def place(distance: str) -> str:
+            return code.offset(start, code.resize(distance, "i32", "i64", "sext"), scale)
+
+        def apart() -> str:
+            if not self._may_unroll():
+                return self._in_turn()
+            # Idle lanes read the first element. Left in registers, the distances would be slower to get at.
+            table, safe = code.buffer(0), code.blend(code.mask, "i32", distances, "zeroinitializer")
+            code.do(f"store volatile {_INTS} {safe}, ptr {table}, align 64")
+            return self._gather(
+                place(code.let(f"load i32, ptr {code.offset(table, 4 * lane)}")) for lane in LANE_NUMBERS
+            )
+
+        own_step = code.scalars(self.pointer.args[0]).shape.offsets[1]  # Of a local array.
+        if (
+            self.size % scale
+            or own_step not in (0, self.size)
+            or comes_from_memory(code.shapes, self.pointer)
+        ):
+            return apart()
+        # Indices such as `i % n` are varying, yet mostly run on from lane to lane.
         steps = tuple(lane * self.size for lane in LANE_NUMBERS)
-        backwards = vector_of("i64", [-step for step in steps])
-        starts = code.let(f"getelementptr i8, {wide('ptr')} {pointers}, {wide('i64')} {backwards}")
-        start = code.let(f"freeze ptr {code.let(f'extractelement {_POINTERS} {starts}, i32 0')}")
-        strays = code.mask_of(code.compare("ne", _POINTERS, starts, code.splat("ptr", start)))
+        firsts = code.let(f"sub {_INTS} {distances}, {vector_of('i32', [step // scale for step in steps])}")
+        first = code.let(f"freeze i32 {code.let(f'extractelement {_INTS} {firsts}, i32 0')}")
+        strays = code.mask_of(code.compare("ne", _INTS, firsts, code.splat("i32", first)))
         is_dense = code.compare("eq", "i32", code.integer("and", "i32", strays, code.mask), 0)
-        address, runs = Scalars("ptr", Affine(steps), start), Runs(LANES, True)
-        return code.choose(
-            is_dense, self.result, lambda: self._in_runs_if("true", address, runs), self.apart, odds=""
+        return self._in_runs_if(
+            is_dense, Scalars("ptr", Affine(steps), place(first)), Runs(LANES, True), apart
         )
 
     def _store_last(self, address: Scalars) -> str:
         code, lane = self.code, str(LANES - 1)
         if code.mask != EVERY_LANE:
-            lane = code.integer(
-                "xor", "i32", code.call("i32", "@llvm.ctlz.i32", ("i32", code.mask), ("i1", "true")), lane
-            )
+            idle = code.call("i32", "@llvm.ctlz.i32", ("i32", code.mask), ("i1", "true"))
+            lane = code.integer("xor", "i32", idle, lane)
         return code.one(self.value, [code.reader(lane)(self.value.args[0]), address.base])
 
-    def _in_runs_if(self, condition: str, address: Scalars, runs: Runs) -> str:
+    def _in_runs_if(self, condition: str, address: Scalars, runs: Runs, otherwise: Callable[[], str]) -> str:
         code = self.code
-        is_full = code.compare("eq", "i32", code.mask, EVERY_LANE)
 
         def whole() -> str:
             return self._in_runs(address, runs, EVERY_LANE)
 
-        def masked() -> str:
-            return self._in_runs(address, runs, code.mask)
+        def either() -> str:
+            return code.choose(
+                self.is_full, self.result, whole, lambda: self._in_runs(address, runs, code.mask)
+            )
 
-        if runs.is_contiguous and not self.is_maskable:
-            return code.choose(code.all_of(condition, is_full), self.result, whole, self.in_turn)
-        if runs.is_contiguous and code.abilities.has_mask_registers:
-            return code.choose(condition, self.result, masked, self.in_turn)
-        return code.choose(
-            condition,
-            self.result,
-            lambda: code.choose(is_full, self.result, whole, masked, odds=""),
-            self.in_turn,
-        )
+        odds = LIKELY if otherwise == self._in_turn else ""
+        if runs == Runs(LANES, True) and is_private(self.pointer):
+            return code.choose(condition, self.result, lambda: self._privately(address.base), otherwise, odds)
+        if runs.is_contiguous and self.size not in code.abilities.masked_sizes:
+            return code.choose(code.all_of(condition, self.is_full), self.result, whole, otherwise)
+        return code.choose(condition, self.result, either, otherwise, odds)
+
+    def _privately(self, start: str) -> str:
+        """No other core sees this memory, and it has a margin, so idle lanes may read and rewrite it."""
+        code = self.code
+        if self.is_load:
+            return self._run(start, LANES, "", "")
+        values = code.vector(self.value.args[0])
+        if code.mask != EVERY_LANE:
+            old = code.let(f"load {wide(self.type)}, ptr {start}, align {self.alignment}")
+            values = code.blend(code.mask, self.type, values, old)
+        return self._run(start, LANES, "", values)
 
     def _in_runs(self, address: Scalars, runs: Runs, mask: str) -> str:
         code, length = self.code, runs.length
         kind, pieces = f"<{length} x {self.type}>", []
         for first in range(0, LANES, length):
-            lanes, place = range(first, first + length), affine.at_lane(code, address, first)
-            bits = (
-                code.resize(code.integer("lshr", "i32", mask, first), "i32", f"i{length}")
-                if mask != EVERY_LANE
-                else ""
-            )
+            place, bits = affine.at_lane(code, address, first), ""
+            if mask != EVERY_LANE:
+                bits = code.resize(code.integer("lshr", "i32", mask, first), "i32", f"i{length}")
             if not runs.is_contiguous:
                 pieces.append(self._broadcast(place, length, bits))
             elif self.is_load:
                 pieces.append(self._run(place, length, bits, "zeroinitializer"))
             else:
-                stored = code.vector(self.value.args[0])
-                self._run(
-                    place,
-                    length,
-                    bits,
-                    code.shuffle(wide(self.type), stored, "poison", lanes) if length < LANES else stored,
-                )
+                stored = code.part(self.type, code.vector(self.value.args[0]), first, length)
+                self._run(place, length, bits, stored)
         while len(pieces) > 1:
             pairs, length = zip(pieces[::2], pieces[1::2], strict=True), 2 * length
             pieces = [code.shuffle(kind, one, other, range(length)) for one, other in pairs]
@@ -214,16 +257,12 @@ class _Access:
     def _broadcast(self, place: str, length: int, bits: str) -> str:
         code, kind = self.code, f"<{length} x {self.type}>"
         if bits:
-            place = code.let(
-                f"select i1 {code.compare('ne', f'i{length}', bits, 0)}, ptr {place}, ptr %block"
-            )
+            code.declarations["@labkit.zero"] = "@labkit.zero = private constant i64 0"
+            is_needed = code.compare("ne", f"i{length}", bits, 0)
+            place = code.let(f"select i1 {is_needed}, ptr {place}, ptr @labkit.zero")
         element = code.let(f"load {self.type}, ptr {place}, align {min(self.alignment, 8)}")
-        return code.shuffle(
-            kind,
-            code.let(f"insertelement {kind} poison, {self.type} {element}, i32 0"),
-            "poison",
-            [0] * length,
-        )
+        first = code.let(f"insertelement {kind} poison, {self.type} {element}, i32 0")
+        return code.shuffle(kind, first, "poison", [0] * length)
 
 
 def access(code: Warp, value: Value) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from labkit.runtime.cpu.state import Wait, kind_of_wait
 from labkit.runtime.cpu.widening.flow import Flow, blocks_from, predecessors
-from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, constant
+from labkit.runtime.cpu.widening.graph import Block, Value, constant
 
 
 def prepare(entry: Block) -> Flow:
@@ -25,7 +25,7 @@ def prepare(entry: Block) -> Flow:
     for header in reversed(flow.order):
         if header in flow.loops:
             _hoist(flow, header)
-    _drop_unused(flow.order)
+    drop_unused(flow.order)
     return flow
 
 
@@ -96,12 +96,8 @@ def _drop_needless_yields(flow: Flow) -> None:
         if block.wait and kind_of_wait(int(block.wait.args[0].detail)) == Wait.OTHERS:
             body = flow.loops[flow.innermost[block]] if block in flow.innermost else ()
             values = [value for inner in body for value in inner.values()]
-            polls = [v for v in values if v.has_effects and v.op != "wait" and (v in used or v.op == "fence")]
-            if not polls:
+            if not any(v.has_effects and v.op != "wait" and (v in used or v.op == "fence") for v in values):
                 block.body.pop()
-            for poll in polls:
-                if (poll.op == "cmpxchg" or poll.flags == "xchg") and not set(poll.args) & set(values):
-                    raise Refusal("its threads take a lock, one after another", poll.line)
 
 
 def _replace(blocks: Iterable[Block], replacements: Mapping[Value, Value]) -> None:
@@ -158,7 +154,7 @@ def _hoist(flow: Flow, header: Block) -> None:
         _replace(flow.order, {value: copies[value] for value in fixed})
 
 
-def _drop_unused(blocks: list[Block]) -> None:
+def drop_unused(blocks: list[Block]) -> None:
     stack = [value for block in blocks for value in block.body if value.has_effects]
     stack += [block.condition for block in blocks if block.condition]
     used = set()

@@ -23,8 +23,14 @@ BITWISE: dict[str, Callable[[int, int], int]] = {
     "lshr": operator.rshift,
     "ashr": operator.rshift,
 }
-# Each leaves its first operand as it is where this predicate holds.
-CLAMPS = {"@llvm.smin": "sle", "@llvm.smax": "sge", "@llvm.umin": "ule", "@llvm.umax": "uge"}
+# Each leaves the differences between lanes as they are where this predicate holds.
+CLAMPS = {
+    "@llvm.smin": "sle",
+    "@llvm.smax": "sge",
+    "@llvm.umin": "ule",
+    "@llvm.umax": "uge",
+    "@llvm.usub.sat": "uge",
+}
 _MAX_FACTORS = 3
 _MAX_OFFSET = 2**40
 
@@ -145,7 +151,9 @@ class Shapes:
 
     def is_deferred(self, value: Value) -> bool:
         """Whether its lanes are worked out where they are needed, from its operands'."""
-        return not shape.exact if (shape := self[value]) else self.compares_with_uniform(value)
+        if shape := self[value]:
+            return not shape.exact
+        return value.is_narrow_address or self.compares_with_uniform(value)
 
     def sources(self, values: Iterable[Value]) -> dict[Value, None]:
         """The values, and all that the deferred ones among them are worked out from."""
@@ -180,7 +188,7 @@ class Shapes:
             kind, members, source = kind_of_wait(int(value.args[0].detail)), *shapes[2:]
             agree = kind != Wait.MATCH and is_uniform(members) and is_uniform(source)
             return Affine() if agree else None
-        if value.has_effects and value.op != "load":
+        if (value.has_effects and value.op != "load") or value.is_narrow_address:
             return None
         known = [shape for shape in shapes if shape]
         if len(known) < len(shapes):
@@ -239,8 +247,8 @@ class Shapes:
             above = value.detail[1:] in ("gt", "le")
             zeros = trailing_zeros(bound + 1) if above and bound is not None else last.zeros * (not above)
             return Affine() if value.detail not in ("eq", "ne") and max(first.offsets) < 1 << zeros else None
-        if op == "clamp" and (first.is_uniform or last.is_uniform):
-            return (last if first.is_uniform else first)._replace(exact=False)
+        if op == "clamp" and (last.is_uniform or (first.is_uniform and "usub" not in value.detail)):
+            return (first if last.is_uniform else last)._replace(zeros=0, exact=False)
         return self._of_select(value) if op == "select" else None
 
     def _of_bitwise(self, value: Value, shape: Affine, number: int) -> Shape:

@@ -129,8 +129,7 @@ def _shuffle(code: Warp, wait: Value) -> str:
     lanes, ints = code.vector(source), wide("i32")
     inside = code.compare("ult", ints, lanes, code.splat("i32", str(LANES)))
     lanes = code.let(f"and {ints} {lanes}, splat (i32 {LANES - 1})")
-    pointers = code.given(
-        Value("load", "ptr"), code.let(f"getelementptr {kind}, ptr {table}, {ints} {lanes}")
-    )
+    address = [Value("constant", "ptr", detail=table), code.given(Value("load", "i32"), lanes)]
+    code.shapes.set_varying(pointers := Value("gep", "ptr", address, scale=size_of(kind)))
     found = memory.access(code, Value("load", kind, [pointers], f", align {size_of(kind)}"))
     return code.let(f"select {FLAGS} {inside}, {wide(kind)} {found}, {wide(kind)} {offers}")

@@ -23,8 +23,7 @@ class Abilities(NamedTuple):
     """What the CPU does in one instruction. LLVM would spell out the rest lane by lane."""
 
     masked_sizes: tuple[int, ...]  # Of the elements that it loads and stores under a mask.
-    has_mask_registers: bool
-    gathers: bool
+    swapped_bytes: int  # The most that one compare-and-swap takes.
     converts_int64: bool
 
 
@@ -36,6 +35,7 @@ class Warp(Writer):
         super().__init__()
         self.shapes, self.abilities, self.in_frame = shapes, abilities, in_frame
         self.mask = EVERY_LANE
+        self.gathers = 0
         self.frame_bytes = FRAME_HEADER_BYTES
         # For `inspect_kernel`: the sites that run lane by lane and why, and how each access is spread.
         self.serial: list[tuple[int | None, str]] = []
@@ -126,7 +126,7 @@ class Warp(Writer):
         if self.shapes.compares_with_uniform(value):
             lanes, predicate, bound = self.comparison(value)
             if lanes.shape.exact and not lanes.factors:
-                return self.flags_of(affine.passing_lanes(self, lanes, predicate, bound))
+                return self.flags_of(affine.usually_passing_lanes(self, lanes, predicate, bound))
         if self.shapes.is_deferred(value):
             return self.elementwise(value)
         if not self.shapes[value]:
@@ -216,9 +216,12 @@ class Warp(Writer):
         return spilled
 
     @contextlib.contextmanager
-    def each_lane(self, values: Iterable[Value], first_buffer: int = 0) -> Iterator[tuple[str, Lane]]:
+    def each_lane(self, values: Sequence[Value], first_buffer: int = 0) -> Iterator[tuple[str, Lane]]:
         """A loop over the active lanes that will read these values. It yields the lane, and its reader."""
         spilled = self.spill(values, first_buffer)
+        for value in self.shapes.sources(values):  # Once, and not for each lane.
+            if self.shapes[value]:
+                self.scalars(value)
         with self.until_empty(self.mask) as rest:
             yield (lane := self.first_lane(rest[0])), self.reader(lane, spilled)
             rest[0] = self.integer("and", "i32", rest[0], self.integer("add", "i32", rest[0], -1))

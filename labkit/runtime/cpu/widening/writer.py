@@ -92,7 +92,11 @@ class Writer:
 
     def intrinsic(self, name: str, kind: str, *values: str) -> str:
         """One whose operands and result all have one type."""
-        return self.call(kind, f"@llvm.{name}.{suffix(kind)}", *((kind, value) for value in values))
+        if (key := (name, kind, *values)) not in self.cache:
+            self.cache[key] = self.call(
+                kind, f"@llvm.{name}.{suffix(kind)}", *((kind, value) for value in values)
+            )
+        return self.cache[key]
 
     # Arithmetic, done at once where the operands are known.
 
@@ -149,6 +153,13 @@ class Writer:
     def shuffle(self, kind: str, one: str, other: str, order: Sequence[int]) -> str:
         picks = vector_of("i32", order) if any(order) else "zeroinitializer"
         return self.once(f"shufflevector {kind} {one}, {kind} {other}, <{len(order)} x i32> {picks}")
+
+    def part(self, kind: str, vector: str, first: int, count: int) -> str:
+        return (
+            self.shuffle(wide(kind), vector, "poison", range(first, first + count))
+            if count < LANES
+            else vector
+        )
 
     def flags_of(self, mask: str) -> str:
         """A mask as a vector of i1."""
