@@ -167,8 +167,9 @@ def pytest_arguments(options: list[str]) -> list[str]:
         # As testpaths, so that a path among the options replaces both.
         selection = ["--nbval", "--nbval-current-env", "-o", "testpaths=tests notebooks"]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # loadscope keeps a notebook's cells in order on one worker.
-    workers = ["-n", "2", "--dist", "loadscope"] if cores > 1 else []
+    # loadscope keeps a file on one worker, where its tests share compiled kernels. In their own order the
+    # short notebooks come last, so the workers finish together.
+    workers = ["-n", "2", "--dist", "loadscope", "--no-loadscope-reorder"] if cores > 1 else []
     return ["pytest", *selection, *workers, *(option for option in options if option != "--quick")]
 
 

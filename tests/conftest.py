@@ -1,5 +1,7 @@
 import contextlib
 import gc
+import os
+import tempfile
 
 import pytest
 import torch
@@ -8,6 +10,14 @@ import labkit
 
 # Compiling makes many lasting objects, which Python would spend a tenth of its time rescanning.
 gc.set_threshold(50_000)
+
+
+def pytest_configure(config):
+    """The workers and the notebooks share one cache of compiled kernels, which starts empty."""
+    if getattr(config.option, "numprocesses", None) and "NUMBA_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["NUMBA_CACHE_DIR"] = folder.name
 
 
 def pytest_collection_modifyitems(items):

@@ -3,7 +3,6 @@
 import enum
 import inspect
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
@@ -12,12 +11,15 @@ import torch
 
 import labkit
 from labkit.base.comparing import compare, identical
+from labkit.base.frontend import shell
 from labkit.base.numba_internals.functions import python_function
 from labkit.base.trees import tensors_in
 from labkit.lessons.budgets import Limit, require_within
 from labkit.lessons.task import Check, WrongAnswer
 from labkit.widgets import figures
 from labkit.wiring import Op
+
+PICTURE = "What the answer did"
 
 Cases = Callable[[], Iterable[tuple]]
 
@@ -38,14 +40,10 @@ class InPlace(NamedTuple):
     tensor: torch.Tensor
 
 
-def _in_notebook() -> bool:
-    return bool((ipython := sys.modules.get("IPython")) and ipython.get_ipython())
-
-
 def show_picture(draw: Callable[[], Any]) -> None:
     """Show the figure that `draw` makes. With no notebook to show it in, it is not drawn."""
-    if _in_notebook():
-        figures.show(draw(), "What the answer did")
+    if shell():
+        figures.show(draw(), PICTURE)
 
 
 def require(condition: Any, complaint: str) -> None:
@@ -226,7 +224,8 @@ def op_check(cases: Cases, **options: Any) -> Check:
         op = make()
         require(isinstance(op, Op), f"It must return what labkit.op makes, but returns {describe(op)}.")
         with empty_is_nan():
-            starts = op.starting_outputs(next(iter(cases())))
+            inputs = next(iter(cases()))
+            starts = op.plan(*inputs).args[len(inputs) :]
         require(
             all((start.abs() < 2**31 - 1).all() for start in starts),
             "An output starts as whatever was in memory, but the kernel does not set all of it.",

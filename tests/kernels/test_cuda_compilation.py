@@ -14,6 +14,7 @@ from labkit import ops
 from labkit.base.numba_internals.functions import jit_option, python_function
 from labkit.inspecting import compile_report, compiler_available
 from labkit.wiring import batch
+from tests.kernels.cubins import cubins_for_each_architecture
 from tests.ops.cases import CASES, encode_inputs, gradients, molecule_inputs
 from tests.ops.test_sample_rays import rays
 
@@ -29,6 +30,10 @@ STORED = [(name, dtype) for name in KERNELS for dtype in ("float32", "float64")]
 STORED += [
     (name, dtype) for name in KERNELS if name.startswith("encode") for dtype in ("float16", "bfloat16")
 ]
+
+
+def name_of(function):
+    return f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
 
 
 @functools.cache
@@ -49,17 +54,17 @@ def launches(storage):
             for op in (ops.segment_reduce, ops.pair_energy):  # Enough rows for threads to share a segment.
                 gradients(op, [positions.to(dtype), offsets])
             ops.sample_rays(*rays(6, dtype), 0.3)
-    return {call.args[0]: call.args[1:] for call in spy.call_args_list}
+    return {name_of(call.args[0].py_func): call.args[1:] for call in spy.call_args_list}
 
 
 def test_the_ops_launch_every_kernel():
-    assert set(launches("float32")) >= set(KERNELS.values()) and len(KERNELS) == 17
+    assert set(launches("float32")) >= set(KERNELS) and len(KERNELS) == 17
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_no_race_and_no_stray_access(name):
     # Some kernels write one of several outputs, so unwritten ones are left to the value tests.
-    result = labkit.trace(KERNELS[name], *launches("float32")[KERNELS[name]], outputs=())
+    result = labkit.trace(KERNELS[name], *launches("float32")[name], outputs=())
     assert result.ok and result.accesses, result
 
 
@@ -67,12 +72,19 @@ def test_no_race_and_no_stray_access(name):
 def test_cubins_have_no_spills_and_no_stray_float64(name, storage):
     if not compiler_available():
         pytest.skip("needs NVIDIA's compiler")
-    args = launches(storage)[KERNELS[name]][2:]
-    for cc in [(7, 5), (8, 0), (9, 0)]:
-        report = compile_report(KERNELS[name], args, cc)
-        assert report.cubin_bytes > 0 and report.spill_bytes == 0
-        assert (report.float64_instructions > 0) == (
-            storage == "float64"
-        ) or name == "segment_reduce.segment_spread"
-        if name == "encode.encode_paired" and storage != "float64":
-            assert report.loads[2 * getattr(torch, storage).itemsize] >= 8 and 2 not in report.loads
+    args = launches(storage)[name][2:]
+    report = cubins_for_each_architecture(KERNELS[name], args)
+    assert (report.float64_instructions > 0) == (
+        storage == "float64"
+    ) or name == "segment_reduce.segment_spread"
+    if name == "encode.encode_paired" and storage != "float64":
+        assert report.loads[2 * getattr(torch, storage).itemsize] >= 8 and 2 not in report.loads
+
+
+@pytest.mark.parametrize("storage", ["float16", "bfloat16"])
+def test_the_conversions_compile_for_a_newer_architecture_too(storage):
+    if not compiler_available():
+        pytest.skip("needs NVIDIA's compiler")
+    name = "encode.encode_paired"
+    report = compile_report(KERNELS[name], launches(storage)[name][2:], (9, 0))
+    assert report.cubin_bytes > 0 and report.spill_bytes == 0 and not report.float64

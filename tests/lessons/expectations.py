@@ -5,9 +5,7 @@ import re
 import pytest
 from nbclient import NotebookClient
 
-from labkit.lessons import solved
 from labkit.lessons.exercises import Exercise
-from labkit.lessons.solving import stub_cells
 from labkit.lessons.task import WrongAnswer
 
 
@@ -37,13 +35,3 @@ def executed(notebook, folder, **options):
     return NotebookClient(
         notebook, timeout=600, resources={"metadata": {"path": folder}}, **options
     ).execute()
-
-
-def assert_solved_notebook_passes(notebook, folder):
-    notebook = executed(solved(notebook), folder)
-    text = printed(notebook)
-    names = [name for name, _ in stub_cells(notebook)]
-    assert names and [name for name in names if f"{name}: passed." not in text] == []
-    for cell in notebook.cells:
-        if cell.source.startswith('exercise("p'):
-            assert any("image/png" in output.get("data", ()) for output in cell.outputs), cell.source

@@ -57,10 +57,12 @@ def with_positions(table, x):
     return [lookup_reference(table, x), x.clamp(0, 1)]
 
 
+# Lesson 6 takes the same lookup through the whole audit.
+_BRIEFLY = {"reference": lookup_reference, "only": ["values", "gradients"]}
 RECIPES = {
-    "00_tour": (table_and_positions, {"reference": lookup_reference}),
-    "01_kernel_to_function": (table_and_positions, {"reference": lookup_reference}),
-    "02_vmap_rules": (table_and_positions, {"reference": with_positions, "compile": True}),
+    "00_tour": (table_and_positions, _BRIEFLY),
+    "01_kernel_to_function": (table_and_positions, _BRIEFLY),
+    "02_vmap_rules": (table_and_positions, {"reference": with_positions, "compile": "aot_eager"}),
     "04_ragged": (molecules, {"reference": energies_over_all_pairs}),
     "06_autocast": (table_and_positions, {"reference": lookup_reference}),
     "08_cooperating_threads": (

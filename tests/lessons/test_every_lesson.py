@@ -1,5 +1,6 @@
 """Finds every tasks module and every notebook, so a new lesson is covered without a line here."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from labkit.lessons.solving import stub_cells
 from labkit.lessons.task import Right, Wrong
 from tests.lessons import expectations
 from tests.lessons.answers import answers_to
+from tests.lessons.without_jupyter import run_cells, solved_cells
 
 NOTEBOOKS = {
     re.sub("^puzzles_", "p", path.name)[:2]: path
@@ -72,8 +74,17 @@ def test_the_notebook_holds_its_stubs_and_checks_them(lesson):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lesson", LESSONS)
-def test_the_solved_notebook_runs_and_passes_every_exercise(lesson, tmp_path):
-    expectations.assert_solved_notebook_passes(nbformat.read(NOTEBOOKS[lesson], as_version=4), tmp_path)
+def test_the_solved_notebook_runs_and_passes_every_exercise(lesson, briefly, pictures, capsys):
+    """It stops after the last check. No later cell names an answer, so those run as they do under nbval."""
+    cells = solved_cells(NOTEBOOKS[lesson])
+    end = 1 + max(position for position, source in enumerate(cells) if source.startswith("exercise("))
+    defined = {node.name for task in tasks_of(lesson) for node in ast.parse(task.stub_source).body}
+    later = {getattr(node, "id", None) for source in cells[end:] for node in ast.walk(ast.parse(source))}
+    assert not defined & later
+    run_cells(cells[:end], f"solved_{lesson}")
+    printed, names = capsys.readouterr().out, [task.name for task in tasks_of(lesson)]
+    assert [name for name in names if f"{name}: passed." not in printed] == []
+    assert not lesson.startswith("p") or len(pictures) == len(names)
 
 
 @pytest.mark.parametrize("lesson", [lesson for lesson in LESSONS if lesson.startswith("p")])

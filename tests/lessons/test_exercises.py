@@ -9,7 +9,7 @@ import pytest
 import torch
 from nbformat.v4 import new_code_cell, new_notebook
 
-from labkit.lessons import checks, exercise, progress, solved, tasks
+from labkit.lessons import exercise, progress, solved, tasks
 from labkit.lessons.checks import function_check
 from labkit.lessons.exercises import Exercise
 from labkit.lessons.task import GAP, Wrong, WrongAnswer
@@ -161,12 +161,9 @@ def test_progress_shows_the_last_verdict_of_each(lesson_99, capsys):
         ("p4-lengths", " + 1", "", "What torch ran"),
     ],
 )
-def test_a_wrong_answer_is_drawn_too(name, old, new, title, monkeypatch):
-    shown = []
-    monkeypatch.setattr(checks, "_in_notebook", lambda: True)
-    monkeypatch.setattr(checks.figures, "show", lambda figure, description: shown.append(figure))
+def test_a_wrong_answer_is_drawn_too(name, old, new, title, pictures):
     expectations.assert_rejected(exercise(name).task, Wrong(old, new, "not yet"))
-    (figure,) = shown
+    (figure,) = pictures
     assert title in figure.get_suptitle() + figure.axes[0].get_title()
 
 
@@ -200,18 +197,17 @@ def test_solved_fills_a_copy(lesson_99):
 
 
 @pytest.mark.slow
-def test_a_solved_notebook_passes(lesson_99):
-    expectations.assert_solved_notebook_passes(sample_notebook(lesson_99), lesson_99)
-
-
-@pytest.mark.slow
-def test_in_a_notebook_a_stub_goes_on_and_a_wrong_answer_shows_only_the_complaint(lesson_99):
+def test_in_a_notebook_a_stub_goes_on_a_wrong_answer_shows_only_the_complaint_and_a_right_one_passes(
+    lesson_99,
+):
     notebook = sample_notebook(lesson_99)
     notebook.cells += [
         new_code_cell(TOTALS.wrong[0].apply(TOTALS.solution_source)),
         new_code_cell(notebook.cells[2].source),
+        *(new_code_cell(cell.source) for cell in solved(notebook).cells[1:]),
     ]
     notebook = expectations.executed(notebook, lesson_99, allow_errors=True)
     assert "not attempted" in notebook.cells[2].outputs[0].text
     (shown,) = notebook.cells[4].outputs[0].traceback
     assert shown.startswith("99-totals: not yet.") and "line 5: totals[labels[i]] += x[i]" in shown
+    assert notebook.cells[6].outputs[0].text == "99-totals: passed.\n"

@@ -9,6 +9,7 @@ from labkit.inspecting.compiling import compile_report, compiler_available
 from labkit.lessons import ladder
 from labkit.lessons.fake_cuda import fake_cuda_autocast
 from labkit_kernels import encode
+from tests.kernels.cubins import cubins_for_each_architecture
 from tests.ops.cases import encode_inputs, encode_reference
 
 each_rung = pytest.mark.parametrize("rung", ladder.RUNGS, ids=lambda rung: rung.name)
@@ -88,7 +89,7 @@ def library_launch(inputs, monkeypatch):
     with labkit.cpu_backend("source"), torch.autocast("cpu", torch.float16):
         labkit.ops.encode(inputs.points, *inputs.parameters)
     (arguments,) = launches
-    assert arguments[0] is encode.encode_paired
+    assert arguments[0].py_func.__name__ == encode.encode_paired.py_func.__name__
     return arguments
 
 
@@ -108,12 +109,10 @@ def compiler():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cc", [(7, 5), (8, 0), (9, 0)], ids=str)
 @pytest.mark.parametrize("rung", ladder.RUNGS[:5], ids=lambda rung: rung.name)  # Rung 6 has rung 5's kernel.
-def test_cubins(compiler, rung, cc):
+def test_cubins(compiler, rung):
     kernel, _, _, *arrays = rung.arguments(*awkward_inputs())
-    report = compile_report(kernel, arrays, cc)
-    assert report.cubin_bytes > 0 and report.spill_bytes == 0
+    report = cubins_for_each_architecture(kernel, arrays)
     assert bool(report.float64) == (rung in (ladder.FORUM, ladder.HALF))
     assert (2 in report.loads) == (rung in (ladder.HALF, ladder.NO_FLOAT64, ladder.COALESCED))
     assert report.loads[4] >= 15 + 8 * (2 not in report.loads)  # A point, an affine and eight corners.

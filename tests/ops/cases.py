@@ -101,7 +101,7 @@ class Case:
     reference: Callable
     make: Callable
     batchable: tuple[int, ...]
-    # False for a case whose ops another case already takes through inductor, which is slow.
+    # Inductor is slow, and sees only the shapes and strides of an op's results. One case of each kind has it.
     inductor: bool = True
 
     def inputs(self, device="cpu", dtype=torch.float64):
@@ -113,7 +113,7 @@ class Case:
 
 CASES = [
     Case("encode", ops.encode, encode_reference, encode_inputs, (0, 1, 2, 3, 4)),
-    Case("piecewise", ops.piecewise, piecewise_reference, piecewise_inputs, (0, 1, 2, 3)),
+    Case("piecewise", ops.piecewise, piecewise_reference, piecewise_inputs, (0, 1, 2, 3), False),
     *(
         Case(
             name,
@@ -131,6 +131,7 @@ CASES = [
         partial(pair_energy_reference, sigma=1.1, epsilon=0.7),
         cut_molecules,
         (0, 1),
+        inductor=False,
     ),
     Case(
         "sample_rays_padded",

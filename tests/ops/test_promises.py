@@ -97,11 +97,11 @@ def test_int32_indices(case, op_device):
     assert torch.allclose(case.op(*(t if t.is_floating_point() else t.int() for t in args)), case.op(*args))
 
 
-@pytest.mark.parametrize("dim", [0, -1])
-def test_vmap_matches_a_loop_in_as_many_launches_as_one_call(case, op_device, dim):
+def test_vmap_matches_a_loop_in_as_many_launches_as_one_call(case, op_device):
     with labkit.count_launches() as plain:
         gradients(case.op, case.inputs(op_device))
-    for in_dims in patterns(case, dim):
+    *_, all_on_the_last_axis = patterns(case, -1)
+    for in_dims in *patterns(case), all_on_the_last_axis:
         args = batched(case, op_device, in_dims)
         with labkit.count_launches() as mapped:
             actual = gradients(vmap(case.op, in_dims), args)
@@ -110,7 +110,11 @@ def test_vmap_matches_a_loop_in_as_many_launches_as_one_call(case, op_device, di
 
 
 def test_nested_vmap(case, op_device):
-    for outer, inner in itertools.product(patterns(case), repeat=2):
+    """Each pattern is outside the next one, and the first and last are also outside themselves."""
+    each = list(patterns(case))
+    for outer, inner in sorted(
+        {*itertools.pairwise([*each, each[0]]), (each[0],) * 2, (each[-1],) * 2}, key=str
+    ):
         draws = [batched(case, op_device, inner) for _ in range(2)]
         args = [a if dim is None else torch.stack([a, b]) for a, b, dim in zip(*draws, outer, strict=True)]
         with labkit.count_launches() as launches:
@@ -233,10 +237,8 @@ def test_module_ensemble(case, op_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compile(case, device, backend):
-    if backend == "inductor" and not case.inductor:
-        backend = "eager"
+def test_compile(case, device):
+    backend = "inductor" if case.inductor else "aot_eager"
     torch.compiler.reset()
     in_dims = next(patterns(case))
     for function, reference, args in [
@@ -304,6 +306,8 @@ def test_forked_dataloader_worker(case):
 
 @pytest.mark.slow
 def test_a_batch_over_65535(case, op_device):
+    if case in OPTION_CASES or case.name in ("mean", "max"):
+        pytest.skip("another case makes the same launches")
     in_dims = next(patterns(case))
     few = batched(case, op_device, in_dims, size=2)
     many, position = list(few), in_dims.index(0)

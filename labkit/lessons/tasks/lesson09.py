@@ -10,6 +10,7 @@ import labkit
 from labkit.lessons.budgets import Limit
 from labkit.lessons.checks import EMPTY, function_check, kernel_check, op_check, require
 from labkit.lessons.task import Task, Wrong
+from labkit.runtime import launch_shape
 
 
 @cuda.jit
@@ -55,8 +56,8 @@ def _rays():
 def _check_surface(make, specification):
     op_check(_rays, gradients=True, names=["weights", "stop"])(make, specification)
     density = torch.rand(2000, 9)
-    blocks, threads, _ = make().launch_shape([density], density)
-    count = int(torch.tensor(blocks).prod() * torch.tensor(threads).prod())
+    plan = make().plan(density)
+    count = math.prod(map(math.prod, launch_shape(plan.blocks, plan.threads)))
     require(
         len(density) <= count < len(density) + 1024,
         f"For {len(density):,} rays it starts {count:,} threads. Give it a `grid` with one for each ray.",

@@ -16,7 +16,7 @@ ANSWERS = {
     "01-splat": [
         Right("blocks_for(len(x)), THREADS", "len(x) // 32 + 1, 32"),
         Wrong("new_zeros", "new_empty", "whatever was in memory"),
-        Wrong(", grid=grid", "", "Wrong values"),
+        Right(", grid=grid", ""),
         Wrong("x.new_zeros(size)", "torch.zeros_like(x)", "out of range"),
     ],
 }

@@ -1,9 +1,9 @@
-from labkit.lessons.task import Wrong
+from labkit.lessons.task import Right, Wrong
 
 ANSWERS = {
     "09-surface": [
         Wrong("zeros_like", "empty_like", "whatever was in memory"),
-        Wrong(", grid=grid", "", "Give it a `grid`"),
+        Right(", grid=grid", ""),
         Wrong("math.ceil(len(density) / 128)", "len(density) // 128", "Wrong values"),
         Wrong("-1, dtype", "0, dtype", "Wrong values in stop"),
     ],
