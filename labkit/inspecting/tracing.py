@@ -123,6 +123,8 @@ class Trace(Report):
             position.go_to_time(first.thread or 0, first.time)
         else:
             position.go(position.thread)
+            if thread is None and found and found[0].kind == "never written":
+                position.go_to_writer(found[0].array or "", found[0].elements[0])
         if not position.history:
             raise ValueError(f"The trace stopped before {recording.name(position.thread)} began.")
         return Stepper(position)

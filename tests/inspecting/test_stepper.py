@@ -64,7 +64,8 @@ def test_cells_lead_to_their_writers_and_the_warp_shows_who_took_the_branch():
     assert position.step.source == "if t >= step:" and "does not run line" in position.note
     position.go_to_writer("tile", 7, position.time)
     assert (position.thread, position.variables()["step"]) == (15, 1)
-    assert "No thread writes out[16]" in repr(traced().stepper(array="out", index=(16,)))
+    assert repr(traced().stepper(array="out", index=(16,))) == repr(traced().stepper())
+    assert "No thread writes out[16]" in repr(traced().stepper())
 
 
 def test_it_opens_at_the_first_problem():
