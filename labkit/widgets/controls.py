@@ -45,6 +45,7 @@ class Controls:
         self._options, self._on_move = sliders.options, on_move
         self._chosen, self._pictured = dict(sliders.settings), dict(sliders.settings)
         self._warning, self._lock = "", threading.Lock()
+        self._has_controls = bool(sliders.options or on_run)
         self._is_busy = self._is_blocked = False
         # A slider that restarts a long run waits to be released; one that only redraws follows the mouse.
         self._sliders = {name: self._slider(name, continuous=on_run is None) for name in sliders.options}
@@ -133,8 +134,8 @@ class Controls:
 
     def show_blocked(self, is_blocked: bool) -> None:
         """Disable the controls, with the reason, while the kernel could not obey them."""
-        self._is_blocked = is_blocked
-        self._why_blocked.value = f"<p>{BLOCKED}</p>" * is_blocked
+        self._is_blocked = is_blocked and self._has_controls
+        self._why_blocked.value = f"<p>{BLOCKED}</p>" * self._is_blocked
         self._update_controls()
 
     def _update_controls(self) -> None:

@@ -43,7 +43,7 @@ class Scheduler:
         self._tick_is_due = False
         self._in_step = False
         self._interrupted_at = -math.inf
-        self._is_blocked = True  # By the cell that makes the first plot.
+        self._is_blocked = "code" in current_request()["content"]  # By a cell, if one makes the first plot.
         self._on_blocked: list[Callable[[bool], None]] = []
         self._unblocking: asyncio.TimerHandle | None = None
 
@@ -102,6 +102,7 @@ class Scheduler:
     def before_cell(self, _: object) -> None:
         if self._unblocking:
             self._unblocking.cancel()
+            self._unblocking = None
         self._block(True)
         metadata = current_request().get("metadata", {})
         for cell in [metadata.get("cellId"), *metadata.get("deletedCells", [])]:
@@ -124,7 +125,8 @@ class Scheduler:
     def _tick(self) -> None:
         self._tick_is_due = False
         self._listen_for_interrupt()
-        if not self._queue or self._is_blocked:  # No plot runs unasked while its Stop is disabled.
+        # Just after a cell, a step would hold up the next cell, or else the enabling of Stop.
+        if not self._queue or (self._is_blocked and self._unblocking):
             return
         for job in self._queue[1:]:
             job.report("Waiting for another plot to finish")
