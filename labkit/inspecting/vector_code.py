@@ -1,6 +1,7 @@
 """What becomes of a kernel's lines when the CPU engine runs each warp as a vector."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from labkit.inspecting.display import Report, table
@@ -13,7 +14,7 @@ class VectorCode(Report):
     refusal: str | None  # Why the whole kernel runs thread by thread, if it does.
     lane_by_lane: list[tuple[Site, str]]  # Each line that was not widened, and why.
     # Each "load", "store" or "atomic", and whether it is "uniform", "contiguous", "strided" or "gathered".
-    accesses: list[tuple[Site, str, str]]
+    accesses: Sequence[tuple[Site, str, str]]
 
     def __repr__(self) -> str:
         if self.refusal:
