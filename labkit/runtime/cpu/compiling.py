@@ -77,11 +77,11 @@ def _as_warps(kernel: Typed, given: tuple[types.Type, ...], layout: WarpLayout) 
         support = driver.emit_around(widened)
     module.export_only({name[1:].strip('"') for name in widened.imports})
     module.run_passes("global_dead_code_eliminate")
-    module.link([unit.assembly(), support, widened.assembly], unit.libraries).verify()
+    module.link([unit.assembly(), support, *widened.modules], unit.libraries).verify()
     module.export_only([ENTRY])
     # One thread's code was optimised already. LLVM's whole pipeline would take longer than all the rest.
     module.run_passes("global_dead_code_eliminate sroa always_inliner global_dead_code_eliminate")
-    module.run_passes("sroa sccp simplify_cfg aggressive_dce")
+    module.run_passes("sroa sroa sccp simplify_cfg aggressive_dce")
     unit.facts.is_widened = True
     return unit, module.object_file()
 

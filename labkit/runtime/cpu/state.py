@@ -107,6 +107,7 @@ _FIELDS = {
     "dynamic_shared": BYTES,
     "slot": WORDS,
     "block_registers": BYTES,  # In a warp: the copy of these that the driver holds.
+    "invariants": WORDS,
     "stack_top": I64,
     "iteration": I64,  # In a recording: a hash of the counters of the callers' loops.
 }

@@ -29,6 +29,7 @@ from labkit.runtime.cpu.state import (
 )
 from labkit.runtime.cpu.warps import (
     LANES,
+    ONE_BLOCK,
     ONE_THREAD,
     ONE_WARP,
     PARK,
@@ -136,7 +137,9 @@ class WarpDriver(Driver):
             locals_ = word(builder, frame, self.widened.frame_bytes // 8)
         else:
             locals_ = builder.bitcast(_aligned(builder, size), WORDS)
-        pointers = [thread[name] for name in ("arguments", "shared", "dynamic_shared", "launch")]
+        pointers = [
+            thread[name] for name in ("arguments", "shared", "dynamic_shared", "launch", "invariants")
+        ]
         builder.ret(call(builder, ONE_WARP, I32, block, *pointers, frame, locals_, thread["fuel"]))
 
     def _emit_park(self) -> None:
@@ -150,6 +153,15 @@ class WarpDriver(Driver):
 
     def run_threads(self, thread: Thread, slots: Value | None) -> None:
         builder, facts = thread.builder, self.unit.facts
+        thread["invariants"] = builder.bitcast(_aligned(builder, 8 * self.widened.invariant_words), WORDS)
+        call(
+            builder,
+            ONE_BLOCK,
+            I32,
+            builder.bitcast(thread.pointer, BYTES),
+            thread["arguments"],
+            thread["invariants"],
+        )
         if slots and facts.warp_bytes:
             thread["slot"] = slots
             start = builder.mul(thread.block_size(), I64(facts.slot_bytes // 8))

@@ -17,6 +17,8 @@ _FEWEST_THREADS = 4
 WAIT, STOP, WRAPPED = "labkit.wait", "labkit.stop", "labkit.wrapped"
 # The function that widening reads, the one that it writes, and one that this calls if its lanes must part.
 ONE_THREAD, ONE_WARP, PARK = "labkit.one_thread", "labkit.warp", "labkit.park"
+# This one runs before a block's warps, and works out what they have in common.
+ONE_BLOCK = "labkit.block"
 RECURSIVE = "labkit.recursive"
 # The driver's call of a warp, given its block and its frame.
 RUN_WARP = "labkit.run_warp"

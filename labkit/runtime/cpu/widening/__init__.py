@@ -12,6 +12,7 @@ from typing import NamedTuple
 from labkit.runtime.cpu.warps import LANES, WarpLayout
 from labkit.runtime.cpu.widening.control import Widener
 from labkit.runtime.cpu.widening.graph import Refusal, Value
+from labkit.runtime.cpu.widening.invariants import Invariants
 from labkit.runtime.cpu.widening.local_arrays import place_local_arrays
 from labkit.runtime.cpu.widening.narrowing import narrow_addresses
 from labkit.runtime.cpu.widening.preparing import drop_unused, prepare
@@ -21,13 +22,15 @@ from labkit.runtime.cpu.widening.shapes import Affine, Shapes, trailing_zeros
 from labkit.runtime.cpu.widening.warp import Abilities, Spread
 
 __all__ = ["Abilities", "Refusal", "Spread", "Widened", "widen"]
+_GLOBAL = r'@(?:"[^"]*"|[-\w.$]+)'
 
 
 class Widened(NamedTuple):
-    """`imports` are the functions and globals that `assembly` names. A line is a site's number, if known."""
+    """`imports` are the functions and globals that its `modules` name. A line is a site's number, if known."""
 
-    assembly: str
+    modules: list[str]
     imports: set[str]
+    invariant_words: int
     suspends: bool
     may_split: bool
     frame_bytes: int
@@ -45,6 +48,12 @@ def _positions(layout: WarpLayout) -> dict[Value | str, Affine]:
         # A warp that goes on along a later axis holds whole rows.
         shapes[axis] = Affine(offsets, zeros=64 if inner < LANES else trailing_zeros(extent))
     return shapes
+
+
+def _with_variables_declared(text: str) -> str:
+    declared = re.findall(rf"^(?:de(?:clare|fine) [^@]*)?({_GLOBAL})", text, re.MULTILINE)
+    unknown = set(re.findall(_GLOBAL, text)).difference(declared)
+    return "".join(f"{name} = external global i8\n" for name in sorted(unknown)) + text
 
 
 def widen(
@@ -66,13 +75,14 @@ def widen(
     if layout.has_small_arrays and narrow_addresses(flow.order, shapes):
         drop_unused(flow.order)
         shapes = Shapes(flow, given)
-    widener = Widener(flow, shapes, places, abilities, layout.all_full, pause)
-    assembly, code = widener.assembly(), widener.code
-    names = set(re.findall(r'@(?:"[^"]*"|[-\w.$]+)', "\n".join(code.lines)))
-    variables = [f"{name} = external global i8\n" for name in sorted(names - code.declarations.keys())]
+    invariants = Invariants(flow.order)
+    widener = Widener(flow, shapes, places, invariants, abilities, layout.all_full, pause)
+    functions, code = [widener.assembly(), invariants.finish()], widener.code
+    names = set(re.findall(_GLOBAL, "".join(functions)))
     return Widened(
-        "".join([*variables, assembly]),
+        [_with_variables_declared(text) for text in functions],
         names,
+        len(invariants.words),
         bool(widener.suspending),
         widener.may_split,
         code.frame_bytes + -code.frame_bytes % 64,

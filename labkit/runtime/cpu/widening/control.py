@@ -8,6 +8,7 @@ from labkit.runtime.cpu.widening import affine, arithmetic, atomics, memory, wai
 from labkit.runtime.cpu.widening.affine import Scalars
 from labkit.runtime.cpu.widening.flow import Flow
 from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, is_scalar
+from labkit.runtime.cpu.widening.invariants import Invariants
 from labkit.runtime.cpu.widening.local_arrays import Place
 from labkit.runtime.cpu.widening.shapes import Shapes, is_uniform
 from labkit.runtime.cpu.widening.warp import Abilities, Warp
@@ -18,7 +19,7 @@ _INSTRUCTION_COST, _CALL_COST = 8, 1000
 _POINTERS = ("block", "arguments", "shared", "dynamic_shared")
 _HEADER = (
     f"define i32 @{ONE_WARP}(ptr %block, ptr %arguments, ptr %shared, ptr %dynamic_shared, ptr %launch, "
-    "ptr noalias %frame, ptr noalias %locals, ptr noalias %fuel)"
+    "ptr %invariants, ptr noalias %frame, ptr noalias %locals, ptr noalias %fuel)"
 )
 
 
@@ -28,6 +29,7 @@ class Widener:
         flow: Flow,
         shapes: Shapes,
         places: Mapping[Value, Place],
+        invariants: Invariants,
         abilities: Abilities,
         all_full: bool,
         pause: int,
@@ -60,7 +62,7 @@ class Widener:
         }
         self.exported = {value for values in self.imports.values() for value in values}
         self.exported.update(block.wait for block in flow.order if block.wait)
-        self.code = Warp(shapes, abilities, self._live_across_suspensions())
+        self.code = Warp(shapes, invariants, abilities, self._live_across_suspensions())
         self.patience = self.code.variable("i32", "0")
         # The lanes that are bound for each block, and those that it runs with.
         self.bound = {block: self.code.variable("i32", "0") for block in flow.order}
@@ -96,10 +98,15 @@ class Widener:
             if value.op == "parameter"
         }
         for name, value in sorted(parameters.items()):
-            base = f"%{name}" if name in _POINTERS else waits.read_field(code, Frame[name], value.type)
+            if name[0] == "%":
+                base = code.invariant(value.type, name)
+            else:
+                base = f"%{name}" if name in _POINTERS else waits.read_field(code, Frame[name], value.type)
             shape = self.shapes[value]
             assert shape
-            code.everywhere[value] = Scalars(value.type, shape, "0" if shape.zeros == 64 else base)
+            code.everywhere[value] = Scalars(
+                value.type, shape, "0" if shape.zeros == 64 and value.type[0] == "i" else base
+            )
         lanes = waits.read_field(code, Frame.lanes)
         code.do(f"store i32 {lanes}, ptr {self.bound[entry]}")
         cases = " ".join(

@@ -8,6 +8,7 @@ from labkit.runtime.cpu.warps import FRAME_HEADER_BYTES
 from labkit.runtime.cpu.widening import affine
 from labkit.runtime.cpu.widening.affine import MIRRORED, OPPOSITES, Scalars, changed
 from labkit.runtime.cpu.widening.graph import Refusal, Value, is_scalar, members, size_of, spell, wide
+from labkit.runtime.cpu.widening.invariants import Invariants
 from labkit.runtime.cpu.widening.shapes import Shapes, is_uniform
 from labkit.runtime.cpu.widening.writer import EVERY_LANE, FLAGS, Writer, suffix
 
@@ -30,12 +31,16 @@ class Abilities(NamedTuple):
 class Warp(Writer):
     """A value is a vector's name if it is varying, and otherwise its `Scalars`."""
 
-    def __init__(self, shapes: Shapes, abilities: Abilities, in_frame: set[Value]) -> None:
+    def __init__(
+        self, shapes: Shapes, invariants: Invariants, abilities: Abilities, in_frame: set[Value]
+    ) -> None:
         """`in_frame` are the values that have to outlast a suspension."""
         super().__init__()
         self.shapes, self.abilities, self.in_frame = shapes, abilities, in_frame
         self.mask = EVERY_LANE
         self.gathers = 0
+        # The name that each invariant has here, and in the function that works it out.
+        self.invariants, self._loaded, self._origins = invariants, dict[str, str](), dict[str, str]()
         self.frame_bytes = FRAME_HEADER_BYTES
         # For `inspect_kernel`: the sites that run lane by lane and why, and how each access is spread.
         self.serial: list[tuple[int | None, str]] = []
@@ -43,6 +48,32 @@ class Warp(Writer):
         self._homes: dict[Value, list[str]] = {}
         # Parameters, and values that turned out to be constant.
         self.everywhere: dict[Value, Scalars] = {}
+
+    def invariant(self, kind: str, origin: str) -> str:
+        if origin not in self._loaded:
+            place, name, offset = self.name(), self.name(), self.invariants.offset_of(kind, origin)
+            self.prologue.append(f"{place} = getelementptr i8, ptr %invariants, i64 {offset}")
+            self.prologue.append(f"{name} = load {kind}, ptr {place}")
+            self._loaded[origin], self._origins[name] = name, origin
+        return self._loaded[origin]
+
+    def _hoisted(self, *operands: str | int) -> list[str] | None:
+        """The operands as the invariants' function has them, if it has them all."""
+        names = [str(operand) for operand in operands if str(operand)[0] == "%"]
+        if names and all(name in self._origins for name in names):
+            return [self._origins.get(str(operand), str(operand)) for operand in operands]
+        return None
+
+    def integer(self, op: str, kind: str, left: str | int, right: str | int) -> str:
+        if not (operands := self._hoisted(left, right)):
+            return super().integer(op, kind, left, right)
+        result = self.invariants.integer(op, kind, *operands)
+        return self.invariant(kind, result) if result[0] == "%" else result
+
+    def intrinsic(self, name: str, kind: str, *values: str) -> str:
+        if operands := self._hoisted(*values):
+            return self.invariant(kind, self.invariants.intrinsic(name, kind, *operands))
+        return super().intrinsic(name, kind, *values)
 
     # Values that pass from block to block go through memory. LLVM turns that back into registers.
 
