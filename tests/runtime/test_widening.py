@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from llvmlite import binding as llvm
 from numba import cuda, float32, int32, typeof
 
 from labkit import launch
-from labkit.runtime import widening_report
+from labkit.runtime import widening_report, workers
 from labkit.runtime.cpu import building, compiling, machine_code
 from labkit.runtime.cpu.warps import layout_for, thread_by_thread
 
@@ -201,6 +202,33 @@ def test_atomics_of_one_warp_to_one_address_are_summed_first(spread, skew):
     sums[0] = 2**24  # Adding 1 to this changes nothing.
     launch(accumulate, 1, (16, 4), bins, sums.reshape(5, 64), np.zeros(66, np.int64))
     assert sums[0] == 2**24 + 64
+
+
+def test_a_small_array_that_is_only_added_to_is_summed_from_copies(monkeypatch):
+    @cuda.jit
+    def count(bins, counts, rows, seen, peeked):
+        i = cuda.grid(1)
+        cuda.atomic.add(counts, bins[i], 1)
+        cuda.atomic.sub(rows, (bins[i - cuda.laneid], cuda.laneid), 0.5)
+        cuda.atomic.add(seen, 0, 1)
+        if i == bins.size - 1:
+            peeked[0] = seen.sum()
+
+    bins, peeked = random.integers(9, size=2**16), np.zeros(1)
+    counts, rows, seen = np.ones(9, np.uint32), np.ones((9, 32), np.float32), np.zeros(1, np.uint32)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: launch(count, 256, 256, bins, counts, rows, seen, peeked), range(8)))
+    assert building.build_for(
+        count.labkit_reading, (bins, counts, rows, seen, peeked), (256, 1, 1)
+    ).summed == (1, 2)
+    assert (counts == 1 + 8 * np.bincount(bins)).all()
+    assert (rows == 1 - 4 * np.bincount(bins[::32])[:, None]).all()
+    # An array that is also read under another name must be added to in place.
+    monkeypatch.setattr(workers, "worker_count", lambda: 1)
+    launch(count, 256, 256, bins * 0, seen := np.zeros(9, np.uint32), rows, seen[:1], peeked)
+    assert peeked == 2**17
+    with pytest.raises(IndexError, match="size 9"):
+        launch(count, 256, 256, bins + 1, counts, rows, seen, peeked)
 
 
 def test_lanes_that_reach_a_barrier_at_different_times_all_pass_it():

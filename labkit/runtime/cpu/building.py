@@ -22,6 +22,7 @@ from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES
 from labkit.runtime.cpu.inference import Typing
 from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.machine_code import Loaded, ObjectFile
+from labkit.runtime.cpu.privatising import only_added_to
 from labkit.runtime.cpu.state import SLOT_BYTES, Wait
 from labkit.runtime.cpu.target import target
 from labkit.runtime.cpu.unit import CompilationUnit, Facts
@@ -54,6 +55,7 @@ class Build:
             # An odd number of cache lines, so that the threads' frames do not all fall into a few cache sets.
             self.slot_bytes = size + -size % 64 | 64
         self.syncs_grid = Wait.GRID in facts.waits
+        self.summed: tuple[int, ...] = ()  # The arguments that may be privatised.
         self.seconds_per_thread = 2e-8  # A first guess.
 
 
@@ -67,12 +69,8 @@ def _key(arg: Any) -> Any:
     """Equal for two arguments only if their numba types are. It is much quicker to find."""
     if (kind := type(arg)) is np.ndarray:
         flags = arg.flags.num & _LAYOUT_FLAGS
-        return (
-            arg.dtype,
-            arg.ndim,
-            flags,
-            arg.nbytes >= _LARGE_BYTES if flags & _CONTIGUOUS else _is_large(arg),
-        )
+        is_large = arg.nbytes >= _LARGE_BYTES if flags & _CONTIGUOUS else _is_large(arg)
+        return arg.dtype, arg.ndim, flags, is_large
     if kind in _PLAIN or (kind is int and -(2**63) < arg < 2**63):
         return kind
     return (kind, *map(_key, arg)) if isinstance(arg, tuple) else typeof(arg)
@@ -96,7 +94,9 @@ def build_for(reading: Reading, args: Sequence[object], block: Dim3, recording: 
     with internals.compiling():
         if key not in builds:
             layout = layout and layout._replace(has_small_arrays=not _is_large(tuple(args)))
-            builds[key] = _build(reading, tuple(map(typeof, args)), recording, layout)
+            build = _build(reading, tuple(map(typeof, args)), recording, layout)
+            build.summed = only_added_to(reading, args) if build.facts.is_widened else ()
+            builds[key] = build
         return builds[key]
 
 

@@ -82,7 +82,7 @@ def _as_warps(kernel: Typed, given: tuple[types.Type, ...], layout: WarpLayout) 
     # One thread's code was optimised already. LLVM's whole pipeline would take longer than all the rest.
     module.run_passes("global_dead_code_eliminate sroa always_inliner global_dead_code_eliminate")
     module.run_passes("sroa sroa sccp simplify_cfg aggressive_dce")
-    unit.facts.is_widened = True
+    unit.facts.is_widened, unit.facts.has_loops = True, unit.has_loops(kernel)
     return unit, module.object_file()
 
 

@@ -11,12 +11,14 @@ import numpy as np
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.host import Abandoned, Host, workspace_bytes, workspace_for
+from labkit.runtime.cpu.privatising import FEWEST_ADDITIONS, Copies
 from labkit.runtime.cpu.state import Launch
 from labkit.runtime.errors import InvalidKernelWarning
 from labkit.runtime.geometry import MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, Dim3
 from labkit.runtime.workers import run_ranges
 
 _MAX_GRID_BYTES = 2**30
+_TRIPS = 16  # A guess at how often a loop goes round.
 
 
 def check_launch(build: Build, shared_bytes: int, stacklevel: int) -> None:
@@ -55,17 +57,28 @@ def _run_blocks(
 ) -> None:
     blocks, block_size = grid[0] * grid[1] * grid[2], block[0] * block[1] * block[2]
     failures: dict[int, BaseException] = {}
-    paces = []
+    paces, copies = [], None
+    additions = blocks * block_size * (_TRIPS if build.facts.has_loops else 1)
+    if build.summed and additions >= FEWEST_ADDITIONS and workspace is None:
+        copies = Copies(args, build.summed, additions)
 
     def run_range(first: int, last: int) -> None:
         host, start = Host(build, grid, block, shared_bytes, failures), time.perf_counter()
+        own_args = args
+        if copies and copies.arrays:
+            own_args, memory = copies.for_this_core()
+            host.words[Launch.copies], host.words[Launch.copies_bytes] = memory.ctypes.data, memory.nbytes
         try:
-            host.run(first, last, args, workspace, resuming)
+            host.run(first, last, own_args, workspace, resuming)
         except Abandoned:
             return
         paces.append((time.perf_counter() - start) / (last - first))
 
-    run_ranges(run_range, blocks, build.seconds_per_thread * blocks * block_size, failures)
+    try:
+        run_ranges(run_range, blocks, build.seconds_per_thread * blocks * block_size, failures)
+    finally:
+        if copies:
+            copies.add_up()
     # The quickest range, not the whole launch: on a busy machine, waiting for a core would pass for work,
     # and even tiny launches would go on being shared.
     build.seconds_per_thread = min(paces) / block_size

@@ -26,7 +26,7 @@ SEND = "labkit.send"
 Launch = IntEnum(
     "Launch",
     "first last grid_x grid_y grid_z block_x block_y block_z shared_bytes fuel workspace block_stride "
-    "slot_words resuming log log_rows logged python_state host message block rank values",
+    "slot_words resuming log log_rows logged copies copies_bytes python_state host message block rank values",
     start=0,
 )
 

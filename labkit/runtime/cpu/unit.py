@@ -25,6 +25,7 @@ class Facts:
     # What a GPU's compiler would say, with the line.
     rejections: list[str] = field(default_factory=list)
     is_widened: bool = False
+    has_loops: bool = False
     # What each warp needs in the workspace, and each thread.
     warp_bytes: int = 0
     slot_bytes: int = 0

@@ -26,7 +26,7 @@ _GLOBAL = r'@(?:"[^"]*"|[-\w.$]+)'
 
 
 class Widened(NamedTuple):
-    """`imports` are the functions and globals that its `modules` name. A line is a site's number, if known."""
+    """`imports` are the globals that its `modules` name. A line is a site's number, if known."""
 
     modules: list[str]
     imports: set[str]

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 
+from labkit.runtime.cpu.state import Launch
 from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.cpu.widening import affine, memory
-from labkit.runtime.cpu.widening.graph import Value, bits_of, size_of, wide
+from labkit.runtime.cpu.widening.affine import Scalars
+from labkit.runtime.cpu.widening.graph import Value, bits_of, signed, size_of, wide
 from labkit.runtime.cpu.widening.shapes import is_uniform
 from labkit.runtime.cpu.widening.warp import Warp
-from labkit.runtime.cpu.widening.writer import EVERY_LANE, suffix
+from labkit.runtime.cpu.widening.writer import EVERY_LANE, LIKELY, suffix
 
 # For each operation: how several operands combine into one, and the operand that changes nothing.
 _REDUCTIONS = {
@@ -24,7 +26,9 @@ _REDUCTIONS = {
     "max": ("smax", "least"),
     "min": ("smin", "greatest"),
 }
-_INSTRUCTIONS = ("add", "sub", "fadd", "fsub", "and", "or", "xor")
+_SUMS = ("add", "sub", "fadd", "fsub")
+_INSTRUCTIONS = (*_SUMS, "and", "or", "xor")
+_COPIES = Launch.copies, Launch.copies_bytes
 # How many lanes may have an address to themselves before the rest are taken to be alike in that.
 _LONE_LANES = 2
 
@@ -117,12 +121,18 @@ def _swap_in(code: Warp, value: Value, start: str, operands: str, count: int) ->
     return ""
 
 
-def _in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: Callable[[], str]) -> None:
-    """For a sum into neighbouring elements. Runs that have the same place are summed first."""
-    address, kind, size = code.scalars(value.args[0]), value.type, code.abilities.swapped_bytes
+def _runs_by_place(code: Warp, address: Scalars, runs: memory.Runs) -> dict[str, list[int]]:
+    """The first lane of each run, under the address at which the run starts."""
     firsts: dict[str, list[int]] = {}
     for first in range(0, LANES, runs.length):
         firsts.setdefault(affine.at_lane(code, address, first), []).append(first)
+    return firsts
+
+
+def _in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: Callable[[], str]) -> None:
+    """For a sum into neighbouring elements. Runs that have the same place are summed first."""
+    address, kind, size = code.scalars(value.args[0]), value.type, code.abilities.swapped_bytes
+    firsts = _runs_by_place(code, address, runs)
     conditions = [runs.holds(code, address, size_of(kind)), code.compare("eq", "i32", code.mask, EVERY_LANE)]
     for start in firsts:
         low_bits = code.integer("and", "i64", code.once(f"ptrtoint ptr {start} to i64"), size - 1)
@@ -141,13 +151,55 @@ def _in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: Callable[[]
     code.choose(code.all_of(*conditions), "void", swap_all, otherwise, "")
 
 
+def _privately_in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: Callable[[], str]) -> str:
+    """For a float sum into a tile: one addition for each row or element that the warp's runs have."""
+    address, kind, part = code.scalars(value.args[0]), value.type, f"<{runs.length} x {value.type}>"
+    firsts = _runs_by_place(code, address, runs)
+
+    def add_all() -> str:
+        operands = code.blend(code.mask, kind, code.vector(value.args[1]), code.splat(kind, "-0.0"))
+        for start, lanes in firsts.items():
+            total, *others = (code.part(kind, operands, first, runs.length) for first in lanes)
+            for other in others:
+                total = code.let(f"fadd {part} {total}, {other}")
+            if not runs.is_contiguous:
+                callee = f"@llvm.vector.reduce.fadd.{suffix(part)}"
+                total = code.call(kind, callee, (kind, "-0.0"), (part, total), flags="reassoc")
+            bits = signed(sum((1 << runs.length) - 1 << first for first in lanes), LANES)
+            with code.when(code.has_lanes(code.integer("and", "i32", code.mask, bits)), LIKELY):
+                held, where = part if runs.is_contiguous else kind, f"ptr {start}, align {size_of(kind)}"
+                new = code.let(f"{value.flags} {held} {code.let(f'load {held}, {where}')}, {total}")
+                code.do(f"store {held} {new}, {where}")
+        return ""
+
+    return code.choose(runs.holds(code, address, size_of(kind)), "void", add_all, otherwise, LIKELY)
+
+
 def atomic(code: Warp, value: Value, is_used: bool) -> str:
+    pointer = start = value.args[0]
+    while start.op == "gep":
+        start = start.args[0]
+    is_private = memory.is_private(pointer)
+    if is_private or is_used or value.flags not in _SUMS or not is_uniform(code.shapes[start]):
+        return _emit(code, value, is_used, is_private)
+    # The launch may have given this core a copy of the array.
+    first, size = (code.let(f"load i64, ptr {code.offset('%launch', int(word), 8)}") for word in _COPIES)
+    address = code.let(f"ptrtoint ptr {code.reader(code.first_lane(code.mask))(pointer)} to i64")
+    is_copy = code.compare("ult", "i64", code.integer("sub", "i64", address, first), size)
+    plainly, atomically = (functools.partial(_emit, code, value, False, is_own) for is_own in (True, False))
+    return code.choose(is_copy, "void", plainly, atomically, "")
+
+
+def _emit(code: Warp, value: Value, is_used: bool, is_private: bool) -> str:
     pointer, reduces = value.args[0], value.flags in _REDUCTIONS
-    shape, is_plain = code.shapes[pointer], (reduces or value.flags == "xchg") and memory.is_private(pointer)
+    shape, is_plain = code.shapes[pointer], is_private and (reduces or value.flags == "xchg")
     update = functools.partial(_plainly, code) if is_plain else code.one
     are_apart = shape and shape.exact and not shape.scaled and len(set(shape.offsets)) == LANES
     if is_uniform(shape) and reduces and not is_used:
         return update(value, [code.scalar(pointer), _reduce(code, value, code.mask)])
+    runs = shape and memory.runs_of(shape, size_of(value.type))
+    if is_plain and runs and not (are_apart or is_used) and value.flags in ("fadd", "fsub"):
+        return _privately_in_runs(code, value, runs, lambda: code.lane_by_lane(value, update))
     if is_plain:
         return _as_vectors(code, value) if are_apart else code.lane_by_lane(value, update)
     if is_uniform(shape) and value.flags == "add":
@@ -159,7 +211,6 @@ def atomic(code: Warp, value: Value, is_used: bool) -> str:
         (code.lane_by_lane if are_apart else functools.partial(_by_address, code))(value)
         return ""
 
-    runs = shape and memory.runs_of(shape, size_of(value.type))
     if runs and runs.is_contiguous and value.flags in _INSTRUCTIONS:
         _in_runs(code, value, runs, apart)
         return ""

@@ -1,4 +1,4 @@
-"""What all the warps of a block have in common is worked out once, such as which sample's rows they are on."""
+"""What a block's warps have in common is worked out once, such as which sample's rows they are on."""
 
 from labkit.runtime.cpu.warps import ONE_BLOCK
 from labkit.runtime.cpu.widening.graph import BINARY, CASTS, Block, Value, is_scalar, size_of, spell
