@@ -65,6 +65,8 @@ transforms_paused = _private("torch._C._DisableFuncTorch")
 enter_vmap = _private("torch._C._functorch._vmap_increment_nesting")  # (batch size, randomness) -> level
 leave_vmap = _private("torch._C._functorch._vmap_decrement_nesting")
 _transform_stack = _private("torch._C._functorch.get_interpreter_stack")
+_innermost_transform = _private("torch._C._functorch.peek_interpreter_stack")
+_TransformType = _private("torch._C._functorch.TransformType")
 _transform_depth = _private("torch._C._functorch.get_dynamic_layer_stack_depth")
 _pop_transform = _private("torch._C._functorch.pop_dynamic_layer_stack")
 _push_transform = _private("torch._C._functorch.push_dynamic_layer_stack")
@@ -175,6 +177,21 @@ def running_transforms() -> list[Transform]:
         else:
             transforms.append(Transform(layer.level(), layer.key().name))
     return transforms
+
+
+def innermost_vmap() -> int:
+    """The level of the innermost transform if it is a vmap, or else 0."""
+    layer = _innermost_transform()
+    return layer.level() if layer is not None and layer.key() == _TransformType.Vmap else 0
+
+
+def outside_innermost(function: Callable[..., Any], *args: object) -> Any:
+    """Call a function as if the innermost transform had ended."""
+    layer = _pop_transform()
+    try:
+        return function(*args)
+    finally:
+        _push_transform(layer)
 
 
 def forward_mode_is_on() -> bool:

@@ -1,6 +1,6 @@
 """What can be said about a kernel's numbers before it runs, as formulas in its arguments' sizes.
 
-A formula is Python source in which `args[2].shape[0]` is a size of the third argument.
+A formula is Python source in which `args[2].shape[-1]` is a size of the third argument.
 """
 
 import ast

@@ -77,7 +77,8 @@ def argument(name: str, formula: str, rank: Rank) -> Value:
         return Parts(tuple(argument(name, f"{formula}[{k}]", part) for k, part in enumerate(rank)))
     if rank is None:
         return Uniform(formula=f"plain({formula})")
-    return View(frozenset([name]), tuple(f"{formula}.shape[{axis}]" for axis in range(rank)))
+    # Counted from the last axis, so that the formulas hold for a batch too.
+    return View(frozenset([name]), tuple(f"{formula}.shape[{axis}]" for axis in range(-rank, 0)))
 
 
 def static(value: object, name: str = "") -> Value:

@@ -41,10 +41,14 @@ def _is_device_array(arg: Any) -> bool:
     return not hasattr(arg, "labkit_array") and hasattr(arg, "__cuda_array_interface__")
 
 
+def _is_on_the_host(arg: object) -> bool:
+    return all(map(_is_on_the_host, arg)) if isinstance(arg, tuple) else isinstance(arg, _ON_THE_HOST)
+
+
 def launch_device(kernel_name: str, args: Sequence[Any]) -> tuple[bool, torch.device | None]:
     """Whether a launch needs a GPU, and which one, if a tensor says."""
     for arg in args:
-        if not (arg.is_cpu if isinstance(arg, torch.Tensor) else isinstance(arg, _ON_THE_HOST)):
+        if not (arg.is_cpu if isinstance(arg, torch.Tensor) else _is_on_the_host(arg)):
             break
     else:
         return False, None

@@ -161,5 +161,7 @@ class Call(NamedTuple):
     summed: tuple[int, ...] = ()
 
     def leading_shape(self, batch: Batch, output: int) -> Shape:
-        bits = self.summed[output] if self.summed else 0
+        if not self.summed:
+            return batch.shape
+        bits = self.summed[output]
         return tuple(1 if bits >> (self.levels - 1 - k) & 1 else size for k, size in enumerate(batch.shape))

@@ -73,7 +73,11 @@ def fill(op: Definition, batch: Batch, inputs: Values, starts: list[Tensor]) -> 
 def _batch_of_starts(call: Call, batch: Batch, inputs: Values) -> list[Tensor]:
     if not call.summed:
         # With x shared, `empty_like(x)` would make one tensor, which would then be copied for each sample.
-        inputs = [batch.expand(v) if isinstance(v, Tensor) and v.is_floating_point() else v for v in inputs]
+        shared = (
+            isinstance(v, Tensor) and v.is_floating_point() and v.shape[: call.levels] != batch.shape
+            for v in inputs
+        )
+        inputs = [batch.expand(v) if is_shared else v for v, is_shared in zip(inputs, shared, strict=True)]
     with Samples(batch) as samples:
         starts = samples.show(call.op.starting_outputs(samples.hide(inputs)))
     return [samples.total(start, call.leading_shape(batch, k)) for k, start in enumerate(starts)]
@@ -119,8 +123,7 @@ def plan(op: Definition, batch: Batch, inputs: Values, outputs: Sequence[Tensor]
     args, levels = [*op.passed(inputs), *outputs], batch.levels
     form = _form(op, args, len(outputs), levels)
     if not op.grid:
-        first = [arg[(0,) * levels] if isinstance(arg, Tensor) else arg for arg in args] if levels else args
-        blocks, threads, shared_bytes = _default_grid(op, form, first)
+        blocks, threads, shared_bytes = _default_grid(op, form, args)
     elif levels:
         with Samples(batch) as samples:
             blocks, threads, shared_bytes = op.given_grid(samples.hide(inputs))

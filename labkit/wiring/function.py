@@ -25,9 +25,39 @@ def is_differentiable(value: object) -> bool:
 
 
 def apply(call: Call, inputs: Values) -> tuple[Tensor, ...]:
-    return (
-        execute(call, inputs) if internals.call_is_plain(inputs) else _named(call.op.name).run(call, inputs)
-    )
+    if internals.call_is_plain(inputs):
+        return execute(call, inputs)
+    level = internals.innermost_vmap()
+    if not level or internals.is_tracing():
+        return _named(call.op.name).run(call, inputs)
+    # What torch would do with the vmap rule below. Its general way takes as long as the rest of a small call.
+    dims = [
+        internals.batch_dim_of(value)
+        if isinstance(value, Tensor) and internals.is_batched(value) and internals.level_of(value) == level
+        else None
+        for value in inputs
+    ]
+    if dims.count(None) == len(dims):
+        return internals.outside_innermost(apply, call, inputs)
+    plain = [
+        value if dim is None else internals.unwrap_once(value)
+        for value, dim in zip(inputs, dims, strict=True)
+    ]
+    outputs = internals.outside_innermost(_apply_to_batch, call, plain, dims)
+    return tuple([internals.add_batch_dim(output, 0, level) for output in outputs])
+
+
+def _apply_to_batch(call: Call, inputs: Values, dims: Sequence[int | None]) -> tuple[Tensor, ...]:
+    stacked = [
+        value
+        if dim == 0 or not isinstance(value, Tensor)
+        else value[None]
+        if dim is None
+        else value.movedim(dim, 0)
+        for value, dim in zip(inputs, dims, strict=True)
+    ]
+    # Through `apply`, not the kernel, so that autograd and any outer vmap see the call.
+    return apply(Call(call.op, call.validate, call.levels + 1, call.summed), stacked)
 
 
 @functools.cache
@@ -74,13 +104,7 @@ class KernelFunction(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], held: _Held, *inputs: Any) -> tuple[Any, Any]:
-        stacked = [
-            value if not isinstance(value, Tensor) else value[None] if dim is None else value.movedim(dim, 0)
-            for value, dim in zip(inputs, in_dims[1:], strict=True)
-        ]
-        # Through `apply`, not the kernel, so that autograd and any outer vmap see the call.
-        call = held.call
-        outputs = apply(call._replace(levels=call.levels + 1), stacked)
+        outputs = _apply_to_batch(held.call, inputs, in_dims[1:])
         return outputs, (0,) * len(outputs)
 
     @staticmethod

@@ -44,6 +44,8 @@ class Samples:
 
     def total(self, tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
         """The sum of a shown tensor over the samples, along each axis where `leading` is 1."""
+        if tensor.shape[: len(leading)] == leading == self.batch.shape:
+            return tensor
         for axis, (size, wanted) in enumerate(zip(self.batch.shape, leading, strict=True)):
             if wanted == 1 and size != 1:
                 tensor = tensor * size if tensor.shape[axis] == 1 else tensor.sum(axis, keepdim=True)
