@@ -66,7 +66,7 @@ class Backward(Loops):
     def __init__(
         self, program: Program, inputs: list[str], wrt: list[str], assumptions: Assumptions, has_halves: bool
     ) -> None:
-        self.has_halves = has_halves
+        self.has_halves, self.extremes = has_halves, {}
         self.inputs, self.outputs = inputs, [each for each in program.parameters if each not in inputs]
         floats = [each for each in self.outputs if program.dtypes[each].kind == "f"]
         program.body = rewrite(program.body, _without_zero_tests)
@@ -74,6 +74,7 @@ class Backward(Loops):
         describe_carried_views(program)
         ownership, shared = Ownership(program, self.outputs, assumptions), program.arrays_in("shared")
         active = Analysis(program, wrt, floats).active
+        ownership.refuse_races(active & {*self.outputs, *shared})
         ownership.mark(active & {*program.parameters, *shared})
         self.wrt = [each for each in inputs if each in active] + [each for each in floats if each in wrt]
         mixed = {root for roots in program.roots.values() if len(roots) > 1 for root in roots}
@@ -126,6 +127,9 @@ class Backward(Loops):
         restores: list[Block] = []
         for statement in block:
             restores.append([])
+            is_needless = statement is block[-1] and not is_first and not hasattr(statement, "refills")
+            if is_needless and not assigned_by(statement) and not isinstance(statement, LOOPS):
+                continue  # Nothing comes after it to use what it does, and a branch is replayed anyway.
             for place, copy in self._to_save(statement):
                 restores[-1].append(self.copying(copy, place))
                 self.block.append(
@@ -153,6 +157,8 @@ class Backward(Loops):
     def _hand_on(self, statement: ast.stmt, restore: Block) -> None:
         variable, value = assigned_by(statement), getattr(statement, "value", None)
         keeps_result = variable in self.started and value and variable not in names_in(value)
+        if isinstance(statement, LOOPS):
+            self.keep_extremes(statement)
         if not keeps_result:
             self.block += restore
         if isinstance(statement, ast.If):
@@ -171,7 +177,8 @@ class Backward(Loops):
         elif variable in self.started and isinstance(statement, ast.Assign):
             self.emit(comment(text(statement)))
             self._reverse_assignment(statement, variable, name(variable) if keeps_result else None)
-        self.block += restore
+        if not store_in(statement) or variable:
+            self.block += restore
 
     def _reverse_assignment(self, statement: ast.Assign, variable: str, result: ast.expr | None) -> None:
         value, gradient = statement.value, expression(self.twins[variable])
@@ -181,6 +188,8 @@ class Backward(Loops):
             if self.analysis.is_active(offered):
                 sent = expression(f"unshuffle(mask, gradient, {lanes})", mask=mask, gradient=gradient, c=c)
                 self.pull(offered, self.held(sent, "received"), unsure=True)
+        elif isinstance(value, ast.Call) and variable in self.extremes:
+            self.reverse_extreme(variable, value)
         elif isinstance(value, ast.BinOp) and self.is_accumulation(
             statement
         ):  # The sum's own gradient stays.

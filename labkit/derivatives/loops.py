@@ -1,6 +1,7 @@
 """Reversing a loop: in its own order where that is free, and else backwards from checkpoints."""
 
 import ast
+from collections import Counter
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from labkit.derivatives.syntax import (
     names_in,
     nodes_in,
     range_of,
+    renamed,
     statements_in,
     text,
 )
@@ -61,6 +63,9 @@ for step in range(steps - 1, -1, -1):
 
 
 class Loops(Adjoints):
+    # For each running minimum or maximum of the loops being reversed: its loop, and its last value.
+    extremes: dict[str, tuple[str, ast.expr]]
+
     def reverse(self, block: Block) -> None:
         raise NotImplementedError
 
@@ -80,6 +85,28 @@ class Loops(Adjoints):
         """The thread's variables and local arrays that a replay of the block changes."""
         return self.liveness.written(self.tapes.replayed(block)) - self.tapes.mutable - self.tapes.turns
 
+    def keep_extremes(self, loop: ast.For | ast.While) -> None:
+        """Right after the loop: keep the last value of each `v = max(v, new)` that it uses in no other way.
+
+        The gradient is all for the one turn that reached that value, so the turns may come in any order.
+        """
+        uses = Counter(node.id for node in nodes_in([loop]) if isinstance(node, ast.Name))
+        for statement in statements_in(loop.body):
+            match statement:
+                case ast.Assign([ast.Name(variable)], ast.Call(ast.Name("min" | "max"), [ast.Name(old), _])):
+                    if old == variable and uses[variable] == 2 and variable in self.started:
+                        self.extremes.setdefault(variable, (loop.turn, self.held(name(old), f"{old}_last")))  # type: ignore[union-attr]
+
+    def reverse_extreme(self, variable: str, value: ast.Call) -> None:
+        old, new, gradient = name(variable), value.args[1], self.twins[variable]
+        test = expression("new == last and old != last", old=old, new=new, last=self.extremes[variable][1])
+
+        def hand_on() -> None:
+            self.pull(new, name(gradient), unsure=True)
+            self.emit(assignment(gradient, "ZERO"))
+
+        self.branch(test, hand_on)
+
     def reverse_loop(self, loop: ast.For | ast.While) -> None:
         body = without_jumps(loop.body, ast.Break, self.program.temporary)
         read_first = self.liveness.needed_by(body)
@@ -92,7 +119,9 @@ class Loops(Adjoints):
             self.reverse(body)
             self.start(*outside)
         self.started = outside
-        if self._order_is_free(loop, adjoint, {self.twins[each] for each in outside} | self.mutable_twins):
+        carried = {self.twins[each] for each in outside.keys() - self.extremes.keys()} | self.mutable_twins
+        self.extremes = {v: found for v, found in self.extremes.items() if found[0] != loop.turn}  # type: ignore[union-attr]
+        if self._order_is_free(loop, adjoint, carried):
             self.emit(*self.tapes.counted(loop, adjoint + self.tapes.replayed(loop.body)))
         else:
             self._emit_backwards(loop, body, adjoint, sorted(read_first & self.own_state(body)))
@@ -143,30 +172,23 @@ class Loops(Adjoints):
         """If the adjoint needs none of the state, pruning leaves a plain reversed loop."""
         names = {each: self.program.temporary(each) for each in ("top", "step", "done")}
         turn: str = loop.turn  # type: ignore[union-attr]
-        steps, counter = expression("turn + 1", turn=turn), None
+        steps, counting = expression("turn + 1", turn=turn), []
         if isinstance(loop, ast.For):
-            changing = self.liveness.written([loop])
+            changing, dtype = self.liveness.written([loop]), self.program.dtypes[text(loop.target)]
             start, stop, stride = (
                 self.held(bound, "bound") if self.liveness.reads(bound) & changing else bound
                 for bound in range_of(loop)
             )
-            counter = name("step") if literal(stride) == 1 else expression("step * stride", stride=stride)
-            counter = counter if literal(start) == 0 else ast.BinOp(start, ast.Add(), counter)
-            if (dtype := self.program.dtypes[text(loop.target)]) != np.int64:
-                counter = expression(f"np.{dtype}(value)", value=counter)
+            value = name(turn) if literal(stride) == 1 else ast.BinOp(name(turn), ast.Mult(), stride)
+            value = value if literal(start) == 0 else ast.BinOp(start, ast.Add(), value)
+            value = value if dtype == np.int64 else expression(f"np.{dtype}(value)", value=value)
+            counting = [assignment(loop.target, value)]
             if not jumps_out(loop.body, ast.Break):
-                template = (
-                    "len(range(start, stop, stride))"
-                    if literal(stride) != 1
-                    else "stop - start"
-                    if literal(start) != 0
-                    else "stop"
-                )
-                steps = expression(template, start=start, stop=stop, stride=stride)
+                is_plain = literal(start) == 0 and literal(stride) == 1 and dtype.kind == "i"
+                steps = stop if is_plain else expression("len(range(a, b, c))", a=start, b=stop, c=stride)
 
         def at(step: str) -> Block:
-            counting = code(f"{text(loop.target)} = {text(counter)}", step=step) if counter else []  # type: ignore[union-attr]
-            return [assignment(turn, step), *counting]
+            return [assignment(turn, step), *renamed(counting, {turn: step})]
 
         if is_short := _halves_or_doubles(loop):
             slots: dict[str, str | ast.expr] = {each: self.copy_of(each, f"{each}_first") for each in state}

@@ -11,14 +11,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from labkit.derivatives.cooperation import cooperates
 from labkit.derivatives.launches import Assumptions
-from labkit.derivatives.program import Program, store_in
+from labkit.derivatives.program import Program, Unsupported, store_in
 from labkit.derivatives.syntax import (
     Block,
     assigned_by,
     assigned_in,
     expression,
     indices,
+    literal,
     name,
     names_in,
     own_parts,
@@ -30,6 +32,7 @@ from labkit.derivatives.syntax import (
 _EXTENTS = {
     f"cuda.{a}Idx.{x}": f"cuda.{b}Dim.{x}" for a, b in [("thread", "block"), ("block", "grid")] for x in "xyz"
 }
+_ALONG_X = ("cuda.threadIdx.x", "cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x")
 _IN_GRID = re.compile(r"cuda\.(grid|gridsize)\((?:1\)|\d\)\[(\d)\])")
 
 
@@ -91,7 +94,7 @@ class Ownership:
             for site in sites
             if isinstance(site.statement, ast.Assign) and counts[assigned_by(site.statement)] == 1
         }
-        self.variables = set(counts)
+        self.variables, self.statements = set(counts), [site.statement for site in sites]
         source = "\n".join(map(text, rewrite(program.body, _in_registers)))
         self.unasked = {register for register in _EXTENTS if register not in source}
         self.accesses: dict[str, list[_Access]] = defaultdict(list)
@@ -109,7 +112,10 @@ class Ownership:
                 yield _Access(site, node, "load")
 
     def mark(self, arrays: Iterable[str]) -> None:
-        """Set `is_owned` on each load that no other thread shares, and each store that none repeats."""
+        """Set `is_owned` on each load that no other thread shares, and each store that none repeats.
+
+        Set `is_final` on an update such as `out[i] /= total` whose result no thread reads.
+        """
         for array in sorted(arrays):
             accesses = self.accesses[array]
             # A thread that reads an element and then stores to it must be alone with it, or there is a race.
@@ -126,6 +132,51 @@ class Ownership:
                         owned += others
             for access in owned:
                 access.element.is_owned = True  # type: ignore[attr-defined]
+            last = [each for each in accesses if each.site == accesses[-1].site]
+            if all((each.site, text(each.element)) in updates for each in last) and self._is_last(
+                array, last
+            ):
+                last[0].element.is_final = True  # type: ignore[attr-defined]
+
+    def _is_last(self, array: str, update: list[_Access]) -> bool:
+        """Whether no load can follow this last update in the kernel's text, by a turn of a loop either."""
+        loops = update[0].site.loops[:1] if update else None
+        others = [each for each in self.accesses[array] if each not in update]
+        if loops is None or (loops and any(each.site.loops[:1] == loops for each in others)):
+            return False
+        return self._tells_turns(update[0]) and self._have_one_owner(array, update[:1])
+
+    def refuse_races(self, arrays: Iterable[str]) -> None:
+        """Refuse a load that surely needs another thread's store, or must come before it, with no barrier."""
+        for array in sorted(arrays):
+            for store, load in itertools.product(self.accesses[array], repeat=2):
+                if store.how == "set" and load.how == "load" and self._surely_race(array, store, load):
+                    raise Unsupported(
+                        f"`{text(load.element)}` is an element that another thread stores to, and nothing puts "
+                        "the two in order. Put a barrier between them, or read from an input",
+                        getattr(load.site.statement, "origin", None),
+                    )
+
+    def _surely_race(self, array: str, store: _Access, load: _Access) -> bool:
+        first, last = sorted(self.statements.index(each.site.statement) for each in (store, load))
+        if text(store.element.value) != text(load.element.value) or store.site.loops != load.site.loops:
+            return False
+        tests = [text(branch.test) for branch, _ in store.site.branches | load.site.branches]
+        if cooperates(self.statements[first:last]) or re.search("[%&=!]=|[%&]|lane", " ".join(tests)):
+            return False  # Such a test may keep the threads that store apart from those that load.
+        pairs = [
+            pair
+            for pair in zip(self._index(store), self._index(load), strict=True)
+            if len(set(map(text, pair))) > 1
+        ]
+        if (
+            len(pairs) != 1
+            or text(pairs[0][0]) not in _ALONG_X
+            or self.assumptions.assume({"cuda.blockDim.x": (0, 1)})
+        ):
+            return False
+        own, other = map(text, pairs[0])
+        return other in (f"{own} + 1", f"{own} - 1") or (array in self.program.allocations and not tests)
 
     def is_read(self, array: str) -> bool:
         return any(access.how == "load" for access in self.accesses[array])
@@ -160,6 +211,10 @@ class Ownership:
         """In terms of registers, arguments and the counters of the loops around, as far as that goes."""
 
         def expand(part: ast.AST) -> ast.expr | None:
+            if isinstance(part, ast.BinOp) and isinstance(part.op, ast.Sub) and literal(part.right):
+                match self._expanded(part.left, site):  # As in `i - 1`, where `i = t + 1`.
+                    case ast.BinOp(a, ast.Add(), b) if literal(b) == literal(part.right):
+                        return a
             if not isinstance(part, ast.Name) or not (own := self.definitions.get(part.id)):
                 return _in_registers(part)
             value = self._expanded(own.statement.value, own)  # type: ignore[attr-defined]

@@ -39,7 +39,7 @@ from labkit.derivatives.syntax import (
     statements_in,
     text,
 )
-from labkit.derivatives.tiles import Reloading
+from labkit.derivatives.tiles import Reloading, is_final
 
 
 class Tapes:
@@ -174,7 +174,7 @@ class Tapes:
             elif isinstance(statement, ast.If):
                 body, orelse = self.recorded(statement.body), self.recorded(statement.orelse)
                 result.append(changed(statement, body=body, orelse=orelse))
-            else:
+            elif not is_final(statement):
                 result.append(changed(statement, orders=self.mutable) if is_barrier(statement) else statement)
                 if slot := getattr(statement, "slot", None):
                     result += from_line_of(statement, [assignment(slot, assigned_by(statement))])

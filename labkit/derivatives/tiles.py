@@ -44,6 +44,11 @@ class _Step(NamedTuple):
 Path = tuple[_Step, ...]
 
 
+def is_final(statement: ast.stmt) -> bool:
+    """Whether it is a store that no load can see, which the backward leaves out."""
+    return isinstance(statement, ast.Assign) and hasattr(statement.targets[0], "is_final")
+
+
 def _paths(block: Block, around: Path = (), is_else: bool = False) -> Iterator[Path]:
     for position, statement in enumerate(block):
         yield (path := (*around, _Step(block, position, (is_else, position))))
@@ -70,7 +75,7 @@ class Reloading:
         self.paths = {path[-1].statement: path for path in _paths(program.body)}
         self.stores: dict[str, list[Path]] = defaultdict(list)
         for statement, path in self.paths.items():
-            for array in program.stored_by(statement) & mutable:
+            for array in program.stored_by(statement) & mutable if not is_final(statement) else ():
                 self.stores[array].append(path)
         self.tile_stores: set[ast.stmt] = set()
         self.refilling: set[ast.stmt] = set()  # The statements of the blocks that fill tiles.

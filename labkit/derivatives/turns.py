@@ -19,10 +19,10 @@ from labkit.derivatives.syntax import Block, assigned_in, callee, indices, range
 Interval = tuple[float, float]
 Values = dict[str, Interval]
 _ANY, _EITHER, _SIZE = (-math.inf, math.inf), (0, 1), (0, math.inf)
-# A `while` is followed turn by turn, up to this many. A loop that can break may take far fewer turns than
-# its range allows, so its bound is trusted only if it is small.
-_MOST_FOLLOWED, _MOST_IF_IT_BREAKS = 4096, 256
-_STATEMENTS_TO_SPEND = 100_000
+# A bound far above the fewest turns may be far above the real number too, so it counts only if it is small.
+_MOST_IF_LOOSE = 64
+_MOST_FOLLOWED = 4096  # A `while` is followed turn by turn.
+_STATEMENTS_TO_SPEND = 30_000
 
 
 def _floor_divide(a: float, b: float) -> float:
@@ -77,7 +77,7 @@ def _compared(how: ast.cmpop, a: Interval, b: Interval) -> Interval:
 
 @functools.lru_cache(maxsize=1024)
 def most_turns(program: Program, launch: Launch) -> dict[str, float]:
-    """By each loop's `turn` variable. Infinite where it depends on what the arrays hold."""
+    """By each loop's `turn` variable. Infinite where only running the kernel can tell."""
     bounds = _Bounds(program, launch)
     bounds.run(program.body, dict(bounds.fixed))
     return bounds.turns
@@ -136,32 +136,32 @@ class _Bounds:
         return True
 
     def _loop(self, loop: ast.For | ast.While, values: Values) -> None:
-        most = _MOST_IF_IT_BREAKS if jumps_out(loop.body, ast.Break) else math.inf
         changing = assigned_in([loop])
         unknown = dict.fromkeys(changing, _ANY) | {
             f"{each}.{k}": _SIZE for each in changing & self.program.arrays.keys() for k in range(8)
         }
         if isinstance(loop, ast.For):
             start, stop, step = (self.value(bound, values) for bound in range_of(loop))
-            if step[0] > 0:
-                span, stride, counter = stop[1] - start[0], step[0], (start[0], stop[1] - 1)
-            elif step[1] < 0:
-                span, stride, counter = start[1] - stop[0], -step[1], (stop[0] + 1, start[1])
-            else:
-                span, stride, counter = math.inf, 1, _ANY
-            turns = max(0, -_floor_divide(-span, stride))
-            if turns:
+            if step[1] < 0:
+                start, stop, step = (_binary(ast.Sub(), (0, 0), each) for each in (start, stop, step))
+            spans = _binary(ast.Sub(), start, stop)
+            most, fewest = (max(0, -end) for end in _binary(ast.FloorDiv(), spans, step))
+            counter = _either(*(self.value(bound, values) for bound in range_of(loop)[:2]))
+            if most:
                 self.run(loop.body, values | unknown | {text(loop.target): counter})
         else:
-            turns, goes_on = 0, True
-            while goes_on and self.value(loop.test, values) != (0, 0):
-                before, turns = dict(values), turns + 1
+            fewest, most, goes_on = 0, 0, True
+            while goes_on and (test := _truth(self.value(loop.test, values)))[1]:
+                before, fewest, most = dict(values), fewest + test[0], most + 1
                 goes_on = self.run(loop.body, values)
-                if goes_on and (values == before or turns > min(most, _MOST_FOLLOWED) or self.left < 0):
-                    turns, goes_on = math.inf, self.run(loop.body, values | unknown) and False
+                if goes_on and (values == before or most > _MOST_FOLLOWED or self.left < 0):
+                    most, goes_on = math.inf, False
+                    self.run(loop.body, values | unknown)
         values |= unknown
-        name: str = loop.turn  # type: ignore[union-attr]
-        self.turns[name] = max(self.turns.get(name, 0), turns if turns <= most else math.inf)
+        if most > _MOST_IF_LOOSE and (most > 2 * fewest or jumps_out(loop.body, ast.Break)):
+            most = math.inf
+        turn: str = loop.turn  # type: ignore[union-attr]
+        self.turns[turn] = max(self.turns.get(turn, 0), most)
 
     def shape(self, view: ast.expr, values: Values) -> list[Interval]:
         kind = self.program.array_kind(view)
@@ -189,6 +189,8 @@ class _Bounds:
                 return int(number), int(number)
             case ast.Subscript(ast.Attribute(view, "shape"), ast.Constant(int() as axis)):
                 return self.shape(view, values)[axis]
+            case ast.Call(ast.Name("len"), [view]) if self.program.array_kind(view):
+                return self.shape(view, values)[0]
             case ast.Attribute(view, "size"):
                 total: Interval = (1, 1)
                 for size in self.shape(view, values):

@@ -28,6 +28,8 @@ from labkit.wiring.variants import Sample, launch_of, require_suits, variant
 # A derivative as an op, and the positions of the inputs that it differentiates by.
 Derived = tuple[Definition, tuple[int, ...]]
 
+_LARGE = 2**20
+
 
 def backward(op: Definition, inputs: Values, grads: Values, needs: Sequence[bool]) -> list[Any]:
     """A gradient or None for each input."""
@@ -120,7 +122,7 @@ def _make_backward_op(op: Definition, made: Derivative, wrt: tuple[int, ...], co
         for buffer in (each for each in made.buffers if each.like is not None):
             like = [*op.passed(inputs), *(starts if buffer.start == "output" else grads)][buffer.like or 0]
             like, dtype = like if buffer.start == "output" else _indexable(like), _dtype_of(buffer)
-            results.append(torch.zeros_like(like, dtype=dtype) if buffer.start == "zeros" else like.to(dtype))
+            results.append(_zeros_like(like, dtype) if buffer.start == "zeros" else like.to(dtype))
         return results + _scratch(op, made, inputs, grads)
 
     def second_order(args: Values, outputs: Values, cotangents: Values, needs: Sequence[bool]) -> list[Any]:
@@ -218,6 +220,13 @@ def _scratch(op: Definition, made: Derivative, inputs: Values, outputs: Values) 
         (like.new_zeros if each.start == "zeros" else like.new_empty)(shape, dtype=_dtype_of(each))
         for each, shape in zip(buffers, shapes, strict=True)
     ]
+
+
+def _zeros_like(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Large ones are left for the launch to fill in, which gives them huge pages first."""
+    if isinstance(count := like.numel(), int) and count >= _LARGE:
+        return like.new_zeros((), dtype=dtype).expand(like.shape)
+    return torch.zeros_like(like, dtype=dtype)
 
 
 def _dtype_of(buffer: Buffer) -> torch.dtype:

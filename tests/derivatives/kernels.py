@@ -212,3 +212,16 @@ def scatter(x, out):
     r, k = divmod(cuda.grid(1), 4)
     if r < 3:
         cuda.atomic.add(out[k % 3], int(abs(x[r, k]) * 3) % 4, x.T[k, r] ** 3)
+
+
+@table
+def iterators(x, out):
+    if cuda.grid(1) == 0:
+        pairs = zip(x[0], x[1])  # noqa: B905
+        first, second = next(pairs)
+        for i, j in np.ndindex(out.shape):
+            out[i, j] *= x[i, j] * first
+        for a, b in pairs:
+            second = math.sin(second + a * b)
+        for (i, j), value in np.ndenumerate(x[1:]):
+            out[i, j] += value * second * x.sum()

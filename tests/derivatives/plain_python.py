@@ -1,14 +1,16 @@
-"""Running a kernel as plain Python, thread after thread: on floats, or on torch scalars for a reference."""
+"""Running a kernel as plain Python: on floats, or on torch scalars for a reference."""
 
 import math
 from types import FunctionType, SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from numba import cuda
 
 from labkit.base.numba_internals.functions import python_function
 from labkit.derivatives import Kind, Launch, Request, forward_mode, reverse_mode
+from tests.derivatives.plain_cuda import Grid, PlainCuda, float32
 
 
 class _Number:
@@ -44,45 +46,10 @@ _TORCH_MATH = SimpleNamespace(
 )
 
 
-def _float32(value):
-    return float(np.float32(value))
-
-
-def _atomic(combine):
-    def update(array, index, value):
-        old = array[index]
-        array[index] = combine(old, value)
-        return old
-
-    return update
-
-
-def run(kernel, threads, *args, on_tensors=False):
-    def local_array(shape, dtype):
-        return (
-            np.empty(shape, object)
-            if on_tensors
-            else np.full(shape, 77, float if dtype is _float32 else np.dtype(getattr(dtype, "name", dtype)))
-        )
-
-    fake = SimpleNamespace(
-        gridsize=lambda axes: threads,
-        cbrt=np.cbrt,
-        threadIdx=SimpleNamespace(x=0, y=0, z=0),
-        blockIdx=SimpleNamespace(x=0, y=0, z=0),
-        blockDim=SimpleNamespace(x=threads, y=1, z=1),
-        gridDim=SimpleNamespace(x=1, y=1, z=1),
-        selp=lambda test, a, b: a if test else b,
-        local=SimpleNamespace(array=local_array),
-        atomic=SimpleNamespace(
-            add=_atomic(lambda a, b: a + b),
-            sub=_atomic(lambda a, b: a - b),
-            exch=_atomic(lambda a, b: b),
-            max=_atomic(max),
-        ),
-    )
+def run(kernel, grid, *args, on_tensors=False):
+    fake = PlainCuda(grid, object if on_tensors else None)
     # Python's floats, because NumPy would round float32 + float to float32, and numba does not.
-    numbers = SimpleNamespace(**{**vars(np), "float32": _float32, "int32": int})
+    numbers = SimpleNamespace(**{**vars(np), "float32": float32, "int32": int})
     replaced = {id(cuda): fake, id(np): numbers, id(math): _TORCH_MATH if on_tensors else math}
 
     def plain(value):
@@ -93,18 +60,14 @@ def run(kernel, threads, *args, on_tensors=False):
             namespace.update({name: plain(function.__globals__[name]) for name in used})
         return float(value) if isinstance(value, np.float32) else replaced.get(id(value), value)
 
-    function = plain(kernel)
-    for thread in range(threads):
-        fake.threadIdx.x = thread
-        fake.grid = lambda axes, thread=thread: thread
-        function(*args)
+    fake.launch(plain(kernel), args)
 
 
-def launch(kernel, threads, *args):
-    run(kernel, threads, *(arg.detach().numpy() if isinstance(arg, torch.Tensor) else arg for arg in args))
+def launch(kernel, grid, *args):
+    run(kernel, grid, *(arg.detach().numpy() if isinstance(arg, torch.Tensor) else arg for arg in args))
 
 
-def reference(kernel, threads, inputs, starts):
+def reference(kernel, grid, inputs, starts):
     """The kernel's outputs, computed by torch so that autograd can follow."""
 
     def boxed(value):
@@ -115,7 +78,7 @@ def reference(kernel, threads, inputs, starts):
         return np.array([*map(_Number, value.flatten())]).reshape(value.shape)
 
     outputs = [boxed(start) for start in starts]
-    run(kernel, threads, *map(boxed, inputs), *outputs, on_tensors=True)
+    run(kernel, grid, *map(boxed, inputs), *outputs, on_tensors=True)
     return [torch.stack([*map(_tensor, out.flat)]).reshape(out.shape) for out in outputs]
 
 
@@ -127,45 +90,51 @@ def kinds(values):
 class Call:
     """A kernel with its arguments, whose derivatives are calls too."""
 
-    def __init__(self, kernel, threads, inputs, starts):
-        self.kernel, self.threads, self.inputs, self.starts = kernel, threads, list(inputs), list(starts)
+    def __init__(self, kernel, grid, inputs, starts):
+        self.kernel, self.inputs, self.starts = kernel, list(inputs), list(starts)
+        self.grid = Grid(1, grid) if isinstance(grid, int) else Grid(*grid)
 
     def outputs(self, launch=launch):
         outputs = [start.clone() for start in self.starts]
-        launch(self.kernel, self.threads, *self.inputs, *outputs)
+        launch(self.kernel, self.grid, *self.inputs, *outputs)
         return outputs
 
     def derivative(self, mode, wrt):
         arguments = [*self.inputs, *self.starts]
         sizes = tuple(tuple(each.shape) if torch.is_tensor(each) else None for each in arguments)
-        launch = Launch(sizes, (1,), (self.threads,))
+        launch = Launch(sizes, (self.grid.blocks,), (self.grid.threads,), self.grid.shared_bytes)
         made = mode(self.kernel, Request(tuple(kinds(arguments)), len(self.inputs), tuple(wrt)), [launch])
         scratch = [
-            torch.from_numpy(np.zeros(made.shape(each, launch, [128] * len(made.growing)), each.dtype))
+            torch.from_numpy(
+                np.zeros(
+                    made.shape(each, launch, [8] * len(made.growing)),
+                    f"{each.dtype.kind}8" if each.dtype.kind == "i" else each.dtype,
+                )
+            )
             for each in made.buffers
             if each.like is None
         ]
-        return made, scratch
+        return made, self.grid._replace(shared_bytes=made.shared_bytes(launch.shared_bytes)), scratch
 
     def jvp(self, tangents):
         """`tangents` is by position, also for starting values. The outputs come before their tangents."""
         count = len(self.inputs)
-        made, scratch = self.derivative(forward_mode, [k for k in tangents if k < count])
+        made, grid, scratch = self.derivative(forward_mode, [k for k in tangents if k < count])
         given = [tangents.get(k, torch.zeros_like(self.inputs[k])) for k in made.wrt]
         floats = [(k, start) for k, start in enumerate(self.starts, count) if start.is_floating_point()]
         starts = [tangents.get(k, torch.zeros_like(start)) for k, start in floats]
-        return Call(made.kernel, self.threads, self.inputs + given, self.starts + starts + scratch)
+        return Call(made.kernel, grid, self.inputs + given, self.starts + starts + scratch)
 
     def backward(self, grads, wrt):
         """The gradient of argument `k` is output `call.made.wrt.index(k)`."""
-        made, scratch = self.derivative(reverse_mode, wrt)
+        made, grid, scratch = self.derivative(reverse_mode, wrt)
         sources = {
             "zeros": [torch.zeros_like(each) if torch.is_tensor(each) else None for each in self.inputs],
             "gradient": [*self.inputs, *grads],
             "output": [*self.inputs, *self.starts],
         }
         starts = [sources[each.start][each.like].detach() for each in made.buffers if each.like is not None]
-        call = Call(made.kernel, self.threads, self.inputs + list(grads), starts + scratch)
+        call = Call(made.kernel, grid, self.inputs + list(grads), starts + scratch)
         call.made = made
         return call
 
@@ -193,7 +162,7 @@ def require_torchs_derivatives(call, wrt, launch=launch, order=2, seed=0):
         v.clone().requires_grad_() if k in wrt else v for k, v in enumerate(call.inputs + call.starts)
     ]
     leaves, inputs, count = [arguments[k] for k in wrt], len(call.inputs), len(call.starts)
-    values = reference(call.kernel, call.threads, arguments[:inputs], arguments[inputs:])
+    values = reference(call.kernel, call.grid, arguments[:inputs], arguments[inputs:])
     grads, v, w = [noise(each).requires_grad_() for each in values], *([*map(noise, leaves)] for _ in "vw")
     gradients = gradient(dot(values, grads), leaves)
     along_v, along_w = (dict(zip(wrt, [each.detach() for each in t], strict=True)) for t in (v, w))
@@ -217,3 +186,37 @@ def require_torchs_derivatives(call, wrt, launch=launch, order=2, seed=0):
         require("jvp of backward", [found[k] for k in places], curvature)
         found = forward.jvp(moved(forward, along_w)).outputs(launch)[3 * count : 4 * count]
         require("jvp of jvp", found, gradient(dot(curvature, w), grads))
+
+
+def require_slopes(call, wrt, launch=launch, order=1, seed=0):
+    """The backward against finite differences and, by the dot-product test, against forward mode."""
+    generator, count = torch.Generator().manual_seed(seed), len(call.inputs)
+
+    def noise(like):
+        return torch.randn(like.shape, dtype=like.dtype, generator=generator)
+
+    def dot(first, second):
+        return float(sum((a * b).sum() for a, b in zip(first, second, strict=False)))
+
+    def moved(call, along, step):
+        values = [
+            each + step * along[k] if k in along else each for k, each in enumerate(call.inputs + call.starts)
+        ]
+        return Call(call.kernel, call.grid, values[: len(call.inputs)], values[len(call.inputs) :])
+
+    def differences(call, along, weights):
+        ends = [dot(weights, moved(call, along, step).outputs(launch)) for step in (1e-7, -1e-7)]
+        return pytest.approx((ends[0] - ends[1]) / 2e-7, rel=2e-5, abs=2e-5)
+
+    along, grads = {k: noise((call.inputs + call.starts)[k]) for k in wrt}, [*map(noise, call.starts)]
+    backward = call.backward(grads, wrt)
+    found = dict(zip(backward.made.wrt, backward.outputs(launch), strict=False))
+    slope = dot([found[k] for k in wrt], along.values())
+    assert slope == differences(call, along, grads)
+    assert slope == pytest.approx(
+        dot(grads, call.jvp(along).outputs(launch)[len(grads) :]), rel=1e-10, abs=1e-10
+    )
+    if order == 2:
+        along, weights = {k: along[k] for k in wrt if k < count}, [*map(noise, found.values())]
+        tangents = backward.jvp(along).outputs(launch)[len(backward.starts) :]
+        assert dot(weights, tangents) == differences(backward, along, weights)

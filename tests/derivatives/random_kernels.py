@@ -42,7 +42,9 @@ class _Function:
 
     def index(self):
         counter = self.pick(*self.counters)
-        return self.pick("0", "2", "-1", f"{counter} % 3", f"({counter} + i) % 3", f"order[{counter} % 3]")
+        return self.pick(
+            "0", "2", "-1", "big % 3", f"{counter} % 3", f"({counter} + i) % 3", f"order[{counter} % 3]"
+        )
 
     def leaf(self):
         index = self.index()
@@ -52,7 +54,7 @@ class _Function:
             f"row[{index}]",
             f"pair[{self.pick('0', '1', 'n % 2')}]",
         ]
-        places += [f"c[{index}]", "scale"] if self.is_kernel else []
+        places += [f"c[{index}]", "scale", f"rows[i, {index}]"] if self.is_kernel else []
         places += [f"h[{index}]"] * 2 if self.has_local else []
         return self.pick(*self.floats, *self.floats, *places, str(round(self.rng.uniform(0.2, 1.5), 2)))
 
@@ -91,8 +93,9 @@ class _Function:
             ),
             *(f"pair = (pair[1], 1.0 * {value})", f"n += {self.pick(1, 2)}"),
         ]
-        if not self.loops:  # A loop's tape cannot hold a view.
-            lines.append(f"row = {self.pick('a', f'b[{index}]', 'c' if self.is_kernel else 'a')}")
+        lines.append(f"row = {self.pick('a', f'b[{index}]', 'c' if self.is_kernel else 'a')}")
+        # A name that is a float for a moment, and else an integer that no float can hold.
+        lines += [f"kept = big + 1; big = {value}; {one} += big * (kept % 3); big = kept"] * 2
         lines += [f"{one}, {other} = {name}(a, b, order, i, {value}, {one})" for name in self.helpers]
         if self.has_local:
             lines += [f"h[{index}] = math.sin({value})", f"h[{index}] += math.cos({value})"]
@@ -123,7 +126,7 @@ class _Function:
         return lines + _indented(body)
 
     def lines(self, first, last):
-        first = [*first, "w, n, row, pair = 0.5, 0, b[1], (u, v)"]
+        first = [*first, "w, n, big, row, pair = 0.5, 0, 2**60 + 1, b[1], (u, v)"]
         first += ["h = cuda.local.array(3, np.float64)", "h[:] = v"] if self.has_local else []
         body = self.block(self.pick(1, 2, 3), 4) if self.is_kernel else self.block(self.pick(0, 1, 2), 2)
         return _indented(first + body + last)
@@ -156,8 +159,8 @@ def defined(text, name="kernel"):
     return namespace[name]
 
 
-def compiled_launch(kernel, threads, *args):
-    labkit.launch(kernel, 1, threads, *args)
+def compiled_launch(kernel, grid, *args):
+    labkit.launch(kernel, grid.blocks, grid.threads, *args, shared_bytes=grid.shared_bytes)
 
 
 def check(seed, compiled=False):
@@ -167,7 +170,7 @@ def check(seed, compiled=False):
     inputs = [a, b, rng.choice([c, a, b[2]]), torch.randperm(SIZE, generator=generator), 0.75]
     starts = [torch.full(shape, 0.25, dtype=torch.float64) for shape in [(SIZE,), (SIZE, SIZE), (SIZE,)]]
     call = plain_python.Call(defined(source(seed)), THREADS, inputs, starts)
-    wrt = rng.choice([[0, 1, 2], [0, 1, 2], [0], [1], [2], [0, 2]])
+    wrt = rng.choice([[0, 1, 2], [0, 1, 2, 5, 6, 7], [0], [1, 6], [2], [0, 2]])
     launch = compiled_launch if compiled else plain_python.launch
     plain_python.require_torchs_derivatives(call, wrt, launch, order=1 if compiled else 2, seed=seed)
 

@@ -96,6 +96,8 @@ def test_a_copy_of_the_gradient_unless_each_element_is_surely_stored_once(body, 
     [
         ("k = int(cuda.atomic.add(out, 0, 1))\nout[k] = x[i]", "order of the threads", 0),
         ("r = x[:]\nfor k in range(3):\n    out[i] += r[0]\n    r = r[1:]", "keeps taking views", 3),
+        ("if 0 < i < x.size:\n    out[i] = out[i - 1] * x[i]", "Put a barrier between them", 1),
+        ("s = cuda.shared.array(32, x.dtype)\ns[i] = x[i]\nout[i] = s[0]", "Put a barrier between them", 2),
     ],
 )
 def test_no_backward_where_it_cannot_be_sure(body, reason, line):

@@ -162,3 +162,10 @@ def test_forward_mode_through_shuffles_barriers_and_an_output_that_is_read_back(
 def test_operators_called_by_name():
     body = "y = operator.truediv(operator.mul(a, b), operator.sub(operator.add(a, a), b))"
     assert slopes(one_thread(body, 2.0, 3.0)) == pytest.approx([-9, 8])
+
+
+def test_a_name_that_holds_an_integer_and_then_a_float():
+    """No float64 holds `r`, so a checkpoint of that dtype would change its last digit."""
+    body = "r, y = 2**60 + 1, 1.0\nfor _ in range(2):\n    r += 2\n    y = y * a + r % 10\nr = b\ny *= r"
+    first, second = (2**60 + 3) % 10, (2**60 + 5) % 10
+    assert slopes(one_thread(body, 2.0, 3.0)) == [3 * (4 + first), 2 * (2 + first) + second]
