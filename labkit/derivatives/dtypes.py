@@ -97,20 +97,17 @@ class _Probing:
 
 def _inferred(program: Program, body: Block) -> dict[str, np.dtype]:
     """The dtype that can hold all the values of each variable, if they are numbers."""
-    body = program.declarations() + body
-    source = text(changed(code(f"def kernel({', '.join(program.parameters)}): pass")[0], body=body))
-    defined: dict[str, Any] = {}
-    exec(compile(source, "<labkit flattened>", "exec"), MODULES | program.globals, defined)
+    function, source = program.as_function(body)
     given = []
     for dtype, ndim in program.parameters.values():
         element = types.float16 if dtype == np.float16 else numba.from_dtype(dtype)
         given.append(element if ndim is None else types.Array(element, ndim, "C"))
     try:
-        assignments = infer_types(defined["kernel"], given)
+        assignments = infer_types(function, given)
     except CompileError as error:
         reason, _, place = str(error).partition("\nIn ")
         written = statements_in(ast.parse(source).body[0].body)  # type: ignore[attr-defined]
-        pairs = zip(written, statements_in(body), strict=True)
+        pairs = zip(written, statements_in(program.declarations() + body), strict=True)
         at = [getattr(own, "origin", None) for each, own in pairs if f"kernel, line {each.lineno} " in place]
         raise Unsupported(f"its types cannot be found ({reason.rstrip('.')})", *at[:1]) from None
     found = {each: np.asarray(v).dtype for each, v in program.globals.items() if np.isscalar(v)}

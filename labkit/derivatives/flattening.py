@@ -26,7 +26,6 @@ from labkit.derivatives.scopes import (
 )
 from labkit.derivatives.syntax import (
     Block,
-    assigned_by,
     assignment,
     callee,
     code,
@@ -61,20 +60,7 @@ def flatten(function: FunctionType, kinds: Sequence[Kind]) -> Program:
     except Unsupported as error:
         raise Unsupported(error.reason, flattener.origin) from None
     program.body = renamed(flattener.block, flattener.new_names)
-    _find_roots(program)
     return program
-
-
-def _find_roots(program: Program) -> None:
-    views = [each for each in statements_in(program.body) if assigned_by(each) in program.arrays]
-    dynamic = {array for array, allocation in program.allocations.items() if allocation.is_dynamic}
-    program.roots = {array: dynamic if array in dynamic else {array} for array in program.arrays}
-    program.roots |= {assigned_by(each): set() for each in views}
-    before = None
-    while before != program.roots:
-        before = dict(program.roots)
-        for each in views:
-            program.roots[assigned_by(each)] = program.roots[assigned_by(each)] | program.roots_of(each.value)
 
 
 class Flattener(Calls):

@@ -17,8 +17,10 @@ from labkit.derivatives.launches import Assumptions, Buffer, Launch, Limits, Sha
 from labkit.derivatives.placement import Placement
 from labkit.derivatives.program import Kind, Program, Unsupported
 from labkit.derivatives.splitting import split_by_dtype
+from labkit.derivatives.syntax import assigned_in, rewrite
 from labkit.derivatives.turns import most_turns
-from labkit.derivatives.writing import Listing, listing_of
+from labkit.derivatives.writing import Listing, listing_of, tidied
+from labkit.kernel import aliases
 
 
 class Request(NamedTuple):
@@ -127,8 +129,20 @@ def _flattened(kernel: Jitted, kinds: Sequence[Kind]) -> Program:
         raise Unsupported("it takes complex numbers. Pass torch.view_as_real(z) instead")
     program = flatten(kernel.py_func, kinds)
     assign_dtypes(program)
+    _assign_roots(program)
     split_by_dtype(program)
     return program
+
+
+def _assign_roots(program: Program) -> None:
+    dynamic = {
+        array for array, each in program.allocations.items() if each.is_dynamic
+    }  # One piece of memory.
+    program.roots = {array: dynamic if array in dynamic else {array} for array in program.arrays}
+    if views := assigned_in(program.body) & program.arrays.keys():
+        function, _ = program.as_function(rewrite(program.body, tidied))
+        found = aliases(function, [kind.ndim for kind in program.parameters.values()])
+        program.roots |= {v: set().union(*map(program.roots.__getitem__, found.get(v, ()))) for v in views}
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +24,14 @@ from numba import cuda
 from numpy.typing import DTypeLike
 
 from labkit.derivatives.helpers import HELPERS, TAKES
-from labkit.derivatives.syntax import Block, callee, code, indices, names_in, text
+from labkit.derivatives.syntax import Block, callee, changed, code, indices, names_in, text
+from labkit.kernel import constant, function_from_source
 
 # Python's 1.0 would turn float32 arithmetic into float64. These leave either type as it is.
 NUMBERS = {"ZERO": np.float32(0), "ONE": np.float32(1), "TWO": np.float32(2)}
 MODULES = {"math": math, "np": np, "cuda": cuda}
 BUILTINS = ("abs", "bool", "divmod", "float", "int", "len", "max", "min", "pow", "range", "round", "type")
+_FOLDED = {"np": np, "math": math} | {name: getattr(builtins, name) for name in BUILTINS}
 SIZES = ("size", "shape", "strides", "itemsize", "nbytes")
 VIEW_METHODS = ("reshape", "ravel", "transpose")
 REGISTERS = ("x", "y", "z", "laneid", "warpsize")
@@ -177,25 +180,16 @@ class Program:
             if array in used
         ]
 
+    def as_function(self, body: Block) -> tuple[FunctionType, str]:
+        """A function with this body in place of the program's, for the compiler to read, and its source."""
+        definition = code(f"def kernel({', '.join(self.parameters)}): pass")[0]
+        source = text(changed(definition, body=self.declarations() + body))
+        return function_from_source("kernel", source, MODULES | self.globals), source
+
     def constant(self, node: ast.expr) -> Any:
         """The value of an expression that is the same for every thread and launch, or else None."""
-        known = {
-            "np": np,
-            "math": math,
-            **{name: getattr(builtins, name) for name in BUILTINS},
-        } | self.constants
-        if not names_in(node) <= known.keys():
-            return None
-        try:
-            return eval(text(node), known)
-        except (
-            ArithmeticError,
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-        ):  # It may lie in a branch that never runs.
-            return None
+        known = _FOLDED | self.constants
+        return constant(text(node), known) if names_in(node) <= known.keys() else None
 
     def array_kind(self, node: ast.AST) -> Kind | None:
         """None if the expression is not an array."""

@@ -37,7 +37,7 @@ class Listing(NamedTuple):
 
 
 def listing_of(program: Program, buffers: Sequence[Buffer], original: Jitted, suffix: str) -> Listing:
-    program.body = rewrite(program.body, _tidied)
+    program.body = rewrite(program.body, tidied)
     used = program.names_used()
     real = {each: program.fresh(wish) for each, wish in program.temporaries.items() if each in used}
     name, body = f"{program.name}_{suffix}", renamed(program.declarations() + program.body, real)
@@ -66,7 +66,7 @@ def _preamble(given: dict[str, Any]) -> str:
     return "\n\n\n".join([top, *helpers])
 
 
-def _tidied(node: Any) -> Any:
+def tidied(node: Any) -> Any:
     match node:
         case ast.Delete():
             return []
@@ -75,12 +75,12 @@ def _tidied(node: Any) -> Any:
         ):
             return ast.AugAssign(target, operator, right)
         case ast.If(test, body, orelse):
-            body, orelse = rewrite(body, _tidied), rewrite(orelse, _tidied)
+            body, orelse = rewrite(body, tidied), rewrite(orelse, tidied)
             if not body:
                 return ast.If(_opposite(test), orelse, []) if orelse else []
             return ast.If(test, body, orelse)
         case ast.For() | ast.While():
-            return changed(node, body=_or_pass(rewrite(node.body, _tidied)))
+            return changed(node, body=_or_pass(rewrite(node.body, tidied)))
     return node if isinstance(node, ast.stmt) else None
 
 
