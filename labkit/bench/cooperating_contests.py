@@ -21,7 +21,7 @@ class _Case(NamedTuple):
     in_torch: Callable[..., Tensor]
     # The inputs' shapes, given the size of the first axis, and that size.
     shapes: Callable[[int], list[tuple[int, ...]]]
-    count: int
+    size: int
 
 
 _CASES = [
@@ -48,7 +48,7 @@ def _inputs(case: _Case, count: int, setup: Setup) -> tuple[list[Tensor], Tensor
 
 
 def _backward_alone(case: _Case, setup: Setup) -> Contest:
-    inputs, grad, title = _inputs(case, setup.past_cache(case.count), setup)
+    inputs, grad, title = _inputs(case, setup.past_cache(case.size), setup)
     out = case.op(*inputs)
     contest = Contest(f"generated backward of {title}", grad.numel(), "outputs", tolerance=_TOLERANCE)
     contest.add(LABKIT, lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True))
@@ -71,7 +71,7 @@ def _both_ways(case: _Case, count: int, setup: Setup) -> Contest:
 def backwards(setup: Setup) -> Iterator[Contest]:
     for case in _CASES:
         yield _backward_alone(case, setup)
-        for count in (case.count // 10, case.count):
+        for count in (case.size // 10, case.size):
             yield _both_ways(case, setup.past_cache(count), setup)
 
 

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from labkit.derivatives.analysis import Analysis
 from labkit.derivatives.helpers import TAKES
@@ -23,6 +22,9 @@ from labkit.derivatives.syntax import (
     text,
 )
 from labkit.derivatives.taping import Tapes
+
+# By the text of a variable or an element: that node, and the sum to add to its gradient.
+Terms = dict[str, tuple[ast.Name | ast.Subscript, ast.expr]]
 
 
 class Adjoints:
@@ -104,25 +106,25 @@ class Adjoints:
         if unsure and any(map(self._has_slope, ast.walk(node))):
             test = expression("nonzero(gradient)", gradient=gradient)
             return self.branch(test, lambda: self.pull(node, gradient, False, result))
-        terms: dict[str, tuple[ast.expr, ast.expr]] = {}
+        terms: Terms = {}
         self._collect(node, gradient, unsure, result, terms)
         for place, term in terms.values():
             self._add(place, term, unsure)
 
-    def _has_slope(self, node: Any) -> bool:
+    def _has_slope(self, node: ast.AST) -> bool:
         is_sum = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub)
         if not isinstance(node, ast.BinOp | ast.Call) or is_sum or not self.analysis.is_active(node):
             return False
         return not as_choice(node)
 
     def _collect(
-        self, node: ast.expr, gradient: ast.expr, unsure: bool, result: ast.expr | None, terms: dict[str, Any]
+        self, node: ast.expr, gradient: ast.expr, unsure: bool, result: ast.expr | None, terms: Terms
     ) -> None:
         """Terms for one element are summed first, so that it costs one atomic."""
         if isinstance(node, ast.Name) or (
             isinstance(node, ast.Subscript) and self.program.array_kind(node.value)
         ):
-            terms[text(node)] = node, plus(terms.get(text(node), (None, None))[1], gradient)
+            terms[text(node)] = node, plus(terms[text(node)][1] if text(node) in terms else None, gradient)
         elif choice := as_choice(node):
             gradient = self._simple(gradient)
             first, second = choice.body, choice.orelse
@@ -177,7 +179,7 @@ class Adjoints:
         self.for_atomics |= self.program.roots_of(element) & self.program.arrays_in("local")
         array, index = element.value, indices(element.slice)
         if isinstance(array, ast.Attribute) and array.attr == "flat":
-            array, kind = array.value, self.program.array_kind(array.value)
+            kind = self.program.array_kind(array := array.value)
             for axis in range((kind and kind.ndim or 0) - 1, 0, -1):
                 parts = "k // array.shape[axis], k % array.shape[axis]"
                 index = expression(parts, k=index[0], array=array, axis=axis).elts + index[1:]

@@ -12,6 +12,7 @@ shuffle sends each gradient to the lane that was read.
 import ast
 import dataclasses
 import re
+from typing import Literal
 
 from labkit.derivatives.analysis import Analysis
 from labkit.derivatives.cooperation import cooperates, is_barrier, plain_barrier, without_late_returns
@@ -261,7 +262,7 @@ class Backward(Loops):
         read = set().union(*(self.liveness.effect(each).reads for each in statements_in(program.body)))
         used, buffers = program.names_used(), []
         for each in dict.fromkeys(self.wrt + [each for each in self.consumed if self.twins[each] in used]):
-            start = "zeros" if each in self.inputs else "gradient"
+            start: Literal["zeros", "gradient"] = "zeros" if each in self.inputs else "gradient"
             buffers.append(Buffer(self.twins[each], gradient_dtype(kinds[each].dtype), start, position(each)))
         buffers += [
             Buffer(each, kinds[each].dtype, "output", position(each)) for each in self.outputs if each in read

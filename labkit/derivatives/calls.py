@@ -4,12 +4,12 @@ import ast
 import functools
 import operator
 import re
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
 
 import numpy as np
 
-from labkit.base.numba_internals.functions import declared_signatures, python_function
+from labkit.base.numba_internals.functions import Jitted, declared_signatures, python_function
 from labkit.derivatives.expressions import Expressions
 from labkit.derivatives.helpers import REDUCTIONS, TAKES
 from labkit.derivatives.jumps import without_jumps
@@ -19,8 +19,19 @@ from labkit.derivatives.scopes import Closure, Described, Flat, Range, Scope, St
 from labkit.derivatives.syntax import Block, callee, expression, name, statements_in
 from labkit_kernels.storage import narrow, widen
 
-_PURE_IN_CUDA = ("grid", "gridsize", "selp", "fma", "cbrt", "popc", "brev", "clz", "ffs", "libdevice")
-_PURE_IN_CUDA += ("lanemask_lt",)
+_PURE_IN_CUDA = {
+    "grid",
+    "gridsize",
+    "lanemask_lt",
+    "selp",
+    "fma",
+    "cbrt",
+    "popc",
+    "brev",
+    "clz",
+    "ffs",
+    "libdevice",
+}
 _SHUFFLE_PARAMETERS = ("mask", "value", "src_lane", "delta", "lane_mask")
 _OPERATORS = {operator.add: "a + b", operator.sub: "a - b", operator.mul: "a * b", operator.truediv: "a / b"}
 
@@ -137,10 +148,12 @@ class Calls(Expressions):
         self.inlined_by_numba = around
         return cast_result(result)
 
-    def _declared_casts(self, jitted: Any, args: list[Value]) -> tuple[list[Value], Any]:
+    def _declared_casts(
+        self, jitted: Jitted, args: list[Value]
+    ) -> tuple[list[Value], Callable[[Value], Value]]:
         """A function that was given a signature converts its arguments and its result."""
 
-        def cast(value: Value, declared: Any) -> Value:
+        def cast(value: Value, declared: object) -> Value:
             if not hasattr(declared, "bitwidth"):
                 return value
             return ast.Call(self.plain(outer(self.program, "", declared)), [value], [])
@@ -230,7 +243,7 @@ def body_of(definition: Definition) -> Block:
     return definition.body
 
 
-def origin_of(scope: Scope, statement: ast.stmt) -> Origin:
+def origin_of(scope: Scope, statement: ast.stmt | ast.Lambda) -> Origin:
     return Origin(scope.function.__code__.co_filename, statement.lineno, function_name(scope.definition))
 
 

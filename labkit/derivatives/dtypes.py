@@ -2,7 +2,6 @@
 
 import ast
 from collections import Counter
-from typing import Any
 
 import numba
 import numpy as np
@@ -11,6 +10,7 @@ from numba import types
 from labkit.derivatives.program import MODULES, REGISTERS, UNKNOWN, Program, Unsupported
 from labkit.derivatives.syntax import (
     Block,
+    Node,
     assigned_by,
     assignment,
     changed,
@@ -23,7 +23,7 @@ from labkit.derivatives.syntax import (
 from labkit.runtime import CompileError, infer_types
 
 
-def dtype_of(node: ast.expr) -> np.dtype:
+def dtype_of(node: ast.AST) -> np.dtype:
     """UNKNOWN for what is not a number, and for what was built after `assign_dtypes`."""
     if isinstance(node, ast.Constant) and isinstance(node.value, int | float | complex):
         return np.asarray(node.value).dtype
@@ -57,12 +57,13 @@ class _Probing:
         return result or [ast.Pass()]
 
     def _statement(self, statement: ast.stmt) -> Block:
-        self.lines = lines = []
+        lines: Block = []
+        self.lines = lines
         match statement:
             case ast.For(counter, bounds, body):
-                bounds, self.lines = self._parts(bounds), (first := [])
+                bounds, self.lines = self._parts(bounds), []
                 self._probed(counter)
-                return [*lines, ast.For(counter, bounds, first + self.block(body), [])]
+                return [*lines, ast.For(counter, bounds, [*self.lines, *self.block(body)], [])]
             case ast.While(test, body):
                 lines += code("if not test: break", test=rewrite(test, self._probed))
                 return [ast.While(ast.Constant(True), lines + self.block(body), [])]
@@ -75,10 +76,10 @@ class _Probing:
                 lines.append(self._parts(statement))
         return lines
 
-    def _parts(self, node: Any) -> Any:
+    def _parts(self, node: Node) -> Node:
         return changed(node, **{field: rewrite(part, self._probed) for field, part in ast.iter_fields(node)})
 
-    def _probed(self, node: Any) -> ast.expr | None:
+    def _probed(self, node: ast.expr) -> ast.expr | None:
         if isinstance(node, ast.Constant | ast.Slice | ast.Tuple | ast.keyword):
             return None
         if isinstance(node, ast.Name) and self.definitions[node.id] < 2:  # It has one type everywhere.

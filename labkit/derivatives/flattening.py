@@ -53,7 +53,7 @@ def flatten(function: FunctionType, kinds: Sequence[Kind]) -> Program:
     scope.reserved = scope.assignments.keys() - program.taken
     program.taken |= scope.reserved
     flattener = Flattener(program)
-    flattener.origin = origin_of(scope, definition)  # type: ignore[arg-type]
+    flattener.origin = origin_of(scope, definition)
     try:
         flattener.enter(scope, [name(parameter) for parameter in program.parameters], {}, [])
         flattener.run(definition.body if isinstance(definition, ast.FunctionDef) else [])

@@ -111,8 +111,12 @@ class Forward:
     def _guarded(self, node: ast.expr) -> ast.expr:
         """An earlier pass skipped work where a derivative was zero. Its own derivative may not be."""
 
-        def widen(part: Any) -> Any:
-            if callee(part) == "nonzero" and (tangent := self.tangent(part.args[0])):
+        def widen(part: ast.AST) -> ast.expr | None:
+            if (
+                isinstance(part, ast.Call)
+                and callee(part) == "nonzero"
+                and (tangent := self.tangent(part.args[0]))
+            ):
                 return expression("part or nonzero(tangent)", part=part, tangent=tangent)
             return None
 

@@ -135,9 +135,8 @@ def _flattened(kernel: Jitted, kinds: Sequence[Kind]) -> Program:
 
 
 def _assign_roots(program: Program) -> None:
-    dynamic = {
-        array for array, each in program.allocations.items() if each.is_dynamic
-    }  # One piece of memory.
+    """All dynamic shared arrays are one piece of memory."""
+    dynamic = {array for array, each in program.allocations.items() if each.is_dynamic}
     program.roots = {array: dynamic if array in dynamic else {array} for array in program.arrays}
     if views := assigned_in(program.body) & program.arrays.keys():
         function, _ = program.as_function(rewrite(program.body, tidied))

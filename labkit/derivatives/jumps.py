@@ -2,12 +2,13 @@
 
 import ast
 from collections.abc import Callable
-from typing import Any
 
 from labkit.derivatives.syntax import LOOPS, Block, assignment, changed, code, rewrite
 
+Jump = type[ast.Return | ast.Break | ast.Continue]
 
-def jumps_out(block: Block, kinds: Any) -> bool:
+
+def jumps_out(block: Block, kinds: Jump) -> bool:
     """Whether the block has such a jump. A `break` or `continue` of a loop inside it does not count."""
     return any(
         isinstance(statement, kinds)
@@ -17,10 +18,10 @@ def jumps_out(block: Block, kinds: Any) -> bool:
     )
 
 
-def before_jumps(block: Block, kinds: Any, first: ast.stmt) -> Block:
+def before_jumps(block: Block, kinds: Jump, first: ast.stmt) -> Block:
     """The block with the statement `first` before each such jump."""
 
-    def mark(node: Any) -> Any:
+    def mark(node: ast.AST) -> Block | ast.stmt | None:
         if isinstance(node, kinds):
             return [first, node]
         return node if isinstance(node, LOOPS) and kinds is not ast.Return else None
@@ -28,7 +29,7 @@ def before_jumps(block: Block, kinds: Any, first: ast.stmt) -> Block:
     return rewrite(block, mark)
 
 
-def without_jumps(block: Block, kinds: Any, fresh: Callable[[str], str]) -> Block:
+def without_jumps(block: Block, kinds: Jump, fresh: Callable[[str], str]) -> Block:
     """A block that simply reaches its end where this one would make such a jump."""
     for position, statement in enumerate(block):
         if not jumps_out([statement], kinds):
@@ -58,7 +59,7 @@ def without_jumps(block: Block, kinds: Any, fresh: Callable[[str], str]) -> Bloc
     return block
 
 
-def _always_jumps(block: Block, kinds: Any) -> bool:
+def _always_jumps(block: Block, kinds: Jump) -> bool:
     return any(
         isinstance(each, kinds)
         or (
@@ -69,7 +70,7 @@ def _always_jumps(block: Block, kinds: Any) -> bool:
 
 
 def _returns_as_breaks(body: Block, flag: str) -> Block:
-    def leave(node: Any) -> Any:
+    def leave(node: ast.AST) -> Block | ast.stmt | None:
         if isinstance(node, LOOPS) and jumps_out(node.body, ast.Return):
             return [
                 changed(node, body=_returns_as_breaks(node.body, flag)),

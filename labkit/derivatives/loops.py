@@ -25,6 +25,7 @@ from labkit.derivatives.syntax import (
     renamed,
     statements_in,
     text,
+    turn_of,
 )
 
 CHECKPOINTS = 32
@@ -95,7 +96,9 @@ class Loops(Adjoints):
             match statement:
                 case ast.Assign([ast.Name(variable)], ast.Call(ast.Name("min" | "max"), [ast.Name(old), _])):
                     if old == variable and uses[variable] == 2 and variable in self.started:
-                        self.extremes.setdefault(variable, (loop.turn, self.held(name(old), f"{old}_last")))  # type: ignore[union-attr]
+                        self.extremes.setdefault(
+                            variable, (turn_of(loop), self.held(name(old), f"{old}_last"))
+                        )
 
     def reverse_extreme(self, variable: str, value: ast.Call) -> None:
         old, new, gradient = name(variable), value.args[1], self.twins[variable]
@@ -120,7 +123,7 @@ class Loops(Adjoints):
             self.start(*outside)
         self.started = outside
         carried = {self.twins[each] for each in outside.keys() - self.extremes.keys()} | self.mutable_twins
-        self.extremes = {v: found for v, found in self.extremes.items() if found[0] != loop.turn}  # type: ignore[union-attr]
+        self.extremes = {v: found for v, found in self.extremes.items() if found[0] != turn_of(loop)}
         if self._order_is_free(loop, adjoint, carried):
             self.emit(*self.tapes.counted(loop, adjoint + self.tapes.replayed(loop.body)))
         else:
@@ -171,7 +174,7 @@ class Loops(Adjoints):
     ) -> None:
         """If the adjoint needs none of the state, pruning leaves a plain reversed loop."""
         names = {each: self.program.temporary(each) for each in ("top", "step", "done")}
-        turn: str = loop.turn  # type: ignore[union-attr]
+        turn = turn_of(loop)
         steps, counting = expression("turn + 1", turn=turn), []
         if isinstance(loop, ast.For):
             changing, dtype = self.liveness.written([loop]), self.program.dtypes[text(loop.target)]
@@ -199,7 +202,7 @@ class Loops(Adjoints):
         # These make no code. They tell pruning that a turn needs no tile from the turns replayed on the way.
         aside = {tile: self.program.temporary(tile) for tile in sorted(self.tapes.tiles)}
         self.emit(
-            *(ast.Delete([name(tile)]) for tile in sorted(loop.self_contained)),  # type: ignore[union-attr]
+            *(ast.Delete([name(tile)]) for tile in sorted(vars(loop)["self_contained"])),
             *code(
                 _FROM_THE_START if is_short else _FROM_CHECKPOINTS,
                 **names,
@@ -217,18 +220,11 @@ class Loops(Adjoints):
 
 
 def _halves_or_doubles(loop: ast.For | ast.While) -> bool:
-    for statement in loop.body if isinstance(loop, ast.While) else []:
-        match statement:
-            case ast.Assign([ast.Name(variable)], ast.BinOp(ast.Name(old), how, ast.Constant(int() as by))):
-                scales = isinstance(how, ast.LShift | ast.RShift) or (
-                    isinstance(how, ast.Mult | ast.FloorDiv) and by > 1
-                )
-                is_set_once = sum(variable in assigned_in([each]) for each in loop.body) == 1
-                if (
-                    scales
-                    and old == variable
-                    and is_set_once
-                    and names_in(loop.test) & assigned_in(loop.body) == {variable}
-                ):  # type: ignore[union-attr]
-                    return True
+    if isinstance(loop, ast.For):
+        return False
+    tested = names_in(loop.test) & assigned_in(loop.body)
+    match [each for each in loop.body if tested & assigned_in([each])]:
+        case [ast.Assign([ast.Name(variable)], ast.BinOp(ast.Name(old), how, ast.Constant(int() as by)))]:
+            scales = isinstance(how, ast.Mult | ast.FloorDiv) and by > 1
+            return old == variable and (scales or isinstance(how, ast.LShift | ast.RShift))
     return False

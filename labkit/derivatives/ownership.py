@@ -152,8 +152,8 @@ class Ownership:
             for store, load in itertools.product(self.accesses[array], repeat=2):
                 if store.how == "set" and load.how == "load" and self._surely_race(array, store, load):
                     raise Unsupported(
-                        f"`{text(load.element)}` is an element that another thread stores to, and nothing puts "
-                        "the two in order. Put a barrier between them, or read from an input",
+                        f"`{text(load.element)}` is an element that another thread stores to, and nothing "
+                        "puts the two in order. Put a barrier between them, or read from an input",
                         getattr(load.site.statement, "origin", None),
                     )
 
@@ -161,8 +161,12 @@ class Ownership:
         first, last = sorted(self.statements.index(each.site.statement) for each in (store, load))
         if text(store.element.value) != text(load.element.value) or store.site.loops != load.site.loops:
             return False
-        tests = [text(branch.test) for branch, _ in store.site.branches | load.site.branches]
-        if cooperates(self.statements[first:last]) or re.search("[%&=!]=|[%&]|lane", " ".join(tests)):
+        if store.site.branches != load.site.branches:
+            return False
+        tests = [text(branch.test) for branch, _ in store.site.branches]
+        if cooperates(self.statements[first:last]) or re.search(
+            r"[=!]=|[%&]|lane|< 1\b|>= \D", " ".join(tests)
+        ):
             return False  # Such a test may keep the threads that store apart from those that load.
         pairs = [
             pair

@@ -6,7 +6,6 @@ import dis
 import functools
 import linecache
 from types import CodeType, FunctionType
-from typing import Any
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -36,9 +35,9 @@ def _compiles_to(node: Definition, compiled: CodeType) -> bool:
     return any(isinstance(c, CodeType) and _outline(c) == _outline(compiled) for c in module.co_consts)
 
 
-def _outline(compiled: CodeType) -> list[Any]:
+def _outline(compiled: CodeType) -> list[object]:
     """The names, numbers and operators in order. Other details of bytecode depend on the code around it."""
-    outline: list[Any] = []
+    outline: list[object] = []
     for step in dis.get_instructions(compiled):
         if step.opname in ("BINARY_OP", "COMPARE_OP", "UNARY_NEGATIVE"):
             outline += [step.opname, step.arg]
@@ -50,7 +49,7 @@ def _outline(compiled: CodeType) -> list[Any]:
     return outline
 
 
-def outer_value(function: FunctionType, name: str) -> Any:
+def outer_value(function: FunctionType, name: str) -> object:
     """What a name means that the function does not assign. Raises KeyError if nothing."""
     if name in function.__code__.co_freevars:
         assert function.__closure__ is not None

@@ -195,4 +195,4 @@ def _power_slope(exponent: ast.expr, cast: str) -> str | None:
     if n is None:
         whole = f"t * {cast}(b) * a ** (b - 1) if b != 0 else ZERO"
         return whole if dtype_of(exponent).kind in "biu" else _SLOPES["pow"][0]
-    return {0: None, 1: "t", 2: "t * TWO * a"}.get(n, f"t * {cast}({n}) * a ** {n - 1}")  # type: ignore[call-overload]
+    return {0: None, 1: "t", 2: "t * TWO * a"}.get(n, f"t * {cast}({n}) * a ** {n - 1}")

@@ -146,7 +146,7 @@ def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from _own_nodes(child)
 
 
-def outer(program: Program, wish: str, value: Any) -> Value:
+def outer(program: Program, wish: str, value: object) -> Value:
     """A global or an attribute of one, as a Value."""
     if isinstance(value, tuple):
         return like(value, [outer(program, f"{wish}_{k}", part) for k, part in enumerate(value)])
@@ -168,7 +168,7 @@ def _primitive(value: object) -> str | None:
     return helper.co_name if all(getattr(function.__code__, p) == getattr(helper, p) for p in parts) else None
 
 
-def global_name(program: Program, wish: str, value: Any) -> str:
+def global_name(program: Program, wish: str, value: object) -> str:
     is_number = isinstance(value, int | float | np.number)
     for known, other in program.globals.items():
         if known.startswith(wish) and (other is value or (is_number and repr(other) == repr(value))):

@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 Block = list[ast.stmt]
@@ -37,10 +37,10 @@ def name(identifier: str) -> ast.Name:
 _parse = functools.cache(ast.parse)
 
 
-def code(template: str, **parts: Any) -> Block:
+def code(template: str, **parts: object) -> Block:
     """Statements, in which each name among `parts` stands for a node, a block, a variable or a number."""
 
-    def fill(node: Any) -> Any:
+    def fill(node: ast.AST) -> object:
         match node:
             case ast.Expr(ast.Name(key)) if isinstance(parts.get(key), list):
                 return parts[key]
@@ -54,11 +54,11 @@ def code(template: str, **parts: Any) -> Block:
     return rewrite(_parse(template).body, fill)
 
 
-def expression(template: str, **parts: Any) -> Any:
+def expression(template: str, **parts: object) -> Any:
     return code(template, **parts)[0].value  # type: ignore[attr-defined]
 
 
-def assignment(target: str | ast.expr, value: Any) -> ast.stmt:
+def assignment(target: str | ast.expr, value: object) -> ast.stmt:
     return code("target = value", target=target, value=value)[0]
 
 
@@ -89,7 +89,7 @@ def names_in(node: ast.AST) -> frozenset[str]:
     return frozenset().union(*map(names_in, ast.iter_child_nodes(node)))
 
 
-def statements_in(block: Block) -> Iterator[Any]:
+def statements_in(block: Sequence[ast.stmt]) -> Iterator[Any]:
     """Every statement, at any depth."""
     for statement in block:
         yield statement
@@ -100,7 +100,7 @@ def nodes_in(block: Block) -> Iterator[ast.AST]:
     return ast.walk(ast.Module(block, []))
 
 
-def assigned_in(block: Block) -> set[str]:
+def assigned_in(block: Sequence[ast.stmt]) -> set[str]:
     return set(map(assigned_by, statements_in(block))) - {""}
 
 
@@ -108,6 +108,11 @@ def from_line_of(original: ast.stmt, block: Block) -> Block:
     """The block, with the user's line of `original` on each statement that has none."""
     origin = getattr(original, "origin", None)
     return [changed(each, origin=getattr(each, "origin", None) or origin) for each in block]
+
+
+def turn_of(loop: ast.For | ast.While) -> str:
+    """The variable that counts a loop's turns, which `Tapes` gives it."""
+    return vars(loop)["turn"]
 
 
 def range_of(loop: ast.For) -> tuple[ast.expr, ast.expr, ast.expr]:
@@ -133,7 +138,7 @@ def assigned_by(statement: ast.stmt) -> str:
     return ""
 
 
-def own_parts(statement: Any) -> list[ast.expr]:
+def own_parts(statement: ast.stmt) -> list[ast.expr]:
     """A statement's expressions, without those of the statements inside it."""
     return [part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr)]
 

@@ -38,6 +38,7 @@ from labkit.derivatives.syntax import (
     rewrite,
     statements_in,
     text,
+    turn_of,
 )
 from labkit.derivatives.tiles import Reloading, is_final
 
@@ -75,6 +76,7 @@ class Tapes:
         return result
 
     def _with_loads_apart(self, statement: ast.stmt, turns: tuple[str, ...]) -> Block:
+        loads: Block = []
         if isinstance(statement, LOOPS):
             self.turns.add(turn := self.program.temporary("turn"))
             inside, tiles = (*turns, turn), self._reloading.self_contained[statement]
@@ -82,12 +84,11 @@ class Tapes:
                 statement, body=self._marked(statement.body, inside), turn=turn, self_contained=tiles
             )
             if isinstance(statement, ast.For):
-                bounds = self._hoisted(statement, statement.iter, [], turns, loads := [])
+                bounds = self._hoisted(statement, statement.iter, [], turns, loads)
                 return [*loads, changed(loop, iter=bounds)]
-            test = self._hoisted(statement, statement.test, [], inside, loads := [])
+            test = self._hoisted(statement, statement.test, [], inside, loads)
             head = from_line_of(statement, loads + code("if not test: break", test=test))
             return [changed(loop, test=ast.Constant(True), body=head + loop.body) if loads else loop]
-        loads = []
         if isinstance(statement, ast.If):
             test = self._hoisted(statement, statement.test, [], turns, loads)
             body, orelse = self._marked(statement.body, turns), self._marked(statement.orelse, turns)
@@ -135,8 +136,8 @@ class Tapes:
         if isinstance(node, ast.Compare) and len(node.ops) > 1:  # `a < b < c` stops at the first that fails.
             parts = [self._hoisted(statement, node.left, guards, turns, loads)]
             for k, part in enumerate(node.comparators):
-                so_far = [ast.Compare(parts[0], node.ops[:k], parts[1:])] if k else []
-                parts.append(self._hoisted(statement, part, guards + so_far, turns, loads))
+                earlier: list[ast.expr] = [ast.Compare(parts[0], node.ops[:k], parts[1:])] if k else []
+                parts.append(self._hoisted(statement, part, guards + earlier, turns, loads))
             return changed(node, left=parts[0], comparators=parts[1:])
         new = self._parts_hoisted(statement, node, guards, turns, loads)
         if (statement, node) not in self._unstable:
@@ -163,7 +164,7 @@ class Tapes:
 
     def counted(self, loop: ast.For | ast.While, body: Block) -> Block:
         """The loop with another body, counting its turns."""
-        turn = loop.turn  # type: ignore[union-attr]
+        turn = turn_of(loop)
         return [*code(f"{turn} = -1"), changed(loop, body=code(f"{turn} += 1") + body)]
 
     def recorded(self, block: Block) -> Block:
@@ -236,9 +237,8 @@ class Tapes:
             ):
                 return None
             if program.dtypes[text(store.array)] == UNKNOWN:
-                raise Unsupported(
-                    f"`{text(store.value)}` is not one number, so no tape can hold it", node.origin
-                )  # type: ignore[attr-defined]
+                reason = f"`{text(store.value)}` is not one number, so no tape can hold it"
+                raise Unsupported(reason, getattr(node, "origin", None))
             place = places[text(store.array)]
             axes = {
                 text(turn): axis for axis, turn in enumerate(indices(place.slice)) if text(turn) in growing

@@ -13,7 +13,7 @@ import numpy as np
 from labkit.derivatives.jumps import jumps_out
 from labkit.derivatives.launches import Launch
 from labkit.derivatives.program import Program
-from labkit.derivatives.syntax import Block, assigned_in, callee, indices, range_of, text
+from labkit.derivatives.syntax import Block, assigned_in, callee, indices, range_of, text, turn_of
 
 # The least and the most that a number can be. A truth value is 0 or 1.
 Interval = tuple[float, float]
@@ -160,7 +160,7 @@ class _Bounds:
         values |= unknown
         if most > _MOST_IF_LOOSE and (most > 2 * fewest or jumps_out(loop.body, ast.Break)):
             most = math.inf
-        turn: str = loop.turn  # type: ignore[union-attr]
+        turn = turn_of(loop)
         self.turns[turn] = max(self.turns.get(turn, 0), most)
 
     def shape(self, view: ast.expr, values: Values) -> list[Interval]:

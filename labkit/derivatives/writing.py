@@ -6,7 +6,7 @@ import inspect
 import linecache
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,7 +51,7 @@ def listing_of(program: Program, buffers: Sequence[Buffer], original: Jitted, su
     return Listing(name, original.py_func.__module__, source, constants)
 
 
-def _preamble(given: dict[str, Any]) -> str:
+def _preamble(given: dict[str, object]) -> str:
     """The imports, constants and helpers, so that the source can be pasted into a cell."""
     constants = []
     for key, value in given.items():
@@ -66,7 +66,7 @@ def _preamble(given: dict[str, Any]) -> str:
     return "\n\n\n".join([top, *helpers])
 
 
-def tidied(node: Any) -> Any:
+def tidied(node: ast.AST) -> Block | ast.stmt | None:
     match node:
         case ast.Delete():
             return []

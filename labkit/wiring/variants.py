@@ -3,6 +3,7 @@
 import functools
 import numbers
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,7 @@ def variant(
 ) -> tuple[Derivative, tuple[int, ...]]:
     """The derivative, and its `wrt` as positions among the op's inputs and not the kernel's arguments."""
     inputs, outputs = samples[0]
-    places = [*op.passed(range(len(inputs))), *(op.starts or ())]
+    places: list[Any] = [*op.passed(range(len(inputs))), *(op.starts or ())]
     values = (*op.passed(inputs), *outputs)
     if has_halves := any(isinstance(value, Tensor) and value.dtype in SIXTEEN_BIT for value in values):
         pairs = zip(values, op.effects(inputs, outputs).uses, strict=True)
@@ -82,7 +83,7 @@ def launch_of(
     grid: tuple[Extent, Extent, int],
     shared: Collection[int] = (),
 ) -> Launch:
-    arguments = tuple(
+    arguments: tuple[Any, ...] = tuple(
         value.shape if isinstance(value, Tensor) else value if isinstance(value, _INTEGERS) else None
         for value in (*op.passed(inputs), *outputs)
     )
