@@ -10,6 +10,7 @@ ZERO, HALF, ONE, TWO = float32(0), float32(0.5), float32(1), float32(2)
 ALL_LANES = 0xFFFFFFFF
 ROW_THREADS, SCANNED, SORTED, HEAD = 128, 256, 256, 32
 ORBIT_STEPS, RAY_STEPS = 200, 64
+SCORE_SCALE = float32(HEAD**-0.5)
 
 
 @cuda.jit
@@ -221,7 +222,7 @@ def attention(queries: Floats, keys: Floats, values: Floats, out: Floats) -> Non
     me, head = cuda.grid(2)
     query, mixed = cuda.local.array(HEAD, float32), cuda.local.array(HEAD, float32)
     for d in range(HEAD):
-        query[d], mixed[d] = queries[head, me, d] * float32(HEAD**-0.5), ZERO
+        query[d], mixed[d] = queries[head, me, d] * SCORE_SCALE, ZERO
     largest, total = float32(-math.inf), ZERO
     for other in range(me + 1):
         score = ZERO
