@@ -113,7 +113,7 @@ def _one_thread_each(setup: Setup) -> Iterator[Race]:
 
 
 def _images(setup: Setup) -> Iterator[Race]:
-    height, width = shape = setup.past_cache(1024), 1024
+    height, width = shape = 32 * setup.past_cache(32), 1024
     grid, heat = (width, height), torch.rand(height + 2, width + 2)
     yield Race(kernels.stencil, grid, (32, 8), [heat], torch.empty(shape), shape, _stencil)
     matrix, out = torch.rand(shape), torch.empty(grid)

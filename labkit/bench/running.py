@@ -48,7 +48,7 @@ def _without_outliers(result: Any, expected: Any, share: float) -> torch.Tensor:
     return expected.where(errors > errors.quantile(1 - share), result)
 
 
-def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
+def agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
     """The entries that run, and the error of each baseline that does not (torch.compile needs a compiler)."""
     expected, names, failures = contest.entries[LABKIT].call(), [LABKIT], {}
     for name, entry in list(contest.entries.items())[1:]:
@@ -66,7 +66,7 @@ def _agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
 
 
 def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> Record:
-    names, failures = _agreeing(contest)
+    names, failures = agreeing(contest)
     watches = {name: Stopwatch(contest.entries[name].call, device) for name in names}
     # A turn is a burst of samples, not one. Each library's idle threads spin for a moment after its turn,
     # and with single samples that moment would fall on every sample of the next.

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -11,8 +12,8 @@ from labkit.bench.contest import LABKIT, Contest, Setup
 from labkit.bench.groups import Group
 from labkit.bench.ragged_contests import against_pair_list
 from labkit.bench.results import load_run
-from labkit.bench.running import ResultsDiffer, run_contest
-from labkit.bench.tables import contest_table
+from labkit.bench.running import ResultsDiffer, agreeing, run_contest
+from labkit.bench.tables import contest_table, summary
 from labkit.widgets.figures import png_of
 from labkit.workloads import molecules
 
@@ -58,26 +59,28 @@ def saved(tmp_path, content, encoding="utf-8"):
 def test_a_quick_run_prints_tables_and_saves_them(tmp_path, capsys, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
-    groups = [name for name, group in command.GROUPS.items() if group.contests and not group.gpu_only]
-    assert (
-        main([*groups, "--quick", "--device", "cpu", "--label", "mine", "--output", str(tmp_path / "a.json")])
-        == 0
-    )
-    run, printed = load_run(tmp_path / "a.json"), capsys.readouterr().out
-    assert run["label"] == "mine" and {contest["group"] for contest in run["contests"]} == set(groups)
-    for contest in run["contests"]:
-        assert contest["name"] in printed and len(contest["variants"]) > 1 and not contest["failures"]
+    path = tmp_path / "a.json"
+    assert main(["piecewise", "--quick", "--device", "cpu", "--label", "mine", "--output", str(path)]) == 0
+    run = load_run(path)
+    (contest,) = run["contests"]
+    assert (run["label"], contest["group"], len(contest["variants"])) == ("mine", "piecewise", 2)
+    assert contest_table(contest) in capsys.readouterr().out
+    assert summary(
+        [{"variants": [{"seconds": 1}, {"name": "eager", "seconds": seconds}]} for seconds in (4, 16)]
+    ) == "Against eager: a geometric mean of 8.00x, from 4.00x to 16.00x."
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["encode", "piecewise", "ragged"])
-def test_the_jax_peers_compute_the_same(group):
-    pytest.importorskip("jax")
-    from labkit.bench import jax_peers
-
+@pytest.mark.parametrize(
+    "group", [name for name, group in command.GROUPS.items() if group.contests and not group.gpu_only]
+)
+def test_every_baseline_computes_what_labkit_does(group):
+    jax = importlib.import_module("labkit.bench.jax_peers") if importlib.util.find_spec("jax") else None
+    torch.manual_seed(0)
     for contests in command.GROUPS[group].contests:
-        for contest in contests(Setup(CPU, shrink=256, compile=False, jax=jax_peers)):
-            assert not run_contest(contest, CPU, 0)["failures"]
+        for contest in contests(Setup(CPU, shrink=128, compile=False, jax=jax)):
+            names, failures = agreeing(contest)
+            assert len(names) > 1 and not failures, contest.name
 
 
 def test_a_gpus_kernel_time_is_shown_apart_from_host_time():
@@ -94,6 +97,10 @@ def test_results_are_compared_before_timing():
     )
     with pytest.raises(ResultsDiffer, match="other differs"):
         run_contest(contest.add("other", torch.zeros, 3), CPU, 0)
+    few = Contest("work", 1, "calls", outliers=0.02).add(LABKIT, torch.ones, 100)
+    assert agreeing(few.add("one differs", lambda: torch.arange(100.0).clamp(max=1)))[0][-1] == "one differs"
+    with pytest.raises(ResultsDiffer, match="five differ"):
+        agreeing(few.add("five differ", lambda: (torch.arange(100.0) / 5).clamp(max=1)))
 
 
 @pytest.mark.parametrize(
