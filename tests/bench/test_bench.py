@@ -65,9 +65,8 @@ def test_a_quick_run_prints_tables_and_saves_them(tmp_path, capsys, request):
     (contest,) = run["contests"]
     assert (run["label"], contest["group"], len(contest["variants"])) == ("mine", "piecewise", 2)
     assert contest_table(contest) in capsys.readouterr().out
-    assert summary(
-        [{"variants": [{"seconds": 1}, {"name": "eager", "seconds": seconds}]} for seconds in (4, 16)]
-    ) == "Against eager: a geometric mean of 8.00x, from 4.00x to 16.00x."
+    races = [{"variants": [{"seconds": 1}, {"name": "eager", "seconds": seconds}]} for seconds in (4, 16)]
+    assert summary(races) == "Against eager: a geometric mean of 8.00x, from 4.00x to 16.00x."
 
 
 @pytest.mark.slow
