@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from labkit.derivatives.analysis import Analysis
 from labkit.derivatives.helpers import TAKES
-from labkit.derivatives.program import Origin, Program, gradient_dtype, same_place
+from labkit.derivatives.program import Origin, Program, arrays_under, gradient_dtype, same_place
 from labkit.derivatives.pruning import Liveness
 from labkit.derivatives.rules import as_choice, slopes
 from labkit.derivatives.syntax import (
@@ -172,7 +172,7 @@ class Adjoints:
         return same_place(element if has_index else changed(element, slice=ast.Constant(0)), self.twins)
 
     def taken(self, element: ast.Subscript) -> ast.expr:
-        return self._atomic(TAKES[self.program.dtypes[min(self.program.roots_of(element))]], element)
+        return self._atomic(TAKES[self.program.dtypes[min(arrays_under(element))]], element)
 
     def _atomic(self, function: str, element: ast.Subscript, *operands: ast.expr) -> ast.expr:
         """CUDA's atomics take no local array, no `.flat`, and no tuple of one index."""

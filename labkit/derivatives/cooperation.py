@@ -1,10 +1,11 @@
 """Barriers and warp operations, and keeping threads that return early in step with the others."""
 
 import ast
+import re
 
 import numpy as np
 
-from labkit.derivatives.jumps import before_jumps, jumps_out, without_jumps
+from labkit.derivatives.jumps import before_jumps, jumps_out, own_jumps, without_jumps
 from labkit.derivatives.program import Program
 from labkit.derivatives.syntax import (
     LOOPS,
@@ -17,11 +18,15 @@ from labkit.derivatives.syntax import (
     expression,
     from_line_of,
     name,
+    names_in,
+    own_parts,
     range_of,
     rewrite,
     statements_in,
     text,
 )
+
+_OWN_TO_A_THREAD = re.compile(r"cuda\.(threadIdx|lane|grid\(|atomic|activemask|\w+_sync)")
 
 
 def _called(statement: ast.AST) -> str:
@@ -56,26 +61,70 @@ def plain_barrier(barrier: ast.stmt, orders: set[str]) -> ast.stmt:
     return changed(ast.Expr(call), orders=orders)
 
 
+def is_guard(statement: ast.stmt) -> bool:
+    """Whether it is `if ...: return`."""
+    return isinstance(statement, ast.If) and list(map(type, statement.body + statement.orelse)) == [
+        ast.Return
+    ]
+
+
 def without_late_returns(program: Program) -> None:
-    """Leave only the `if ...: return` that come before a thread has done anything that others could see.
+    """Leave only the guards that come before a thread has done anything that others could see.
 
     Any other thread has work to do in reverse, so it cannot leave. If others still meet at barriers, it must
     wait at each of them too, and so it is in the right place when the reverse reaches its last statement.
     """
-    local, start = program.arrays_in("local"), 0
-    for statement in program.body:
-        is_guard = isinstance(statement, ast.If) and list(map(text, statement.body + statement.orelse)) == [
-            "return"
-        ]
+    body, local = _without_continues(program.body, program), program.arrays_in("local")
+    # To skip the kernel's last barriers is to return before them.
+    while body and isinstance(last := body[-1], ast.If) and not last.orelse and cooperates(last.body):
+        body = [*body[:-1], *from_line_of(last, code("if not test: return", test=last.test)), *last.body]
+
+    def is_unseen(statement: ast.stmt) -> bool:
         stored = set().union(*map(program.stored_by, statements_in([statement])))
-        if not is_guard and (stored - local or cooperates([statement]) or jumps_out([statement], ast.Return)):
+        return not (stored - local or cooperates([statement]) or jumps_out([statement], ast.Return))
+
+    start = next((k for k, each in enumerate(body) if not (is_guard(each) or is_unseen(each))), len(body))
+    divergent: set[ast.stmt] = set()
+    _find_divergent(body, set(local), False, divergent)
+    for k in range(start, len(body)):
+        parting = divergent.intersection(statements_in([body[k]]))
+        returns = any(isinstance(each, ast.Return) for each in parting)
+        if any(map(syncs_block, parting)) or (returns and _meets_after_return(body[k:])):
+            body = body[:k] + _InStep(program).whole(body[k:])
             break
-        start += 1
-    rest = _without_continues(program.body[start:], program)
-    if _meets_after_return(rest):
-        program.body[start:] = _InStep(program).whole(rest)
-    else:
-        program.body[start:] = without_jumps(rest, ast.Return, program.variable)
+    program.body = body[:start] + without_jumps(body[start:], ast.Return, program.variable)
+
+
+def _differs(statement: ast.stmt, varying: set[str]) -> bool:
+    """Whether its value, test or range may differ among a block's threads."""
+    parts = own_parts(statement)[bool(assigned_by(statement)) :]
+    is_own = any(names_in(part) & varying or _OWN_TO_A_THREAD.search(text(part)) for part in parts)
+    return is_own and not syncs_block(statement)
+
+
+def _find_divergent(block: Block, varying: set[str], is_divergent: bool, found: set[ast.stmt]) -> None:
+    """Add to `found` what only some of a block's threads may reach, and keep `varying` up to date."""
+    for statement in block:
+        if is_divergent:
+            found.add(statement)
+        if isinstance(statement, ast.If):
+            sides, parts = (set(varying), set(varying)), is_divergent or _differs(statement, varying)
+            _find_divergent(statement.body, sides[0], parts, found)
+            _find_divergent(statement.orelse, sides[1], parts, found)
+            varying.update(*sides)
+        elif isinstance(statement, LOOPS):
+            size = None
+            while size != (size := len(varying) + len(found)):
+                parts = (
+                    is_divergent
+                    or _differs(statement, varying)
+                    or not found.isdisjoint(own_jumps(statement.body, ast.Break))
+                )
+                inside = varying - {assigned_by(statement)} | ({assigned_by(statement)} if parts else set())
+                _find_divergent(statement.body, inside, parts, found)
+                varying |= inside
+        elif variable := assigned_by(statement):
+            (varying.add if is_divergent or _differs(statement, varying) else varying.discard)(variable)
 
 
 def _without_continues(block: Block, program: Program) -> Block:

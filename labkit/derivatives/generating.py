@@ -57,8 +57,7 @@ class Derivative:
 
     def turns(self, launch: Launch) -> dict[str, float]:
         """The most turns of each loop that has a tape."""
-        found = most_turns(self.primal, launch.concrete()) if self.primal else {}
-        return {loop: found.get(loop, 0) for loop in self.taped}
+        return most_turns(self.primal, self.taped, launch.concrete()) if self.primal else {}
 
     def suits(self, launch: Launch) -> bool:
         unknown = {loop for loop, turns in self.turns(launch).items() if math.isinf(turns)}
@@ -106,8 +105,8 @@ def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -
         wrt = [names[position] for position in request.wrt]
         result = Backward(program, names[: request.inputs], wrt, assumptions, request.has_halves)
         taped = tuple(result.tapes.loops_taped())
-        turns = [most_turns(result.primal, launch.concrete()) for launch in launches if taped]
-        growing = tuple(loop for loop in taped if any(math.isinf(each.get(loop, 0)) for each in turns))
+        turns = [most_turns(result.primal, taped, launch.concrete()) for launch in launches if taped]
+        growing = tuple(loop for loop in taped if any(math.isinf(each[loop]) for each in turns))
         buffers = result.set_parameters()
         tapes = result.tapes.allocate(growing)
         placement = Placement(program, set(result.twins.values()), assumptions, result.for_atomics)

@@ -1,21 +1,24 @@
 """Replacing `return`, `break` and `continue` by branches."""
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from labkit.derivatives.syntax import LOOPS, Block, assignment, changed, code, rewrite
 
 Jump = type[ast.Return | ast.Break | ast.Continue]
 
 
+def own_jumps(block: Block, kinds: Jump) -> Iterator[ast.stmt]:
+    """The jumps of this kind that leave the block. A `break` or `continue` of a loop inside it does not."""
+    for statement in block:
+        if isinstance(statement, kinds):
+            yield statement
+        elif isinstance(statement, ast.If) or (isinstance(statement, LOOPS) and kinds is ast.Return):
+            yield from own_jumps(statement.body + statement.orelse, kinds)
+
+
 def jumps_out(block: Block, kinds: Jump) -> bool:
-    """Whether the block has such a jump. A `break` or `continue` of a loop inside it does not count."""
-    return any(
-        isinstance(statement, kinds)
-        or (isinstance(statement, ast.If) and jumps_out(statement.body + statement.orelse, kinds))
-        or (isinstance(statement, LOOPS) and kinds is ast.Return and jumps_out(statement.body, kinds))
-        for statement in block
-    )
+    return any(own_jumps(block, kinds))
 
 
 def before_jumps(block: Block, kinds: Jump, first: ast.stmt) -> Block:

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from labkit.derivatives.cooperation import cooperates
+from labkit.derivatives.cooperation import cooperates, is_guard
 from labkit.derivatives.launches import Assumptions
 from labkit.derivatives.program import Program, Unsupported, store_in
 from labkit.derivatives.syntax import (
@@ -164,6 +164,7 @@ class Ownership:
         if store.site.branches != load.site.branches:
             return False
         tests = [text(branch.test) for branch, _ in store.site.branches]
+        tests += [text(each) for each in self.statements if is_guard(each)]
         if cooperates(self.statements[first:last]) or re.search(
             r"[=!]=|[%&]|lane|< 1\b|>= \D", " ".join(tests)
         ):

@@ -76,9 +76,9 @@ def _compared(how: ast.cmpop, a: Interval, b: Interval) -> Interval:
 
 
 @functools.lru_cache(maxsize=1024)
-def most_turns(program: Program, launch: Launch) -> dict[str, float]:
-    """By each loop's `turn` variable. Infinite where only running the kernel can tell."""
-    bounds = _Bounds(program, launch)
+def most_turns(program: Program, loops: tuple[str, ...], launch: Launch) -> dict[str, float]:
+    """For each loop, by its `turn` variable. Infinite where only running the kernel can tell."""
+    bounds = _Bounds(program, loops, launch)
     bounds.run(program.body, dict(bounds.fixed))
     return bounds.turns
 
@@ -86,9 +86,9 @@ def most_turns(program: Program, launch: Launch) -> dict[str, float]:
 class _Bounds:
     """The size of an array along an axis is the value of "name.0", "name.1" and so on."""
 
-    def __init__(self, program: Program, launch: Launch) -> None:
+    def __init__(self, program: Program, loops: tuple[str, ...], launch: Launch) -> None:
         self.program, self.left = program, _STATEMENTS_TO_SPEND
-        self.turns: dict[str, float] = {}
+        self.turns: dict[str, float] = dict.fromkeys(loops, 0)
         known = program.globals | {array: each.shape for array, each in program.allocations.items()}
         known |= {
             array: (launch.shared_bytes // each.dtype.itemsize,)
@@ -130,7 +130,8 @@ class _Bounds:
                     if not (ends := [own for side, own in sides if self.run(side, own)]):
                         return False
                     first, last = ends[0], ends[-1]  # A variable that one side leaves unset is not read.
-                    values |= {key: _either(first.get(key, v), v) for key, v in (first | last).items()}
+                    values |= last | first
+                    values |= {key: _either(first.get(key, v), v) for key, v in last.items() - first.items()}
                 case ast.For() | ast.While():
                     self._loop(statement, values)
         return True
@@ -140,6 +141,14 @@ class _Bounds:
         unknown = dict.fromkeys(changing, _ANY) | {
             f"{each}.{k}": _SIZE for each in changing & self.program.arrays.keys() for k in range(8)
         }
+        if (turn := turn_of(loop)) not in self.turns:
+            values |= unknown
+            return
+        breaks = jumps_out(loop.body, ast.Break)
+
+        def is_loose(fewest: float, most: float) -> bool:
+            return most > _MOST_IF_LOOSE and (breaks or most > 2 * fewest)
+
         if isinstance(loop, ast.For):
             start, stop, step = (self.value(bound, values) for bound in range_of(loop))
             if step[1] < 0:
@@ -154,14 +163,13 @@ class _Bounds:
             while goes_on and (test := _truth(self.value(loop.test, values)))[1]:
                 before, fewest, most = dict(values), fewest + test[0], most + 1
                 goes_on = self.run(loop.body, values)
-                if goes_on and (values == before or most > _MOST_FOLLOWED or self.left < 0):
+                if goes_on and (
+                    values == before or is_loose(fewest, most) or most > _MOST_FOLLOWED or self.left < 0
+                ):
                     most, goes_on = math.inf, False
                     self.run(loop.body, values | unknown)
         values |= unknown
-        if most > _MOST_IF_LOOSE and (most > 2 * fewest or jumps_out(loop.body, ast.Break)):
-            most = math.inf
-        turn = turn_of(loop)
-        self.turns[turn] = max(self.turns.get(turn, 0), most)
+        self.turns[turn] = max(self.turns[turn], math.inf if is_loose(fewest, most) else most)
 
     def shape(self, view: ast.expr, values: Values) -> list[Interval]:
         kind = self.program.array_kind(view)

@@ -48,6 +48,21 @@ def tree_with_early_returns(x, out):
 
 
 @listed
+def leaving_by_the_end(x, out):
+    """Threads that have nothing left to do skip the last barriers."""
+    tile = cuda.shared.array(64, np.float64)
+    b, t = cuda.blockIdx.x, cuda.threadIdx.x
+    tile[t] = x[b, t]
+    cuda.syncthreads()
+    if t < 50:
+        for k in range(t, 100, 64):
+            value = tile[63 - t] * x[b, k % 64]
+            cuda.syncthreads()
+            tile[t] = out[b, t] = math.sin(value)
+            cuda.syncthreads()
+
+
+@listed
 def attention(x, out):
     """Online softmax over tiles of keys, the last one part full. Each of 15 queries has 4 features."""
     keys = cuda.shared.array((4, 4), np.float64)

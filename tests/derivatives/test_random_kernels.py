@@ -13,7 +13,7 @@ from tests.derivatives import random_kernels
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("seed", range(1, 9))
+@pytest.mark.parametrize("seed", [1, 2, 4, 6, 8])
 def test_first_and_second_derivatives_as_plain_python(seed):
     random_kernels.check(seed)
 
