@@ -1,6 +1,7 @@
 """From a typed kernel to machine code: for a warp if it can be widened, and otherwise for one thread."""
 
 import re
+import warnings
 from typing import NamedTuple
 
 from llvmlite.binding import ModuleRef
@@ -105,6 +106,12 @@ def compile_kernel(
             return _as_warps(kernel, given, layout)
         except Refusal:
             pass
+        except (LookupError, RuntimeError, ValueError) as error:
+            # LLVM's optimiser can come up with code that widening has never met. The kernel is not at fault.
+            compiled, name = _as_threads(kernel, given, recording), kernel.function.__name__
+            text = f"labkit failed to widen kernel {name}, which runs thread by thread: {error!r}"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+            return compiled
     return _as_threads(kernel, given, recording)
 
 

@@ -154,10 +154,9 @@ def _masks(code: Warp, value: Value) -> str | None:
             masks.append(code.mask_of(flags))
         else:
             return None
-    if value.op != "select":
-        return code.flags_of(code.integer(value.op, "i32", *masks))
-    differences = code.integer("and", "i32", masks[0], code.integer("xor", "i32", *masks[1:]))
-    return code.flags_of(code.integer("xor", "i32", differences, masks[2]))
+    return code.flags_of(
+        code.blend_masks(*masks) if value.op == "select" else code.integer(value.op, "i32", *masks)
+    )
 
 
 def _no_active_lane(code: Warp, flags: str) -> str:

@@ -300,8 +300,7 @@ class Widener:
                 values.append((phi, code.vector(incoming)))
             elif phi.type == "i1":
                 new, old = code.mask_of(code.vector(incoming)), code.mask_of(code.fetch(phi))
-                changes = code.integer("and", "i32", code.integer("xor", "i32", new, old), mask)
-                values.append((phi, code.flags_of(code.integer("xor", "i32", old, changes))))
+                values.append((phi, code.flags_of(code.blend_masks(mask, new, old))))
             elif is_scalar(phi.type):
                 values.append((phi, code.blend(mask, phi.type, code.vector(incoming), code.fetch(phi))))
             else:

@@ -71,7 +71,7 @@ def place_local_arrays(blocks: list[Block]) -> tuple[dict[Value, Place], int]:
                 pointer.scale *= LANES if pointer.op == "gep" else 1
                 for user in filter(_is_fill, users[pointer]):
                     user.op, user.scale = "fill", size or 1
-        padded = array.scale + -array.scale % 16
+        padded = array.scale + -array.scale % 64
         places[array] = Place(end, steps[array] or padded)
         end += padded * LANES
     return places, end

@@ -106,7 +106,8 @@ class _Access:
         self.code, self.value, self.pointer = code, value, value.args[-1]
         self.is_load = value.op == "load"
         self.type = value.type if self.is_load else value.args[0].type
-        self.size, self.alignment = size_of(self.type), alignment_of(value)
+        self.size = size_of(self.type)
+        self.alignment = min(alignment_of(value), self.size)
         self.result = wide(self.type) if self.is_load else "void"
         self.is_full = code.compare("eq", "i32", code.mask, EVERY_LANE)
 
@@ -260,7 +261,7 @@ class _Access:
             code.declarations["@labkit.zero"] = "@labkit.zero = private constant i64 0"
             is_needed = code.compare("ne", f"i{length}", bits, 0)
             place = code.let(f"select i1 {is_needed}, ptr {place}, ptr @labkit.zero")
-        element = code.let(f"load {self.type}, ptr {place}, align {min(self.alignment, 8)}")
+        element = code.let(f"load {self.type}, ptr {place}, align {self.alignment}")
         first = code.let(f"insertelement {kind} poison, {self.type} {element}, i32 0")
         return code.shuffle(kind, first, "poison", [0] * length)
 

@@ -24,6 +24,8 @@ class _Narrower:
     def low_half(self, value: Value) -> Value:
         if value.number is not None:
             return constant("i32", signed(value.number, 32))
+        if value.op == "constant":
+            return constant("i32", f"trunc (i64 {value.detail} to i32)")
         if value not in self.low_halves:
             op = arithmetic_op(value)
             is_linear = op in ("add", "sub", "mul") or (op == "shl" and 0 < (value.args[1].number or 0) < 32)
@@ -41,10 +43,7 @@ class _Narrower:
         while start.op == "gep":
             steps.append(start)
             start = start.args[0]
-        is_start = start.op in ("load", "parameter", "alloca", "constant") and self.shapes[start]
-        if not is_start or any(
-            step.args[1].op == "constant" and step.args[1].number is None for step in steps
-        ):
+        if start.op not in ("load", "parameter", "alloca", "constant") or not self.shapes[start]:
             return None
         scale = math.gcd(8, *(step.scale * (step.args[1].number or 1) for step in steps))
         # Uniform terms first, so that they add up as scalars.

@@ -182,6 +182,11 @@ class Writer:
             f"select {FLAGS} {self.flags_of(mask)}, {wide(kind)} {chosen}, {wide(kind)} {otherwise}"
         )
 
+    def blend_masks(self, mask: str, chosen: str, otherwise: str) -> str:
+        """Each is read once, since one that has never been set may differ from read to read."""
+        kept = self.integer("and", "i32", otherwise, self.integer("xor", "i32", mask, EVERY_LANE))
+        return self.integer("or", "i32", self.integer("and", "i32", chosen, mask), kept)
+
     def first_lane(self, mask: str) -> str:
         return (
             "0" if mask == EVERY_LANE else self.call("i32", "@llvm.cttz.i32", ("i32", mask), ("i1", "true"))
