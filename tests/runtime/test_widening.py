@@ -109,6 +109,7 @@ def test_indices_that_are_nearly_always_affine():
         i = t + shift
         out[t, 0] = x[min(max(i, 0), x.size - 1)] + x[max(t - 3, 0)]
         out[t, 1] = x[i & 255] + x[int32(i) % 7] + x[i % width] + i // width
+        out[t, 7] = x[2 * t + 1] + x[(t ^ 5) + 1] + x[t // 2]
         out[t, 6] = int(x[t] * 1e6 * shift) + float32(i) + np.uint16(x[t] * 99.5)
         out[t, 2] = int32(i) + (np.uint32(i) >> 3) + np.int8(t)
         out[t, 3] = (i < 5) + 2 * (np.uint64(i) > np.uint64(40)) + 4 * (i == width) + 8 * (-i >= 3)
@@ -118,7 +119,7 @@ def test_indices_that_are_nearly_always_affine():
             out[t, 5] += step
 
     for shift in 0, -17, 240, 2**31 - 40, 2**32 - 9, 2**62:
-        both_ways(bend, 2, 64, random.integers(999, size=300), shift, 37, np.zeros((128, 7), np.int64))
+        both_ways(bend, 2, 64, random.integers(999, size=300), shift, 37, np.zeros((128, 8), np.int64))
 
 
 def test_an_array_of_more_than_2_gib():
@@ -237,13 +238,37 @@ def test_lanes_that_reach_a_barrier_at_different_times_all_pass_it():
         t, tile = cuda.threadIdx.x, cuda.shared.array(64, float32)
         total, own = x[t], cuda.local.array(5, float32)
         own[t % 5] = tile[t] = total
+        half = 0xFFFF << (t & 16)
+        out[t + 64] = cuda.shfl_down_sync(half, t, 3) + cuda.match_any_sync(half, t % 3) % 999
+        out[t + 128] = cuda.ballot_sync(half, t % 3) % 999
         if t % 7 != 3:
             for turn in range(3):
                 total += cuda.syncthreads_count(int(t > turn)) + tile[63 - t] * own[t % 5]
-                total += cuda.shfl_sync(0xFFFF << (t & 16), total, t + turn)
+                total += cuda.shfl_sync(half, total, t + turn)
         out[t] = total
 
-    both_ways(staggered, 2, 64, random.random(64, np.float32), np.zeros(64, np.float32))
+    both_ways(staggered, 2, 64, random.random(64, np.float32), np.zeros(192, np.float32))
+
+
+def test_a_block_whose_rows_do_not_fill_warps():
+    @cuda.jit
+    def turn(out, way):
+        tile, (x, y) = cuda.shared.array((7, 7), int32), cuda.grid(2)
+        tile[y, x] = 7 * y + x
+        if way and y > 3:
+            cuda.syncthreads()
+        out[y, x] = cuda.syncthreads_count(int(x < 3)) + tile[x, y]
+
+    @cuda.jit
+    def neighbours(out):
+        x, y = cuda.grid(2)
+        out[y, x] = cuda.shfl_down_sync(0xFFFFFFFF, 7 * y + x, 1)
+
+    both_ways(neighbours, 1, (7, 7), out := np.zeros((7, 7), np.int32))
+    launch(turn, 1, (7, 7), out, 0)
+    assert (out == 21 + np.arange(49).reshape(7, 7).T).all()
+    with pytest.raises(RuntimeError, match=r"\(0, 0, 0\).*\(0, 4, 0\).*different barriers"):
+        launch(turn, 1, (7, 7), out, 1)
 
 
 @cuda.jit

@@ -67,7 +67,10 @@ def _widen(driver: WarpDriver, layout: WarpLayout, module: Module) -> Widened:
         text = whole[whole.index(f"define void @{ONE_THREAD}") :].partition("\n}")[0] + "\n}"
         found = re.findall(r"^(!\d+) = (?:distinct )?!DILocation\(line: ([1-9]\d*)", whole, re.MULTILINE)
         lines = {name: int(line) - 1 for name, line in found}
-    return widen(text, layout, _abilities(), pure, lines, driver.pause)
+    widened = widen(text, driver.layout, _abilities(), pure, lines, driver.pause)
+    if widened.may_split and driver.layout.padded:
+        raise Refusal("its warps straddle the block's rows, and their lanes may reach a barrier apart")
+    return widened
 
 
 def _as_warps(kernel: Typed, given: tuple[types.Type, ...], layout: WarpLayout) -> Compiled:
@@ -83,7 +86,7 @@ def _as_warps(kernel: Typed, given: tuple[types.Type, ...], layout: WarpLayout) 
     # One thread's code was optimised already. LLVM's whole pipeline would take longer than all the rest.
     module.run_passes("global_dead_code_eliminate sroa always_inliner global_dead_code_eliminate")
     module.run_passes("sroa sroa sccp simplify_cfg aggressive_dce")
-    unit.facts.is_widened, unit.facts.has_loops = True, unit.has_loops(kernel)
+    unit.facts.layout, unit.facts.has_loops = driver.layout, unit.has_loops(kernel)
     return unit, module.object_file()
 
 

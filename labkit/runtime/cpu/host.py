@@ -13,7 +13,7 @@ from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.builtins import printing
 from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.state import FUEL, MAX_VALUES, WAIT_BITS, Launch, Site, Wait
-from labkit.runtime.cpu.warps import LANES, MARGIN_BYTES
+from labkit.runtime.cpu.warps import MARGIN_BYTES
 from labkit.runtime.errors import DeadlockError
 from labkit.runtime.geometry import Dim3
 
@@ -32,7 +32,7 @@ def unravel(number: int, shape: Dim3) -> Dim3:
 def workspace_bytes(build: Build, block: Dim3, shared_bytes: int) -> int:
     """A block's shared memory, its threads' slots, its warps' space, and the next block's margin."""
     facts, threads = build.facts, math.prod(block)
-    warps = -(-threads // LANES) if facts.waits else 1
+    warps = facts.layout.warp_count(block) if facts.layout and facts.waits else 1
     size = shared_extent(facts.shared_bytes, shared_bytes)[1] + MARGIN_BYTES
     return size + threads * build.slot_bytes + warps * facts.warp_bytes
 

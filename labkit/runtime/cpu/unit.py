@@ -10,6 +10,7 @@ from llvmlite.ir import DIToken, DIValue, Function, Module
 from labkit.base.numba_internals.compiler import CodeLibrary, CPUContext
 from labkit.runtime.cpu.kinds import DeviceCall, Typed
 from labkit.runtime.cpu.state import I32, Allocation, Message, Site, Wait
+from labkit.runtime.cpu.warps import WarpLayout
 
 
 @dataclass
@@ -24,11 +25,15 @@ class Facts:
     local_bytes: int = 0
     # What a GPU's compiler would say, with the line.
     rejections: list[str] = field(default_factory=list)
-    is_widened: bool = False
+    layout: WarpLayout | None = None  # None if it runs thread by thread.
     has_loops: bool = False
     # What each warp needs in the workspace, and each thread.
     warp_bytes: int = 0
     slot_bytes: int = 0
+
+    @property
+    def is_widened(self) -> bool:
+        return self.layout is not None
 
     @property
     def needs_workspace(self) -> bool:

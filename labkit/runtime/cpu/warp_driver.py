@@ -20,6 +20,7 @@ from labkit.runtime.cpu.state import (
     I32,
     I64,
     SLOT_BYTES,
+    WAIT_BITS,
     WORDS,
     Launch,
     Thread,
@@ -85,6 +86,8 @@ class WarpDriver(Driver):
 
     def emit_thread(self, layout: WarpLayout) -> str:
         """Add one thread's function to the unit's module. Returns LLVM assembly to link that into."""
+        if layout.padded and self.unit.facts.waits - {Wait.BLOCK}:
+            layout = layout._replace(tile=None, padded=False)
         self.layout, builder = layout, define(self.unit, _BODY, I32, *[BYTES] * 4, *[I32] * 4)
         builder.function.attributes.add("alwaysinline")
         block, *given, x, y, z, rank = builder.function.args
@@ -94,7 +97,11 @@ class WarpDriver(Driver):
         thread["arguments"], thread["shared"], thread["dynamic_shared"] = given
         thread["block_registers"] = block
         thread.bound_registers()
-        if layout.tile and layout.tile[0] < LANES:
+        if layout.padded:
+            rank = builder.add(
+                builder.mul(builder.add(builder.mul(z, thread["blockDim.y"]), y), thread["blockDim.x"]), x
+            )
+        elif layout.tile and layout.tile[0] < LANES:
             thread["blockDim.x"] = I32(layout.tile[0])
         elif layout.all_full:
             thread["blockDim.x"] = builder.and_(thread["blockDim.x"], I32(-LANES))
@@ -120,7 +127,10 @@ class WarpDriver(Driver):
         # An odd number of cache lines, so that the warps' frames do not all fall into a few cache sets.
         size = self.rows_bytes + widened.frame_bytes + widened.local_bytes | CACHE_LINE
         facts.warp_bytes = size if widened.suspends or widened.local_bytes > _MAX_STACK_BYTES else 0
-        facts.slot_bytes = (SLOT_BYTES + widened.frame_bytes) * widened.may_split
+        self.syncs_grid = Wait.GRID in facts.waits  # Python looks in the slots to see where a block waits.
+        facts.slot_bytes = (
+            SLOT_BYTES + widened.frame_bytes if widened.may_split else SLOT_BYTES * self.syncs_grid
+        )
         if not widened.suspends:
             facts.waits.clear()
         self._emit_run_warp()
@@ -173,17 +183,24 @@ class WarpDriver(Driver):
                 self._run_warp(thread, frame)
             return
         is_fresh = cgutils.is_null(builder, thread.setting(Launch.resuming))
+        with builder.if_then(is_fresh), self._start_warps(thread, frames, facts.warp_bytes // 8) as frame:
+            builder.store(I64(_RUNNABLE), word(builder, frame, Frame.place))
+        if not self.widened.may_split:
+            _, barrier, leader = self._run_in_step(thread, frames)
+            if self.syncs_grid:
+                cgutils.memset(builder, slots, builder.mul(thread.block_size(), I64(SLOT_BYTES)), 0)
+                builder.store(barrier, word(builder, slots, builder.mul(leader, I64(SLOT_BYTES // 8))))
+            return
         needs_scheduler = cgutils.alloca_once_value(builder, cgutils.true_bit)
         with builder.if_then(is_fresh):
-            with self._start_warps(thread, frames, facts.warp_bytes // 8) as frame:
-                builder.store(I64(_RUNNABLE), word(builder, frame, Frame.place))
-            builder.store(self._run_in_step(thread, frames), needs_scheduler)
-        if self.widened.may_split:
-            with builder.if_then(builder.load(needs_scheduler)):
-                with builder.if_then(is_fresh), self._each_frame(thread, frames) as frame:
-                    place = builder.trunc(builder.load(word(builder, frame, Frame.place)), I32)
-                    call(builder, PARK, I32, builder.bitcast(thread.pointer, BYTES), frame, place)
-                self.run_scheduler(thread, slots, frames)
+            builder.store(
+                builder.or_(self._run_in_step(thread, frames)[0], I1(self.syncs_grid)), needs_scheduler
+            )
+        with builder.if_then(builder.load(needs_scheduler)):
+            with builder.if_then(is_fresh), self._each_frame(thread, frames) as frame:
+                place = builder.trunc(builder.load(word(builder, frame, Frame.place)), I32)
+                call(builder, PARK, I32, builder.bitcast(thread.pointer, BYTES), frame, place)
+            self.run_scheduler(thread, slots, frames)
 
     def _run_warp(self, thread: Thread, frame: Value) -> Value:
         builder = thread.builder
@@ -191,9 +208,32 @@ class WarpDriver(Driver):
         thread.stop_if(builder.icmp_signed("==", place, I32(FAILED)))
         return builder.sext(place, I64)
 
-    @staticmethod
-    def _warp_count(thread: Thread) -> Value:
-        return thread.builder.udiv(thread.builder.add(thread.block_size(), I64(LANES - 1)), I64(LANES))
+    def _warp_count(self, thread: Thread) -> Value:
+        builder, extents = thread.builder, [(thread.block_size(), LANES)]
+        if self.layout.tile and self.layout.padded:
+            extents = [
+                (thread.wide(f"blockDim.{axis}"), n) for axis, n in zip("xyz", self.layout.tile, strict=True)
+            ]
+        counts = (builder.udiv(builder.add(size, I64(extent - 1)), I64(extent)) for size, extent in extents)
+        return functools.reduce(builder.mul, counts)
+
+    def _lanes(self, thread: Thread, fields: dict[Frame, Value]) -> Value:
+        """The mask of those that lie in the block."""
+        builder = thread.builder
+
+        def first(count: Value, most: int, width: int = 1) -> Value:
+            count = builder.mul(call(builder, "llvm.umin.i64", I64, count, I64(most)), I64(width))
+            return builder.sub(builder.shl(I64(1), count), I64(1))
+
+        if not (self.layout.tile and self.layout.padded):
+            left = (
+                I64(LANES) if self.layout.all_full else builder.sub(thread.block_size(), fields[Frame.rank])
+            )
+            return first(left, LANES)
+        width, height, _ = self.layout.tile
+        columns, rows = (builder.sub(thread.wide(f"blockDim.{axis}"), fields[Frame[axis]]) for axis in "xy")
+        each_row = I64(sum(1 << row * width for row in range(height)))
+        return builder.and_(builder.mul(first(columns, width), each_row), first(rows, height, width))
 
     @contextlib.contextmanager
     def _each_frame(self, thread: Thread, frames: Value) -> Iterator[Value]:
@@ -207,26 +247,29 @@ class WarpDriver(Driver):
         builder = thread.builder
         corner = {axis: cgutils.alloca_once_value(builder, I64(0)) for axis in "xyz"}
         with cgutils.for_range(builder, self._warp_count(thread)) as loop:
-            frame, rank = (
-                word(builder, frames, builder.mul(loop.index, I64(step))),
-                builder.mul(loop.index, I64(LANES)),
-            )
-            count = call(builder, "llvm.umin.i64", I64, builder.sub(thread.block_size(), rank), I64(LANES))
-            lanes = builder.sub(builder.shl(I64(1), I64(LANES) if self.layout.all_full else count), I64(1))
-            fields = {field: I64(0) for field in Frame} | {Frame.rank: rank, Frame.lanes: lanes}
+            frame = word(builder, frames, builder.mul(loop.index, I64(step)))
+            fields = {field: I64(0) for field in Frame} | {Frame.rank: builder.mul(loop.index, I64(LANES))}
             carry = cgutils.true_bit
             for axis, extent in zip("xyz", self.layout.tile or (), strict=False):
                 fields[Frame[axis]] = index = builder.load(corner[axis])
                 following = builder.add(index, builder.select(carry, I64(extent), I64(0)))
                 carry = builder.icmp_signed(">=", following, thread.wide(f"blockDim.{axis}"))
                 builder.store(builder.select(carry, I64(0), following), corner[axis])
+            if self.layout.padded:
+                x, y, z = (fields[Frame[axis]] for axis in "xyz")
+                row = builder.add(builder.mul(z, thread.wide("blockDim.y")), y)
+                fields[Frame.rank] = builder.add(builder.mul(row, thread.wide("blockDim.x")), x)
+            fields[Frame.lanes] = self._lanes(thread, fields)
             for field, value in fields.items():
                 builder.store(value, word(builder, frame, field))
             yield frame
 
-    def _run_in_step(self, thread: Thread, frames: Value) -> Value:
-        """Run each warp to the barrier, again and again. The result says that the scheduler has to go on."""
-        builder = thread.builder
+    def _run_in_step(self, thread: Thread, frames: Value) -> tuple[Value, Value, Value]:
+        """Run each warp to the barrier, again and again, until all have returned or wait for the grid.
+
+        Returns whether it stopped because a warp split, the last barrier, and a thread that waits there.
+        """
+        builder, counts = thread.builder, self.widened.counts_votes
         votes = cgutils.alloca_once_value(builder, I64(0))
         again, done = builder.append_basic_block("round"), builder.append_basic_block("rounds.done")
         builder.branch(again)
@@ -235,32 +278,35 @@ class WarpDriver(Driver):
         barrier, leader, is_split = (cgutils.alloca_once_value(builder, I64(0)) for _ in range(3))
         builder.store(I64(0), votes)
         with self._each_frame(thread, frames) as frame:
-            field = functools.partial(word, builder, frame)
-            with builder.if_then(cgutils.is_not_null(builder, builder.load(field(Frame.place))), likely=True):
-                builder.store(last_votes, field(Frame.votes))
-                builder.store(place := self._run_warp(thread, frame), field(Frame.place))
+            place_at, votes_at, split_at = (
+                word(builder, frame, at) for at in (Frame.place, Frame.votes, Frame.is_split)
+            )
+            with builder.if_then(cgutils.is_not_null(builder, builder.load(place_at)), likely=True):
+                if counts:
+                    builder.store(last_votes, votes_at)
+                builder.store(place := self._run_warp(thread, frame), place_at)
                 if self.widened.may_split:
-                    builder.store(
-                        builder.or_(builder.load(is_split), builder.load(field(Frame.is_split))), is_split
-                    )
+                    builder.store(builder.or_(builder.load(is_split), builder.load(split_at)), is_split)
                 with builder.if_then(cgutils.is_not_null(builder, place), likely=True):
-                    builder.store(
-                        builder.add(builder.load(votes), builder.ctpop(builder.load(field(Frame.votes)))),
-                        votes,
-                    )
+                    if counts:
+                        builder.store(
+                            builder.add(builder.load(votes), builder.ctpop(builder.load(votes_at))), votes
+                        )
                     self._meet(thread, frame, place, barrier, leader)
-        has_split = cgutils.is_not_null(builder, builder.load(is_split))
-        is_over = cgutils.is_null(builder, builder.load(barrier))
+        has_split, place = cgutils.is_not_null(builder, builder.load(is_split)), builder.load(barrier)
+        is_over = builder.icmp_signed("!=", builder.and_(place, I64(2**WAIT_BITS - 1)), I64(Wait.BLOCK.value))
         builder.cbranch(builder.or_(is_over, has_split), done, again)
         builder.position_at_end(done)
-        # Python looks in the slots to see whether a block waits for the grid.
-        return builder.or_(has_split, I1(Wait.GRID in self.unit.facts.waits))
+        return has_split, place, builder.load(leader)
 
     def _meet(self, thread: Thread, frame: Value, place: Value, barrier: Value, leader: Value) -> None:
         """The first warp of a round sets the barrier that all the others must come to."""
         builder = thread.builder
         with builder.if_then(builder.icmp_signed("!=", place, expected := builder.load(barrier))):
             first = builder.cttz(builder.load(word(builder, frame, Frame.lanes)), cgutils.true_bit)
+            if self.layout.tile and self.layout.padded:
+                row, column = (part(first, I64(self.layout.tile[0])) for part in (builder.udiv, builder.urem))
+                first = builder.add(builder.mul(row, thread.wide("blockDim.x")), column)
             rank = builder.add(builder.load(word(builder, frame, Frame.rank)), first)
             with builder.if_then(cgutils.is_not_null(builder, expected), likely=False):
                 message = self.unit.message("deadlock", self.kernel.site(None))

@@ -36,12 +36,19 @@ MARGIN_BYTES = 8 * LANES
 class WarpLayout(NamedTuple):
     """All that a warp's code knows of a launch, beside its arguments' types. It is compiled once for each.
 
-    `tile` is a warp's extent along x, y and z, or None if warps straddle rows unevenly.
+    `tile` is a warp's extent along x, y and z. Where a GPU's warps would straddle rows unevenly, it is
+    `padded`: it may jut out of the block. A kernel that could tell the difference gets no tile.
     """
 
     tile: Dim3 | None
     all_full: bool
+    padded: bool = False
     has_small_arrays: bool = True  # None spans 2 GiB.
+
+    def warp_count(self, block: Dim3) -> int:
+        if self.tile and self.padded:
+            return -(-block[0] // self.tile[0]) * -(-block[1] // self.tile[1]) * block[2]
+        return -(-block[0] * block[1] * block[2] // LANES)
 
 
 _widens = ContextVar("widens", default=True)
@@ -67,11 +74,13 @@ def _layout(block: Dim3) -> WarpLayout | None:
     x, y, z = block
     if (count := x * y * z) < _FEWEST_THREADS:
         return None
-    tile = None
     if y == z == 1 or x % LANES == 0:
         tile = LANES, 1, 1
     elif LANES % x == 0 and (z == 1 or x * y % LANES == 0):
         tile = x, LANES // x, 1
     elif LANES % (x * y) == 0:
         tile = x, y, LANES // (x * y)
-    return WarpLayout(tile, tile is not None and count % LANES == 0)
+    else:
+        width = min(1 << (x - 1).bit_length(), LANES)
+        return WarpLayout((width, LANES // width, 1), all_full=False, padded=True)
+    return WarpLayout(tile, count % LANES == 0)

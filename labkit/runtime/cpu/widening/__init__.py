@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from labkit.runtime.cpu.warps import LANES, WarpLayout
 from labkit.runtime.cpu.widening.control import Widener
+from labkit.runtime.cpu.widening.costs import refuse_if_slower
 from labkit.runtime.cpu.widening.graph import Refusal, Value
 from labkit.runtime.cpu.widening.invariants import Invariants
 from labkit.runtime.cpu.widening.local_arrays import place_local_arrays
 from labkit.runtime.cpu.widening.narrowing import narrow_addresses
 from labkit.runtime.cpu.widening.preparing import drop_unused, prepare
 from labkit.runtime.cpu.widening.reading import read
-from labkit.runtime.cpu.widening.refusing import refuse_if_slower
 from labkit.runtime.cpu.widening.shapes import Affine, Shapes, trailing_zeros
 from labkit.runtime.cpu.widening.warp import Abilities, Spread
 
@@ -33,6 +33,7 @@ class Widened(NamedTuple):
     invariant_words: int
     suspends: bool
     may_split: bool
+    counts_votes: bool
     frame_bytes: int
     local_bytes: int
     lane_by_lane: list[tuple[int | None, str]]
@@ -85,6 +86,7 @@ def widen(
         len(invariants.words),
         bool(widener.suspending),
         widener.may_split,
+        widener.counts_votes,
         code.frame_bytes + -code.frame_bytes % 64,
         local_bytes,
         code.serial,

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
-from labkit.runtime.cpu.state import FINISHED, Launch, Wait
+from labkit.runtime.cpu.state import FINISHED, Launch
 from labkit.runtime.cpu.warps import ONE_WARP, Frame
 from labkit.runtime.cpu.widening import affine, arithmetic, atomics, memory, waits
 from labkit.runtime.cpu.widening.affine import Scalars
+from labkit.runtime.cpu.widening.costs import cost_of_iteration, short_trips
 from labkit.runtime.cpu.widening.flow import Flow
 from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, is_scalar
 from labkit.runtime.cpu.widening.invariants import Invariants
@@ -14,8 +15,6 @@ from labkit.runtime.cpu.widening.shapes import Shapes, is_uniform
 from labkit.runtime.cpu.widening.warp import Abilities, Warp
 from labkit.runtime.cpu.widening.writer import EVERY_LANE, LIKELY, UNLIKELY
 
-# The fuel that an instruction burns for a whole warp, and a call for each of its lanes.
-_INSTRUCTION_COST, _CALL_COST = 8, 1000
 _POINTERS = ("block", "arguments", "shared", "dynamic_shared")
 _HEADER = (
     f"define i32 @{ONE_WARP}(ptr %block, ptr %arguments, ptr %shared, ptr %dynamic_shared, ptr %launch, "
@@ -45,11 +44,12 @@ class Widener:
         self.may_split = waits.may_split(self.schedule)
         self.full = self.schedule.blocks_with_every_lane(self.may_split) if all_full else set()
         self.suspending = [
-            block
-            for block in flow.order
-            if block.wait and (self.may_split or waits.kind_of(block.wait) == Wait.BLOCK)
+            block for block in flow.order if block.wait and (self.may_split or waits.is_barrier(block.wait))
         ]
         self.used = {value for block in flow.order for value in block.reads()}
+        self.counts_votes = any(
+            waits.is_barrier(block.wait) and block.wait in self.used for block in flow.order
+        )
         # What each block needs from earlier ones.
         self.imports = {
             block: [
@@ -62,28 +62,30 @@ class Widener:
         }
         self.exported = {value for values in self.imports.values() for value in values}
         self.exported.update(block.wait for block in flow.order if block.wait)
-        self.code = Warp(shapes, invariants, abilities, self._live_across_suspensions())
+        self.code = Warp(
+            shapes, invariants, abilities, set().union(*self._live(through_barriers=True).values())
+        )
         self.patience = self.code.variable("i32", "0")
         # The lanes that are bound for each block, and those that it runs with.
         self.bound = {block: self.code.variable("i32", "0") for block in flow.order}
         self.masks = {block: self.code.variable("i32") for block in flow.order}
 
-    def _live_across_suspensions(self) -> set[Value]:
+    def _live(self, through_barriers: bool) -> dict[Block, set[Value]]:
+        """For each block whose wait suspends: the earlier values that are needed afterwards."""
         live = {block: set(self.imports[block]) for block in self.flow.order}
+        blocks = [b for b in reversed(self.flow.order) if through_barriers or not waits.is_barrier(b.wait)]
         changed = bool(self.suspending)
         while changed:
             changed = False
-            for block in reversed(self.flow.order):
+            for block in blocks:
                 count = len(live[block])
                 live[block] |= (
-                    set().union(*(live[target] for target in block.targets)).difference(block.values())
+                    set().union(*(live[after] for after in block.targets)).difference(block.values())
                 )
                 changed |= len(live[block]) > count
         return {
-            value
+            block: set().union(*(live[after] for after in block.targets)) - {block.wait}
             for block in self.suspending
-            for after in block.targets
-            for value in live[after] - {block.wait}
         }
 
     def label(self, block: Block, stage: str = "") -> str:
@@ -113,13 +115,16 @@ class Widener:
             f"i32 {number}, label %resume{number}" for number in range(1, len(self.suspending) + 1)
         )
         code.do(f"switch i32 {waits.read_field(code, Frame.resume)}, label %{self.label(entry)} [{cases}]")
-        for number, block in enumerate(self.suspending, 1):
+        for block in self.flow.order:
+            self._block(block)
+        values = [value for block in self.flow.order for value in block.values() if value in code.in_frame]
+        for number, (block, needed) in enumerate(self._live(through_barriers=False).items(), 1):
             self._start(f"resume{number}")
+            for value in filter(needed.__contains__, values):
+                code.restore(value)
             if (wait := block.body[-1]) in self.used:
                 code.keep(wait, waits.result_on_resuming(code, wait))
             self._leave(block, block.successors, [lanes])
-        for block in self.flow.order:
-            self._block(block)
         return code.assembly(_HEADER + (" noinline" if self.may_split else " alwaysinline"))
 
     def _start(self, label: str) -> None:
@@ -231,7 +236,7 @@ class Widener:
     # The ends of blocks.
 
     def _wait(self, block: Block, wait: Value) -> None:
-        code, kind, is_local = self.code, waits.kind_of(wait), "true"
+        code, is_local = self.code, "true"
         if self.may_split:
             others = "0"
             for other in self.schedule.waiting_after(block, []):
@@ -239,13 +244,11 @@ class Widener:
             is_local = waits.needs_no_scheduler(code, wait, others, self.patience)
         if is_local != "true":
             with code.when(is_local, LIKELY, holds=False, returns=False):
-                waits.note_position(code, wait, self.suspending.index(block) + 1)
+                waits.note_position(code, wait, self.suspending.index(block) + 1, self.counts_votes)
                 waits.park(code, wait)
                 self._go_on(block, [])
-        if is_local == "false":
-            code.do("unreachable")
-        elif kind == Wait.BLOCK:
-            waits.note_position(code, wait, self.suspending.index(block) + 1)
+        if waits.is_barrier(wait):
+            waits.note_position(code, wait, self.suspending.index(block) + 1, self.counts_votes)
             code.do(f"ret i32 {wait.args[0].detail}")
         else:
             if wait in self.used:
@@ -312,9 +315,12 @@ class Widener:
         code = self.code
         self._set_phis(latch, header, EVERY_LANE)
         code.do(f"store i32 {mask}, ptr {self.masks[header]}")
-        values = [value for block in self.flow.loops[header] for value in block.body]
-        calls = sum(value.op == "call" and not value.detail.startswith("@llvm.") for value in values)
-        cost = (len(values) + 1) * _INSTRUCTION_COST + calls * _CALL_COST
+        if not short_trips(self.flow, header):
+            self._burn(cost_of_iteration(self.flow, header))
+        code.jump(self.label(header, ".run"))
+
+    def _burn(self, cost: int) -> None:
+        code = self.code
         left = code.integer("sub", "i64", code.let("load i64, ptr %fuel"), cost)
         code.do(f"store i64 {left}, ptr %fuel")
         with code.when(code.compare("slt", "i64", left, 0), UNLIKELY):
@@ -323,7 +329,6 @@ class Widener:
                 code.jump("failed")
             refill = code.let(f"load i64, ptr {code.offset('%launch', int(Launch.fuel), 8)}")
             code.do(f"store i64 {refill}, ptr %fuel")
-        code.jump(self.label(header, ".run"))
 
     def _go_on(self, block: Block, targets: list[Block | None]) -> None:
         if waiting := self.schedule.waiting_after(block, targets):

@@ -18,6 +18,9 @@ from labkit.runtime.cpu.widening.writer import EVERY_LANE, LIKELY, suffix, vecto
 
 _RUN_LENGTHS = (32, 16, 8, 4)
 _INTS = wide("i32")
+_PAGE_BYTES = 4096  # The least that any system has.
+# Lanes that lie within this many elements load them all, and pick.
+_MAX_SPAN = 4 * LANES
 # A gather that is spelled out is a hundred instructions to compile. After this many, they are loops.
 _MAX_UNROLLED_GATHERS = 32
 
@@ -53,6 +56,14 @@ def runs_of(shape: Affine, size: int) -> Runs | None:
             if may_assume and is_flat and len(moving) == 1 and _steps_by(moving[0], length, 1):
                 return Runs(length, True, moving[0])
     return None
+
+
+def is_near(shape: Affine, size: int) -> bool:
+    """Whether a few vectors hold all that the lanes touch, and at least one is needed."""
+    span = (max(shape.offsets) - min(shape.offsets)) // size + 1
+    return (
+        LANES <= span <= _MAX_SPAN and not shape.scaled and not any(offset % size for offset in shape.offsets)
+    )
 
 
 def spread_of(shapes: Shapes, access: Value) -> Spread:
@@ -138,7 +149,12 @@ class _Access:
         return result
 
     def _strided(self, address: Scalars) -> str:
-        code = self.code
+        code, offsets = self.code, address.shape.offsets
+        is_regular = code.all_of(address.holds, self.is_full)
+        elements = [(offset - min(offsets)) // self.size for offset in offsets]
+        if self.is_load and is_near(address.shape, self.size):
+            lowest = code.offset(address.base, min(offsets))
+            return code.choose(is_regular, self.result, lambda: self._pick(lowest, elements), self._in_turn)
 
         def places() -> Iterable[str]:
             """Each from the last, so that LLVM does not keep 32 offsets in registers that it lacks."""
@@ -146,8 +162,19 @@ class _Access:
             for lane in range(1, LANES):
                 yield (place := code.offset(place, affine.step_to(code, address, lane)))
 
-        condition = code.all_of(address.holds, self.is_full) if self._may_unroll() else "false"
+        condition = is_regular if self._may_unroll() else "false"
         return code.choose(condition, self.result, lambda: self._gather(places()), self._in_turn)
+
+    def _pick(self, start: str, elements: list[int]) -> str:
+        """Load all that lies between the lanes' elements. The last vector ends where they do."""
+        code, result, last = self.code, "poison", max(elements) + 1 - LANES
+        for first in [*range(0, last, LANES), last]:
+            piece = self._run(code.offset(start, first * self.size), LANES, "", "")
+            order = [
+                LANES + at - first if 0 <= at - first < LANES else lane for lane, at in enumerate(elements)
+            ]
+            result = code.shuffle(self.result, result, piece, order)
+        return result
 
     def _varying(self) -> str:
         code, scale = self.code, self.pointer.scale
@@ -193,22 +220,35 @@ class _Access:
         return code.one(self.value, [code.reader(lane)(self.value.args[0]), address.base])
 
     def _in_runs_if(self, condition: str, address: Scalars, runs: Runs, otherwise: Callable[[], str]) -> str:
-        code = self.code
+        code, odds = self.code, LIKELY if otherwise == self._in_turn else ""
+        if runs == Runs(LANES, True) and is_private(self.pointer):
+            return code.choose(condition, self.result, lambda: self._privately(address.base), otherwise, odds)
 
         def whole() -> str:
             return self._in_runs(address, runs, EVERY_LANE)
 
-        def either() -> str:
-            return code.choose(
-                self.is_full, self.result, whole, lambda: self._in_runs(address, runs, code.mask)
-            )
+        def masked() -> str:
+            if runs.is_contiguous and self.size not in code.abilities.masked_sizes:
+                return self._in_turn()
+            return self._in_runs(address, runs, code.mask)
 
-        odds = LIKELY if otherwise == self._in_turn else ""
-        if runs == Runs(LANES, True) and is_private(self.pointer):
-            return code.choose(condition, self.result, lambda: self._privately(address.base), otherwise, odds)
-        if runs.is_contiguous and self.size not in code.abilities.masked_sizes:
-            return code.choose(code.all_of(condition, self.is_full), self.result, whole, otherwise)
-        return code.choose(condition, self.result, either, otherwise, odds)
+        def partly() -> str:
+            if not (self.is_load and runs.is_contiguous and runs.length == LANES):
+                return masked()
+            # Idle lanes cannot fault on a page that an active one reads.
+            within = code.integer(
+                "and", "i64", code.once(f"ptrtoint ptr {address.base} to i64"), _PAGE_BYTES - 1
+            )
+            on_one_page = code.compare("ule", "i64", within, _PAGE_BYTES - LANES * self.size)
+            return code.choose(on_one_page, self.result, whole, masked)
+
+        return code.choose(
+            condition,
+            self.result,
+            lambda: code.choose(self.is_full, self.result, whole, partly),
+            otherwise,
+            odds,
+        )
 
     def _privately(self, start: str) -> str:
         """No other core sees this memory, and it has a margin, so idle lanes may read and rewrite it."""

@@ -89,6 +89,12 @@ def _make_guard(block: Block) -> None:
             block.condition, block.successors = None, [block.successors[1 - position]]
 
 
+def _is_retried(poll: Value) -> bool:
+    """Whether it is a compare-and-swap that next expects what it has just found. One lane always wins."""
+    expected = poll.args[1] if poll.op == "cmpxchg" else None
+    return bool(expected and expected.op == "phi" and any(poll in arg.args for arg in expected.args))
+
+
 def _drop_needless_yields(flow: Flow) -> None:
     """A loop can be waiting for another thread only if it looks at what its atomics find."""
     used = {value for block in flow.order for value in block.reads()}
@@ -96,7 +102,8 @@ def _drop_needless_yields(flow: Flow) -> None:
         if block.wait and kind_of_wait(int(block.wait.args[0].detail)) == Wait.OTHERS:
             body = flow.loops[flow.innermost[block]] if block in flow.innermost else ()
             values = [value for inner in body for value in inner.values()]
-            if not any(v.has_effects and v.op != "wait" and (v in used or v.op == "fence") for v in values):
+            polls = [v for v in values if v.has_effects and v.op != "wait" and (v in used or v.op == "fence")]
+            if all(map(_is_retried, polls)):
                 block.body.pop()
 
 

@@ -13,14 +13,19 @@ from labkit.runtime.cpu.widening.flow import Schedule
 from labkit.runtime.cpu.widening.graph import Value, literal, size_of, wide
 from labkit.runtime.cpu.widening.shapes import is_uniform
 from labkit.runtime.cpu.widening.warp import Warp
-from labkit.runtime.cpu.widening.writer import FLAGS
+from labkit.runtime.cpu.widening.writer import EVERY_LANE, FLAGS
 
 # How often a loop may look at memory before it lets other threads run.
 _PATIENCE = 64
+_INTS, _WORDS = wide("i32"), wide("i64")
 
 
 def kind_of(wait: Value) -> Wait:
     return kind_of_wait(int(wait.args[0].detail))
+
+
+def is_barrier(wait: Value | None) -> bool:
+    return wait is not None and kind_of(wait) in (Wait.BLOCK, Wait.GRID)
 
 
 def may_split(schedule: Schedule) -> bool:
@@ -28,7 +33,7 @@ def may_split(schedule: Schedule) -> bool:
     for block, pending in schedule.pending.items():
         if block.wait and (kind := kind_of(block.wait)) != Wait.ACTIVE:
             names_all = block.wait.args[2].number == -1
-            if pending or not names_all or kind in (Wait.OTHERS, Wait.GRID, Wait.MATCH):
+            if pending or not names_all or kind == Wait.OTHERS:
                 return True
     return False
 
@@ -48,19 +53,29 @@ def write_field(code: Warp, word: Frame, value: str) -> None:
 def needs_no_scheduler(code: Warp, wait: Value, others: str, patience: str) -> str:
     """An i1, for a warp that may split. `others` are the lanes that wait at other blocks."""
     kind, members = kind_of(wait), wait.args[2]
-    if kind == Wait.BLOCK:
+    if is_barrier(wait):
         return code.compare("eq", "i32", others, 0)
     if kind == Wait.OTHERS:
         turns = code.integer("add", "i32", code.let(f"load i32, ptr {patience}"), 1)
         code.do(f"store i32 {turns}, ptr {patience}")
         return code.compare("ult", "i32", turns, _PATIENCE)
-    if kind in (Wait.GRID, Wait.MATCH) or not is_uniform(code.shapes[members]):
-        return "false"
     elsewhere = read_field(code, Frame.elsewhere)
     if kind == Wait.ACTIVE:
         return code.compare("eq", "i32", elsewhere, 0)
     alive = code.integer("or", "i32", code.integer("or", "i32", code.mask, others), elsewhere)
-    return code.compare("eq", "i32", code.integer("and", "i32", code.scalar(members), alive), code.mask)
+    if is_uniform(code.shapes[members]):
+        return code.compare("eq", "i32", code.integer("and", "i32", code.scalar(members), alive), code.mask)
+    named, strays = (
+        code.let(f"and {_INTS} {code.vector(members)}, {code.splat('i32', alive)}"),
+        code.variable("i32"),
+    )
+    code.do(f"store i32 0, ptr {strays}")
+    with code.each_group("i32", named) as (lanes, group):  # Each group must name just itself.
+        wrong = code.integer("xor", "i32", lanes, group)
+        code.do(
+            f"store i32 {code.integer('or', 'i32', code.let(f'load i32, ptr {strays}'), wrong)}, ptr {strays}"
+        )
+    return code.compare("eq", "i32", code.let(f"load i32, ptr {strays}"), 0)
 
 
 def _ballot(code: Warp, offer: Value) -> str:
@@ -70,10 +85,11 @@ def _ballot(code: Warp, offer: Value) -> str:
     return code.integer("and", "i32", code.mask_of(flags), code.mask)
 
 
-def note_position(code: Warp, wait: Value, number: int) -> None:
+def note_position(code: Warp, wait: Value, number: int, counts_votes: bool) -> None:
     write_field(code, Frame.resume, str(number))
-    write_field(code, Frame.lanes, code.mask)
-    if kind_of(wait) == Wait.BLOCK:
+    if code.mask != EVERY_LANE:  # Otherwise they are as they were at the start.
+        write_field(code, Frame.lanes, code.mask)
+    if counts_votes and kind_of(wait) == Wait.BLOCK:
         write_field(code, Frame.votes, _ballot(code, wait.args[1]))
 
 
@@ -81,29 +97,52 @@ def park(code: Warp, wait: Value) -> None:
     if kind_of(wait) >= Wait.ACTIVE:
         for row, arg in zip((OFFERS_ROW, MASKS_ROW, SOURCES_ROW), wait.args[1:], strict=True):
             vector = code.vector(arg)
-            words = (
-                vector if arg.type == "i64" else code.let(f"zext {wide(arg.type)} {vector} to {wide('i64')}")
-            )
-            code.do(f"store {wide('i64')} {words}, ptr {field(code, row)}, align 8")
+            words = vector if arg.type == "i64" else code.let(f"zext {wide(arg.type)} {vector} to {_WORDS}")
+            code.do(f"store {_WORDS} {words}, ptr {field(code, row)}, align 8")
     code.call("i32", f"@{PARK}", ("ptr", "%block"), ("ptr", "%frame"), ("i32", wait.args[0].detail))
 
 
 def result_on_resuming(code: Warp, wait: Value) -> str | Scalars:
     if shape := code.shapes[wait]:
         return Scalars(wait.type, shape, read_field(code, Frame.votes, wait.type))
-    words = code.let(f"load {wide('i64')}, ptr {field(code, OFFERS_ROW)}, align 8")
-    return words if wait.type == "i64" else code.let(f"trunc {wide('i64')} {words} to {wide(wait.type)}")
+    words = code.let(f"load {_WORDS}, ptr {field(code, OFFERS_ROW)}, align 8")
+    return words if wait.type == "i64" else code.let(f"trunc {_WORDS} {words} to {wide(wait.type)}")
 
 
 def result_in_place(code: Warp, wait: Value) -> str | Scalars:
-    """Of a warp operation in which just the active lanes take part."""
-    kind, result = kind_of(wait), "0"
+    """Of a warp operation whose lanes are all active."""
+    kind, shape = kind_of(wait), code.shapes[wait]
     if kind == Wait.SHUFFLE:
         result = _shuffle(code, wait)
-    elif kind in (Wait.ACTIVE, Wait.VOTE):
+    elif shape:
         votes, met = (code.resize(mask, "i32", "i64") for mask in (_ballot(code, wait.args[1]), code.mask))
         result = code.integer("or", "i64", votes, code.integer("shl", "i64", met, LANES))
-    return Scalars(wait.type, shape, result) if (shape := code.shapes[wait]) else result
+    else:
+        met = _met(code, wait)
+        votes = (
+            _matches(code, wait.args[1])
+            if kind == Wait.MATCH
+            else code.splat("i32", _ballot(code, wait.args[1]))
+        )
+        low, high = (
+            code.let(f"zext {_INTS} {half} to {_WORDS}")
+            for half in (code.let(f"and {_INTS} {votes}, {met}"), met)
+        )
+        result = code.let(f"or {_WORDS} {low}, {code.let(f'shl {_WORDS} {high}, splat (i64 {LANES})')}")
+    return Scalars(wait.type, shape, result) if shape else result
+
+
+def _met(code: Warp, wait: Value) -> str:
+    """For each lane, the mask of those that it meets."""
+    return code.let(f"and {_INTS} {code.vector(wait.args[2])}, {code.splat('i32', code.mask)}")
+
+
+def _matches(code: Warp, offer: Value) -> str:
+    found = code.variable(_INTS)
+    with code.each_group(offer.type, code.vector(offer)) as (_, group):
+        so_far = code.let(f"load {_INTS}, ptr {found}")
+        code.do(f"store {_INTS} {code.blend(group, 'i32', code.splat('i32', group), so_far)}, ptr {found}")
+    return code.let(f"load {_INTS}, ptr {found}")
 
 
 def _constant_order(code: Warp, source: Value) -> list[int] | None:
@@ -118,17 +157,30 @@ def _constant_order(code: Warp, source: Value) -> list[int] | None:
 
 def _shuffle(code: Warp, wait: Value) -> str:
     """A lane that takes no part gives zero. A source outside the warp is the lane itself."""
-    kind, source = wait.type, wait.args[3]
-    offers = code.blend(code.mask, kind, code.vector(wait.args[1]), "zeroinitializer")
-    if is_uniform(code.shapes[source]):
+    kind, (offer, members, source) = wait.type, wait.args[1:]
+    offers = code.blend(code.mask, kind, code.vector(offer), "zeroinitializer")
+    if code.shapes[wait]:
         return code.let(f"extractelement {wide(kind)} {offers}, i32 {code.scalar(source)}")
+    found = _permuted(code, kind, offers, source)
+    if is_uniform(code.shapes[members]):
+        return found
+    lanes = code.vector(source)
+    bits = code.let(
+        f"lshr {_INTS} {_met(code, wait)}, {code.let(f'and {_INTS} {lanes}, splat (i32 {LANES - 1})')}"
+    )
+    outside = code.compare("uge", _INTS, lanes, code.splat("i32", str(LANES)))
+    present = code.let(f"or {FLAGS} {outside}, {code.let(f'trunc {_INTS} {bits} to {FLAGS}')}")
+    return code.let(f"select {FLAGS} {present}, {wide(kind)} {found}, {wide(kind)} zeroinitializer")
+
+
+def _permuted(code: Warp, kind: str, offers: str, source: Value) -> str:
     if order := _constant_order(code, source):
         return code.shuffle(wide(kind), offers, "poison", order)
     table = code.variable(f"{wide(kind)}, align 64")
     code.do(f"store {wide(kind)} {offers}, ptr {table}, align 64")
-    lanes, ints = code.vector(source), wide("i32")
-    inside = code.compare("ult", ints, lanes, code.splat("i32", str(LANES)))
-    lanes = code.let(f"and {ints} {lanes}, splat (i32 {LANES - 1})")
+    lanes = code.vector(source)
+    inside = code.compare("ult", _INTS, lanes, code.splat("i32", str(LANES)))
+    lanes = code.let(f"and {_INTS} {lanes}, splat (i32 {LANES - 1})")
     address = [Value("constant", "ptr", detail=table), code.given(Value("load", "i32"), lanes)]
     code.shapes.set_varying(pointers := Value("gep", "ptr", address, scale=size_of(kind)))
     found = memory.access(code, Value("load", kind, [pointers], f", align {size_of(kind)}"))

@@ -45,7 +45,7 @@ class Warp(Writer):
         # For `inspect_kernel`: the sites that run lane by lane and why, and how each access is spread.
         self.serial: list[tuple[int | None, str]] = []
         self.accesses: list[tuple[int | None, str, Spread]] = []
-        self._homes: dict[Value, list[str]] = {}
+        self._homes: dict[tuple[Value, bool], list[str]] = {}
         # Parameters, and values that turned out to be constant.
         self.everywhere: dict[Value, Scalars] = {}
 
@@ -85,23 +85,19 @@ class Warp(Writer):
 
     def _place_in_frame(self, kind: str) -> str:
         size = size_of(kind)
-        start = self.frame_bytes + -self.frame_bytes % min(size & -size, 64)
+        start = self.frame_bytes + -self.frame_bytes % (alignment := min(size & -size, 64))
         self.frame_bytes = start + size
         self.prologue.append(f"{(name := self.name())} = getelementptr i8, ptr %frame, i64 {start}")
-        return name
+        return f"{name}, align {alignment}"
 
-    def _home(self, value: Value) -> Iterator[tuple[str, str]]:
-        """The type of each part, and the rest of an instruction that loads or stores it."""
+    def _home(self, value: Value, in_frame: bool = False) -> Iterator[tuple[str, str]]:
+        """The type of each part, and its address."""
         kinds = self._fields(value)
-        if value not in self._homes:
-            if value in self.in_frame:
-                self._homes[value] = [
-                    f"ptr {self._place_in_frame(kind)}, align {min(size_of(kind) & -size_of(kind), 64)}"
-                    for kind in kinds
-                ]
-            else:
-                self._homes[value] = [f"ptr {self.variable(kind)}" for kind in kinds]
-        return zip(kinds, self._homes[value], strict=True)
+        if (value, in_frame) not in self._homes:
+            self._homes[value, in_frame] = list(
+                map(self._place_in_frame if in_frame else self.variable, kinds)
+            )
+        return zip(kinds, self._homes[value, in_frame], strict=True)
 
     def keep(self, value: Value, held: str | Scalars) -> None:
         if isinstance(held, str):
@@ -111,11 +107,18 @@ class Warp(Writer):
             if value.op not in ("phi", "wait") and not any(part[0] == "%" for part in parts):
                 self.everywhere[value] = held
                 return
-        for (kind, place), part in zip(self._home(value), parts, strict=False):
-            self.do(f"store {kind} {part}, {place}")
+        for in_frame in {False, value in self.in_frame}:
+            for (kind, place), part in zip(self._home(value, in_frame), parts, strict=False):
+                self.do(f"store {kind} {part}, ptr {place}")
+
+    def restore(self, value: Value) -> None:
+        """From the frame, after a suspension."""
+        if value not in self.everywhere:
+            for (kind, kept), (_, place) in zip(self._home(value, True), self._home(value), strict=True):
+                self.do(f"store {kind} {self.let(f'load {kind}, ptr {kept}')}, ptr {place}")
 
     def fetch(self, value: Value) -> Any:
-        parts = [self.let(f"load {kind}, {place}") for kind, place in self._home(value)]
+        parts = [self.let(f"load {kind}, ptr {place}") for kind, place in self._home(value)]
         if not (shape := self.shapes[value]):
             return self.flags_of(parts[0]) if value.type == "i1" else parts[0]
         holds = "true" if shape.exact else parts.pop()
@@ -256,6 +259,15 @@ class Warp(Writer):
         with self.until_empty(self.mask) as rest:
             yield (lane := self.first_lane(rest[0])), self.reader(lane, spilled)
             rest[0] = self.integer("and", "i32", rest[0], self.integer("add", "i32", rest[0], -1))
+
+    @contextlib.contextmanager
+    def each_group(self, kind: str, keys: str) -> Iterator[tuple[str, str]]:
+        """A loop over the different keys of the active lanes. It yields a key, and the lanes that have it."""
+        with self.until_empty(self.mask) as rest:
+            key = self.let(f"extractelement {wide(kind)} {keys}, i32 {self.first_lane(rest[0])}")
+            same = self.mask_of(self.compare("eq", wide(kind), keys, self.splat(kind, key)))
+            yield key, (group := self.integer("and", "i32", same, rest[0]))
+            rest[0] = self.integer("xor", "i32", rest[0], group)
 
     def lane_by_lane(self, value: Value, run: Callable[[Value, list[str]], str] | None = None) -> str:
         """The instruction itself, or what `run` puts in its place, for each active lane in turn."""

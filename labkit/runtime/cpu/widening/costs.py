@@ -1,10 +1,10 @@
-"""Kernels that could be widened, but that are quicker thread by thread."""
+"""What code costs: the fuel that a loop burns, and whether a kernel would be quicker thread by thread."""
 
 from labkit.runtime.cpu.state import Wait
 from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.cpu.widening.flow import Flow, reach
-from labkit.runtime.cpu.widening.graph import Block, Refusal, Value
-from labkit.runtime.cpu.widening.memory import comes_from_memory, is_private, spread_of
+from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, size_of
+from labkit.runtime.cpu.widening.memory import comes_from_memory, is_near, is_private, spread_of
 from labkit.runtime.cpu.widening.shapes import Shapes
 from labkit.runtime.cpu.widening.waits import kind_of
 
@@ -13,6 +13,49 @@ _VECTOR_COST, _WALK_COST = 3, 400
 _TRIPS = 16
 # The share of lanes that are active in a loop whose length comes from data.
 _BUSY_SHARE = 0.4
+# The fuel that an instruction burns for a whole warp, and a call for each of its lanes.
+_INSTRUCTION_FUEL, _CALL_FUEL = 8, 1000
+_FEW_TRIPS = 64
+
+
+def short_trips(flow: Flow, header: Block) -> int | None:
+    """For an innermost loop that counts up to a small constant. It leaves the fuel to the loop around it."""
+    latch = flow.latches[header]
+    if (
+        not (test := latch.condition)
+        or test.op != "icmp"
+        or any(flow.innermost[b] is not header for b in flow.loops[header])
+    ):
+        return None
+    step, limit = test.args[0], test.args[1].number
+    leaves_at_limit = (test.detail, latch.successors.index(header)) in (
+        ("eq", 1),
+        ("ne", 0),
+        ("ult", 0),
+        ("slt", 0),
+    )
+    for phi in header.phis:
+        following = phi.coming_from(latch)
+        counts = following.op == "add" and following.args[0] is phi and following.args[1].number == 1
+        starts = [arg.number for arg in phi.args if arg is not following]
+        if (
+            counts
+            and step in (phi, following)
+            and leaves_at_limit
+            and starts == [0]
+            and 0 < (limit or 0) <= _FEW_TRIPS
+        ):
+            return limit
+    return None
+
+
+def cost_of_iteration(flow: Flow, header: Block) -> int:
+    total = _INSTRUCTION_FUEL
+    for block in flow.loops[header]:
+        calls = sum(value.op == "call" and not value.detail.startswith("@llvm.") for value in block.body)
+        trips = short_trips(flow, flow.innermost[block]) or 1
+        total += trips * (len(block.body) * _INSTRUCTION_FUEL + calls * _CALL_FUEL)
+    return total
 
 
 def refuse_if_slower(flow: Flow, shapes: Shapes) -> None:
@@ -58,6 +101,8 @@ def _walks(access: Value, header: Block, shapes: Shapes) -> bool:
     """Whether the lanes are apart, and each moves a few elements on in every iteration."""
     pointer = access.args[-1]
     if spread_of(shapes, access) in ("uniform", "contiguous") or is_private(pointer):
+        return False
+    if access.op == "load" and (shape := shapes[pointer]) and is_near(shape, size_of(access.type)):
         return False
     seen, stack = set(), [pointer]
     while stack:
