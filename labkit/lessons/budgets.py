@@ -1,5 +1,6 @@
 """What a right answer may cost. Every figure is counted, so a budget means the same on any machine."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,15 @@ def writes_each(most: int) -> Limit:
     return Limit("global writes by the busiest thread", most, count)
 
 
+def elements_each(most: int) -> Limit:
+    def count(trace: Any) -> int:
+        writes = (a for a in trace.accesses if a.kind != "load" and a.array not in trace.shared)
+        threads = [thread for thread, _, _ in {(a.thread, a.array, a.element) for a in writes}]
+        return max(Counter(threads).values(), default=0)
+
+    return Limit("elements written by one thread", most, count)
+
+
 def atomics(most: int, memory: str = "global") -> Limit:
     return Limit(f"{memory} atomics", most, lambda trace: trace.counts(kind="atomic", memory=memory).total)
 
@@ -36,6 +46,10 @@ def atomics(most: int, memory: str = "global") -> Limit:
 def shared_reads_each(most: int) -> Limit:
     what = "shared reads by the busiest thread"
     return Limit(what, most, lambda trace: trace.counts(kind="load", memory="shared").most)
+
+
+def shared_arrays(most: int) -> Limit:
+    return Limit("shared arrays", most, lambda trace: len(trace.shared))
 
 
 def barriers(most: int) -> Limit:

@@ -2,8 +2,9 @@
 
 import enum
 import inspect
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -14,14 +15,15 @@ from labkit.base.comparing import compare, identical
 from labkit.base.frontend import shell
 from labkit.base.numba_internals.functions import python_function
 from labkit.base.trees import tensors_in
+from labkit.checking import Counterexample
+from labkit.inspecting import Trace
 from labkit.lessons.budgets import Limit, require_within
+from labkit.lessons.cases import Cases, on_each_case
 from labkit.lessons.task import Check, WrongAnswer
 from labkit.widgets import figures
 from labkit.wiring import Op
 
 PICTURE = "What the answer did"
-
-Cases = Callable[[], Iterable[tuple]]
 
 
 class Output(enum.Enum):
@@ -58,12 +60,19 @@ def require_close(
     rtol: float = 1e-4,
     atol: float = 1e-5,
     names: Sequence[str] | None = None,
+    inputs: Mapping[str, object] | None = None,
+    trace: Trace | None = None,
 ) -> None:
-    """Compare tensors, nested or not, and name the first element that differs. `names` labels the parts."""
+    """Compare tensors, nested or not, and name the first element that differs. `names` labels the parts.
+
+    `inputs`, and the `trace` that wrote the array `name`, help to explain that element.
+    """
     found = compare(got, expected, rtol, name=name, names=names, margin=atol, same_dtype=True)
-    part = re.sub(" (is all zeros|has NaNs|has other values)$", "", found.problem)
-    detail = found.detail.removeprefix("1 of 1 elements differ; at [], ")
-    require(not detail, f"Wrong values in {part}: {detail}.")
+    if found.mismatch:
+        example = Counterexample(found.mismatch, inputs or {}, trace)
+        _, *details = str(example).splitlines()
+        headline = f"Wrong values in {found.mismatch.name}: {found.mismatch}."
+        raise WrongAnswer("\n".join([headline, *details]), example=example)
     require(found.ok, f"Unlike the specification, {found.problem}.")
 
 
@@ -81,7 +90,7 @@ def kernel_check(
     rtol: float = 1e-4,
     atol: float = 1e-5,
     budget: Sequence[Limit] = (),
-    draw: Callable[[Any], Any] | None = None,
+    draw: Callable[[Trace], Any] | None = None,
 ) -> Check:
     """Trace the kernel on each case, which is `(blocks, threads, *args)`.
 
@@ -93,52 +102,59 @@ def kernel_check(
     def check(kernel: Any, specification: Callable[..., Any]) -> None:
         require(python_function(kernel), "The answer must be a kernel: put @cuda.jit above it.")
         names = list(inspect.signature(kernel.py_func).parameters)
-        traces = []
-        for blocks, threads, *args in cases():
+
+        def attempt(blocks: Any, threads: Any, *args: Any) -> Trace:
             require(len(names) == len(args), f"The kernel must take {len(args)} arguments, not {len(names)}.")
             given = dict(zip(names, args, strict=True))
-            values, expected = _before_and_after(given, specification)
-            with noting(f"Input: blocks={blocks}, threads={threads}, {_describe_all(values)}."):
+            inputs = {
+                name: arg.tensor if isinstance(arg, InPlace) else arg
+                for name, arg in given.items()
+                if not isinstance(arg, Output)
+            }
+            outputs = [name for name, arg in given.items() if isinstance(arg, Output | InPlace)]
+            results = specification(*_copies(inputs.values()))
+            expected = dict(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
+            values = [
+                inputs[name] if name in inputs else _blank(expected[name], given[name]) for name in names
+            ]
+            with noting(f"It ran with blocks={blocks}, threads={threads}, {_describe_all(inputs)}."):
                 to_fill = [name for name in names if given[name] is EMPTY]
-                traces.append(labkit.trace(kernel, blocks, threads, *values.values(), outputs=to_fill))
-                try:
-                    _judge(traces[-1], values, expected, rtol, atol)
-                except WrongAnswer:
-                    _show_trace(traces[-1], draw)
-                    raise
-        _show_trace(traces[0], draw)
-        require_within(budget, traces[0])
+                trace = labkit.trace(kernel, blocks, threads, *values, outputs=to_fill)
+                return _judged(trace, inputs, expected, rtol, atol)
+
+        try:
+            first, *_ = on_each_case(cases, attempt)
+        except WrongAnswer as wrong:
+            if wrong.trace:
+                _show_trace(wrong.trace, draw)
+            raise
+        _show_trace(first, draw)
+        require_within(budget, first)
 
     return check
 
 
-def _before_and_after(given: dict[str, Any], specification: Callable[..., Any]) -> tuple[dict, dict]:
-    """Every argument as the kernel gets it, and the outputs as it must leave them."""
-    outputs = [name for name, arg in given.items() if isinstance(arg, Output | InPlace)]
-    values = {name: arg.tensor if isinstance(arg, InPlace) else arg for name, arg in given.items()}
-    results = specification(*_copies(arg for arg in values.values() if not isinstance(arg, Output)))
-    expected = dict(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
-    blanks = {name: _blank(expected[name], arg) for name, arg in given.items() if isinstance(arg, Output)}
-    return values | blanks, expected
-
-
-def _may_be_right(trace: Any) -> bool:
+def _may_be_right(trace: Trace) -> bool:
     """A negative index may be meant, as in x[-1]. It counts only as the reason for a wrong value."""
     return all(problem.kind == "negative index" for problem in trace.problems)
 
 
-def _judge(trace: Any, values: dict[str, Any], expected: dict[str, Any], rtol: float, atol: float) -> None:
-    found = "The tracer found:\n" + "\n".join(f"- {problem}" for problem in trace.problems[:3])
-    require(_may_be_right(trace), found)
-    with noting(found) if trace.problems else nullcontext():
+def _judged(
+    trace: Trace, inputs: dict[str, Any], expected: dict[str, Any], rtol: float, atol: float
+) -> Trace:
+    found = "".join(f"\n- {problem}" for problem in [*trace.problems, *trace.not_finite][:3])
+    if not _may_be_right(trace):
+        raise WrongAnswer(f"The tracer found:{found}", trace=trace)
+    with noting(f"The tracer found:{found}") if found else nullcontext():
         for name, array in trace.arrays.items():
             if name in expected:
-                require_close(name, torch.from_numpy(array), expected[name], rtol, atol)
+                require_close(name, torch.from_numpy(array), expected[name], rtol, atol, None, inputs, trace)
             else:
-                _require_unchanged(name, torch.from_numpy(array), values[name])
+                _require_unchanged(name, torch.from_numpy(array), inputs[name])
+    return trace
 
 
-def _show_trace(trace: Any, draw: Callable[[Any], Any] | None) -> None:
+def _show_trace(trace: Trace, draw: Callable[[Trace], Any] | None) -> None:
     """The exercise's own picture if it can be drawn, or else the one that marks races and bad indices."""
 
     def figure() -> Any:
@@ -177,14 +193,16 @@ def function_check(
         if isinstance(answer, type) and issubclass(answer, torch.autograd.Function):
             answer = answer.apply
         functions = [through(f) if through else f for f in (answer, specification)]
-        for args in cases():
+
+        def attempt(*args: Any) -> None:
             parameters = _parameter_names(specification, len(args))
+            inputs = dict(zip(parameters, args, strict=True))
             mine, theirs = _copies(args, gradients), _copies(args, gradients)
             expected = functions[1](*theirs)
-            with noting(f"Input: {_describe_all(dict(zip(parameters, args, strict=True)))}."):
+            with noting(f"It ran with {_describe_all(inputs)}."):
                 with labkit.count_launches() as launches:
                     got = functions[0](*mine)
-                require_close("the result", got, expected, rtol, atol, names)
+                require_close("the result", got, expected, rtol, atol, names, inputs)
                 for name, after, before in zip(parameters, mine, args, strict=True):
                     _require_unchanged(name, after, before)
                 require(
@@ -192,14 +210,17 @@ def function_check(
                     f"The values are right, but took {launches.count} launches; the limit is {max_launches}.",
                 )
                 if gradients:
-                    weights = [torch.randn_like(result) for result in _floats(expected)]
+                    weights = [digits(*result.shape).to(result) for result in _floats(expected)]
+                    inputs["the result's gradient"] = weights[0] if len(weights) == 1 else weights
                     wanted = _gradients(expected, theirs, weights)
                     with noting("The values are right, but backward fails."):
                         actual = _gradients(got, mine, weights)
-                    for position, gradient in actual.items():
-                        name = parameters[position]
-                        require(gradient.any() or not wanted[position].any(), f"No gradient reaches {name}.")
-                        require_close(f"the gradient of {name}", gradient, wanted[position], rtol, atol)
+                    for at, found in actual.items():
+                        name = parameters[at]
+                        require(found.any() or not wanted[at].any(), f"No gradient reaches {name}.")
+                        require_close(f"the gradient of {name}", found, wanted[at], rtol, atol, None, inputs)
+
+        on_each_case(cases, attempt, may_cut=True)
 
     return check
 
@@ -218,32 +239,60 @@ def _gradients(result: Any, args: list[Any], weights: list[torch.Tensor]) -> dic
 
 
 def op_check(cases: Cases, **options: Any) -> Check:
-    """For an answer that takes nothing and returns a `labkit.op`. `options` are `function_check`'s."""
+    """For an answer that takes nothing and returns a `labkit.op`. `options` are `function_check`'s.
+
+    Its kernel is traced first, since running it would miss a race, and never return from an endless loop.
+    """
 
     def check(make: Any, specification: Callable[..., Any]) -> None:
         op = make()
         require(isinstance(op, Op), f"It must return what labkit.op makes, but returns {describe(op)}.")
-        with empty_is_nan():
-            inputs = next(iter(cases()))
-            starts = op.plan(*inputs).args[len(inputs) :]
-        require(
-            all((start.abs() < 2**31 - 1).all() for start in starts),
-            "An output starts as whatever was in memory, but the kernel does not set all of it.",
-        )
+
+        def attempt(*args: Any) -> None:
+            names = list(inspect.signature(op.plan(*args).kernel.py_func).parameters)
+            inputs, results = dict(zip(names, args, strict=False)), tensors_in(specification(*_copies(args)))
+            outputs = names[len(args) :]
+            require(len(outputs) == len(results), f"It needs {len(results)} outputs, not {len(outputs)}.")
+            with noting(f"It ran with {_describe_all(inputs)}."):
+                trace = labkit.trace(op, *args)
+                try:
+                    _judged(trace, inputs, dict(zip(outputs, results, strict=True)), 1e-4, 1e-5)
+                except WrongAnswer:
+                    _require_enough_threads(op, args, trace)
+                    raise
+
+        on_each_case(cases, attempt)
         function_check(cases, **options)(op, specification)
 
     return check
 
 
-@contextmanager
-def empty_is_nan() -> Iterator[None]:
-    """Fresh memory often happens to hold zeros. In this mode torch fills it with NaN or a huge int."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("warn")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
+def _require_enough_threads(op: Op, args: tuple, trace: Trace) -> None:
+    """There were too few if one more block finds work to do inside the arrays."""
+    plan, (blocks, *others) = op.plan(*args), trace.blocks
+    more = labkit.trace(
+        plan.kernel, (blocks + 1, *others), plan.threads, *plan.args, shared_bytes=plan.shared_bytes
+    )
+    require(
+        len(more.accesses) <= len(trace.accesses) or any(p.kind == "out of range" for p in more.problems),
+        f"Only {math.prod(trace.blocks) * math.prod(trace.threads):,} threads ran, and the kernel has work "
+        "for more. `grid` must start them all.",
+    )
+
+
+def calling(name: str, case: Callable[[], tuple]) -> Check:
+    """The answer must call a function of that name."""
+
+    def check(answer: Any, specification: Callable[..., Any]) -> None:
+        called, before, args = set(), sys.getprofile(), case()
+        sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+        try:
+            answer(*args)
+        finally:
+            sys.setprofile(before)
+        require(name in called, f"The values are right, but it never calls {name}.")
+
+    return check
 
 
 def audit_check(cases: Cases, **options: Any) -> Check:
@@ -255,7 +304,8 @@ def audit_check(cases: Cases, **options: Any) -> Check:
             for finding in labkit.check(answer, *args, reference=specification, **quiet).failures[:1]:
                 raise WrongAnswer(
                     f'labkit.check fails at "{finding.name}" ({finding.cause}). {finding.message}\n'
-                    f"Call: {finding.call}"
+                    f"Call: {finding.call}\n{finding.counterexample or ''}",
+                    example=finding.counterexample,
                 )
 
     return check
@@ -294,7 +344,7 @@ def noting(note: str) -> Iterator[None]:
 
 
 def digits(*shape: int) -> torch.Tensor:
-    """Whole numbers, so that a complaint in a saved notebook reads the same on every machine."""
+    """Whole numbers, so that a complaint is easy to read, and the same on every machine."""
     return torch.randint(1, 10, shape).float()
 
 

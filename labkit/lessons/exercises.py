@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from labkit.base.explaining import explain
+from labkit.base.frontend import shell
 from labkit.lessons import tasks
 from labkit.lessons.failing import COLUMNS, wrapped
 from labkit.lessons.task import GAP_MESSAGE, Task, WrongAnswer, source_of
@@ -60,12 +61,13 @@ def listing(*definitions: Any) -> Listing:
 
 
 class Exercise:
-    """`hint`, `specification` and `solution` ignore an answer, so each can take the place of `check`."""
+    """The other methods ignore an answer, so each can take the place of `check`."""
 
     def __init__(self, task: Task) -> None:
         self.task, self.name = task, task.name
         self.state = "not attempted"
         self._hints_shown = 0
+        self._wrong: WrongAnswer | None = None
 
     def __repr__(self) -> str:
         return f"Exercise {self.name}: use .check(answer), .hint(), .specification() or .solution()"
@@ -78,6 +80,7 @@ class Exercise:
             raise WrongAnswer(
                 f"{self.name}: check needs the function, kernel or class itself, but got a {got}."
             )
+        self._wrong = None
         self.state, details = self._judge(answer)
         verdict = f"{self.name}: {self.state}. {details}".rstrip()
         if self.state == "not yet":
@@ -94,6 +97,8 @@ class Exercise:
                 torch.default_generator.manual_seed(0)
                 self.task.check(answer, self.task.specification)
         except Exception as error:
+            if isinstance(error, WrongAnswer):
+                self._explain(error)
             if isinstance(error, NotImplementedError) and str(error) == GAP_MESSAGE:
                 unfinished = traceback.extract_tb(error.__traceback__)[-1].name
                 return "not attempted", f"Replace the `raise` in {unfinished}."
@@ -101,6 +106,24 @@ class Exercise:
                 return "not attempted", f"As given, it fails like this.\n{wrapped(_complaint(error))}"
             return "not yet", _complaint(error)
         return "passed", ""
+
+    def _explain(self, wrong: WrongAnswer) -> None:
+        self._wrong = wrong
+        if wrong.example and shell():
+            from IPython.display import display
+
+            display(wrong.example.picture())
+        if wrong.trace and wrong.trace.accesses:
+            wrong.add_note(f'To step through it, run exercise("{self.name}").stepper().')
+
+    def stepper(self, answer: Any = None) -> object:
+        """Step through the launch that failed the last check, from where it went wrong."""
+        if not (self._wrong and self._wrong.trace):
+            raise ValueError(
+                f"No launch failed the last check of {self.name}, so there is none to step through. "
+                "For any other launch, use labkit.trace(...).stepper()."
+            )
+        return (self._wrong.example or self._wrong.trace).stepper()
 
     def hint(self, number: Any = None) -> None:
         """Print one more hint with each call, or the first `number` of them."""

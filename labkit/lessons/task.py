@@ -14,6 +14,8 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from labkit.base.numba_internals.functions import python_function
+from labkit.checking import Counterexample
+from labkit.inspecting import Trace
 from labkit.lessons.failing import wrapped
 
 # Called as check(answer, specification); raises WrongAnswer.
@@ -26,6 +28,14 @@ _cell_numbers = itertools.count()
 
 
 class WrongAnswer(AssertionError):
+    """A complaint, with the wrong values or the faulty launch behind it, if there are any."""
+
+    def __init__(
+        self, complaint: str, *, example: Counterexample | None = None, trace: Trace | None = None
+    ) -> None:
+        super().__init__(complaint)
+        self.example, self.trace = example, example.trace if example else trace
+
     def _render_traceback_(self) -> list[str]:
         """IPython shows these lines in place of a traceback, which would only point into the checker."""
         return [wrapped(str(self))]

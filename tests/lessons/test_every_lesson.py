@@ -34,29 +34,17 @@ def test_the_stub_is_not_attempted(task, capsys):
 
 
 @each_task
-def test_it_has_stepped_hints_and_a_wrong_answer(task):
-    assert not isinstance(task.hints, str) and len(task.hints) >= 2 and answers_to(task, Wrong)
-
-
-def each_answer(kind):
-    answers = [
-        pytest.param(task, answer, id=f"{task.name}-{i}")
-        for task in TASKS
-        for i, answer in enumerate(answers_to(task, kind))
-    ]
-    return pytest.mark.parametrize(("task", kind.__name__.lower()), answers)
+def test_it_has_stepped_hints(task):
+    assert not isinstance(task.hints, str) and len(task.hints) >= 2
 
 
 @pytest.mark.slow
-@each_answer(Right)
-def test_another_right_answer_passes(task, right, capsys):
-    expectations.assert_solution_passes(task, capsys, right)
-
-
-@pytest.mark.slow
-@each_answer(Wrong)
-def test_the_wrong_answer_is_rejected(task, wrong):
-    expectations.assert_rejected(task, wrong)
+@each_task
+def test_other_right_answers_pass_and_a_wrong_one_breaks_each_rule(task, capsys):
+    """The solution itself runs in the solved notebook."""
+    limits, *_ = [expectations.assert_solution_passes(task, capsys, each) for each in answers_to(task, Right)]
+    complaints = [expectations.assert_rejected(task, each) for each in answers_to(task, Wrong)]
+    assert complaints and [limit for limit in limits if f"{limit}: " not in "".join(complaints)] == []
 
 
 @pytest.mark.parametrize("lesson", LESSONS)

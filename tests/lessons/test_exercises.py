@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import shutil
 import sys
 import warnings
@@ -16,6 +17,7 @@ from labkit.lessons.task import GAP, Wrong, WrongAnswer
 from labkit.runtime import InvalidKernelWarning
 from tests.lessons import expectations, sample_tasks
 from tests.lessons.sample_tasks import TASKS
+from tests.lessons.without_jupyter import run_cells
 
 SQUARE, TOTALS, FUNCTION = TASKS
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)
@@ -123,8 +125,33 @@ def test_faulty_code_counts_as_attempted_only_once_it_has_changed(capsys):
 def test_the_parts_of_a_result_go_by_their_names():
     check = function_check(sample_tasks.matrices, names=["the value", "the gradient of x"])
     task = plain_task(check=check, specification=lambda x: (x, 2 * x))
-    with pytest.raises(WrongAnswer, match="Wrong values in the gradient of x: 15 of 15"):
+    with pytest.raises(WrongAnswer, match="Wrong values in the gradient of x: 4 of 4"):
         Exercise(task).check(lambda x: (x, 3 * x))
+
+
+def test_wrong_values_are_shown_on_the_smallest_case_in_short_numbers_and_can_be_stepped():
+    square = Exercise(SQUARE)
+    with pytest.raises(ValueError, match="No launch failed"):
+        square.stepper()
+    wrong = Wrong("squared(x[i])", "squared(x[i]) + (i == 2)", "").apply(SQUARE.solution_source)
+    complaint = str(pytest.raises(WrongAnswer, square.check, SQUARE.answer_from(wrong)).value)
+    got, expected, x = map(
+        float, re.search(r"got (.+) and expected (.+)\.\n.*x\[2\] = (.+)\.", complaint).groups()
+    )
+    assert (
+        "1 of 13 elements differ; at [2]" in complaint and "last written by thread 2 of block 0" in complaint
+    )
+    assert (got, expected) == pytest.approx((x**2 + 1, x**2), rel=1e-3) and x == round(x, 2)
+    assert 'exercise("99-square").stepper()' in complaint and "out[2] was last written here" in repr(
+        square.stepper()
+    )
+
+
+@pytest.mark.parametrize("kernel", ["x[0, 9]", "x[0] + 1"], ids=["crashes", "is wrong"])
+def test_a_lesson_run_as_a_script_fails_with_a_variant_of_its_sweep(kernel):
+    variants = f"{{'reference': lambda x: x[0], 'kernel': lambda x: {kernel}}}"
+    with pytest.raises(RuntimeWarning, match="Variant 'kernel'"):
+        run_cells(["import labkit, torch", f"labkit.sweep({variants}, lambda: torch.ones(2, 2))"], "lesson")
 
 
 def test_what_a_gpu_would_reject_is_not_a_pass():

@@ -15,7 +15,7 @@ from matplotlib.transforms import Affine2D
 from torch import Tensor
 
 from labkit.lessons.pictures.canvas import canvas
-from labkit.lessons.scoring import Run, take_turns
+from labkit.lessons.scoring import Run, accuracy_table, take_turns
 from labkit.measuring import device_label
 from labkit.widgets import LivePlot, Progress, Steps, Viewer
 from labkit.widgets.figures import BLUE, INK, MUTED, ORANGE, VERMILION, colours_of, literal, new_figure, show
@@ -167,6 +167,18 @@ def slice_viewer(fit: LiveFit, axis: str = "z") -> Viewer:
         description="Slices of the fit",
         follows=fit,
     )
+
+
+def accuracy_viewer(race: LiveFit, baseline: str) -> Viewer:
+    """The race's `accuracy_table`, which is drawn again whenever a race ends."""
+
+    def draw() -> Figure:
+        figure, axes = canvas((8, 1.1))
+        table = literal(accuracy_table(race.runs, baseline))
+        axes.text(0, 1, table, va="top", family="monospace", color=INK, linespacing=1.5)
+        return figure
+
+    return Viewer(draw, {}, description="Accuracy at equal steps", follows=race)
 
 
 def draw_poses(runs: Mapping[str, Run]) -> Figure:

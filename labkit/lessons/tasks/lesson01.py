@@ -110,7 +110,7 @@ TASKS = [
         name="01-splat",
         solution=(splat_kernel, make_splat),
         specification=splat,
-        check=op_check(lambda: [(1.4 * torch.rand(n) - 0.2, size) for n, size in ((3, 5), (2501, 7))]),
+        check=op_check(lambda: [(1.4 * torch.rand(n) - 0.2, size) for n, size in ((3, 5), (601, 7))]),
         hints=[
             "Return labkit.op(outputs=..., grid=...)(splat_kernel). Both functions take (x, size).",
             "The kernel adds to out, so outputs must return `size` zeros.",

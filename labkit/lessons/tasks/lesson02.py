@@ -5,6 +5,7 @@ import torch
 from numba import cuda
 
 import labkit
+from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
 from labkit.lessons.table_lookup import UnbatchedLookup, locate, lookup_reference
 from labkit.lessons.task import Task
@@ -61,7 +62,7 @@ TASKS = [
         name="02-two-axes",
         solution=two_axis_kernel,
         specification=lookup_each,
-        check=kernel_check(_two_axis_launches),
+        check=kernel_check(_two_axis_launches, budget=[budgets.elements_each(1)]),
         hints=[
             "i, b = cuda.grid(2) takes the place of divmod. The position comes first.",
             "Each axis was rounded up to whole blocks, so each needs its own guard.",

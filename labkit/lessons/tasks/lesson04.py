@@ -90,7 +90,7 @@ TASKS = [
         name="04-lookup",
         solution=ragged_lookup_kernel,
         specification=ragged_lookup,
-        check=kernel_check(_lookup_cases),
+        check=kernel_check(_lookup_cases, budget=[budgets.elements_each(1)]),
         hints=[
             "One thread takes one x. Its table starts at offsets[labels[i]], and ends where the next starts.",
             "With K entries, position = (x clamped to [0, 1]) * (K - 1), and left = int(position).",
@@ -117,7 +117,7 @@ TASKS = [
         name="04-fill",
         solution=keep_positive_kernel,
         specification=keep_positive,
-        check=kernel_check(_fill_cases),
+        check=kernel_check(_fill_cases, budget=[budgets.elements_each(7)]),
         hints=[
             "Thread r owns out[offsets[r]:offsets[r + 1]]. Guard against threads that have no row.",
             "Start with slot = offsets[r], and walk along the row. Add 1 to slot after each write.",

@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from labkit.lessons import budgets
-from labkit.lessons.checks import function_check
+from labkit.lessons.checks import all_of, calling, function_check
 from labkit.lessons.task import Task
 from labkit.lessons.torch_work import with_budget
 
@@ -124,7 +124,10 @@ TASKS = [
         name="05-backward",
         solution=(dense_lookup, frugal_lookup),
         specification=lookup,
-        check=_in_less_memory(_lookup_cases, _large_lookup, 4_000_000, gradients=True),
+        check=all_of(
+            _in_less_memory(_lookup_cases, _large_lookup, 4_000_000, gradients=True),
+            calling("dense_lookup", lambda: next(_lookup_cases())),
+        ),
         hints=[
             "Split x into blocks, and concatenate the results. That bounds the forward pass only.",
             "Wrap each block's call: checkpoint(dense_lookup, table, block, use_reentrant=False).",

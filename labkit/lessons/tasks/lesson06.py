@@ -1,17 +1,14 @@
 # mypy: allow-untyped-defs
 """Exercises of lesson 6: float32 arithmetic, the range of float16, and loss scaling."""
 
-import re
-
-import numba
 import numpy as np
 import torch
+from numba import cuda, float32, int64
 
-from labkit.lessons.checks import require, require_close
-from labkit.lessons.float_types import float_types
+from labkit.base.numba_internals.functions import python_function
+from labkit.lessons.arithmetic import in_float32
+from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check
 from labkit.lessons.task import Task
-
-_FLOAT64_INSTRUCTION = re.compile(r"= f(add|sub|mul|div)[ a-z]* double ")
 
 
 def cell_position(u, size):
@@ -26,18 +23,14 @@ def position_in_any_precision(u, size):
 
 
 def _check_position(answer, specification):
-    compiled = numba.njit("(float32, int64)")(getattr(answer, "py_func", answer))
-    for u, size in ((-1.0, 5), (0.3, 64), (1.0, 512)):
-        got, expected = (torch.tensor(f(u, size), dtype=torch.float32) for f in (compiled, specification))
-        require_close(f"cell_position({u}, {size})", got, expected)
-    listed = any("float64" in types for _, types in float_types(answer, "(float32, int64)"))
-    # The instructions show what the types cannot: float64 inside a function that the answer calls.
-    (instructions,) = compiled.inspect_llvm().values()
-    require(
-        not (listed or _FLOAT64_INSTRUCTION.search(instructions)),
-        "The values are right, but numba computes part of them in float64. "
-        "Look for a Python float, or an integer that meets a float32.",
-    )
+    position = answer if python_function(answer) else cuda.jit(device=True)(answer)
+
+    @cuda.jit
+    def each_position(u, size, out):
+        out[cuda.grid(1)] = position(u[cuda.grid(1)], size)
+
+    cases = [(1, 3, torch.tensor([0.3, -1, 1]), size, EMPTY) for size in (5, 64, 512)]
+    kernel_check(lambda: cases, atol=1e-4)(each_position, specification)
 
 
 def root_mean_square(x):
@@ -51,12 +44,13 @@ def root_mean_square_in_float64(x):
     return x.double().square().mean().sqrt().to(x.dtype)
 
 
-def _check_root_mean_square(answer, specification):
-    for dtype in (torch.float16, torch.float32, torch.float64):
-        for size in (1, 3e4, 1e-4):
-            x = (size * (1 + torch.rand(1001, dtype=torch.float64))).to(dtype)
-            name = f"the result for {dtype} values near {size:g}"
-            require_close(name, answer(x), specification(x), rtol=8 * torch.finfo(dtype).eps, atol=0)
+def _in_dtype(dtype, rtol):
+    def cases():
+        for count in (3, 1001):
+            for size in (1, 3e4, 1e-4):
+                yield ((size * (1 + torch.rand(count, dtype=torch.float64))).to(dtype),)
+
+    return function_check(cases, rtol=rtol, atol=0)
 
 
 def scaled_gradient(loss_of, table, scale):
@@ -70,19 +64,21 @@ def float64_gradient(loss_of, table, scale):
     return torch.func.grad(loss_of)(table.double()).float()
 
 
-def _check_scaling(answer, specification):
+def _scalings():
     # No one scale suits all three, so an answer must use the one that it is given.
-    for size, smallness, scale in ((5, 1e-8, 2.0**16), (7, 1e-11, 2.0**28), (3, 1.0, 2.0**4)):
-        weights, table = smallness * (1 + torch.rand(size)), torch.randn(size)
+    for size, smallness, scale in ((3, 1e-8, 2.0**16), (5, 1e-11, 2.0**28), (7, 1.0, 2.0**4)):
+        yield smallness * (1 + torch.rand(size)), torch.randn(size), scale
 
-        def exact_loss(table, weights=weights):
-            return (table * weights).sum()
 
-        got = answer(lambda table: exact_loss(table.half()), table.clone().requires_grad_(), scale)
-        # One rounding to float16 is at most 2**-11 of the value.
-        require_close(
-            f"the gradient at scale {scale:g}", got, specification(exact_loss, table, scale), 5e-4, 0
-        )
+def _check_scaling(answer, specification):
+    def through_float16(true_gradient, table, scale):
+        return answer(lambda t: (t.half() * true_gradient).sum(), table.clone().requires_grad_(), scale)
+
+    def exactly(true_gradient, table, scale):
+        return specification(lambda t: (t * true_gradient).sum(), table, scale)
+
+    # One rounding to float16 is at most 2**-11 of the value.
+    function_check(_scalings, rtol=5e-4, atol=0)(through_float16, exactly)
 
 
 TASKS = [
@@ -90,7 +86,7 @@ TASKS = [
         name="06-float32",
         solution=cell_position,
         specification=position_in_any_precision,
-        check=_check_position,
+        check=all_of(_check_position, in_float32(float32, int64)),
         hints=[
             "In a kernel, 0.5 is a float64 and 1 is an int64. Either one turns a float32 into a float64.",
             "Wrap each of the three in np.float32(...). Wrapping only the result is too late.",
@@ -100,7 +96,10 @@ TASKS = [
         name="06-rms",
         solution=root_mean_square,
         specification=root_mean_square_in_float64,
-        check=_check_root_mean_square,
+        # Room for any order of adding, but not for a narrower type.
+        check=all_of(
+            _in_dtype(torch.float16, 8e-3), _in_dtype(torch.float32, 1e-5), _in_dtype(torch.float64, 1e-12)
+        ),
         hints=[
             "In float16 the square of 300 is infinite, and the square of 0.0001 is zero. Widen first.",
             "x.float() would narrow a float64. torch.promote_types(x.dtype, torch.float32) never does.",

@@ -22,13 +22,13 @@ def sectors_byte_by_byte(indices, itemsize):
 
 
 def _check_counts(answer, specification):
-    for indices in (range(32), range(3, 35), range(0, 96, 3), [7] * 32, torch.randint(900, (32,)).tolist()):
+    scattered = torch.randint(900, (32,)).tolist()
+    for indices in ([0, 1], [7, 7, 7], [3, 4, 8, 16], [*range(32)], [*range(3, 35)], scattered):
         for itemsize in (2, 4, 8):
             got, expected = (count(list(indices), itemsize) for count in (answer, specification))
             require(
                 got == expected,
-                f"For itemsize {itemsize} and indices that start {list(indices)[:4]}, "
-                f"it gives {got} sectors where there are {expected}.",
+                f"For itemsize {itemsize} and indices {indices}, it gives {got} sectors, not {expected}.",
             )
 
 

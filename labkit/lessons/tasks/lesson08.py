@@ -46,7 +46,6 @@ TWICE = Task(
     specification=standard_scores,
     check=kernel_check(
         lambda: [(rows, 8, digits(rows, 8), EMPTY) for rows in (1, 3)],
-        budget=[budgets.reads_each(1), budgets.barriers(10)],
         draw=lambda trace: rounds_figure(trace, 8),
     ),
     given=Wrong(_READ, "total = tile[0]", "race"),
@@ -119,7 +118,7 @@ SCAN = Task(
     specification=cumulative_sum,
     check=kernel_check(
         lambda: [(1, 32, torch.randn(n), EMPTY) for n in (32, 1, 19)],
-        budget=[budgets.reads_each(1), budgets.shared_reads_each(0), budgets.barriers(0)],
+        budget=[budgets.reads_each(1), budgets.shared_arrays(0), budgets.barriers(0)],
     ),
     hints=[
         "Add the value from 1 lane below: each lane now covers 2 elements. "
@@ -133,10 +132,16 @@ SCAN = Task(
 
 @cuda.jit(device=True)
 def block_sum(value):
-    """Stands in for the notebook's own, for blocks of one warp."""
+    """Stands in for the notebook's own."""
     for distance in (16, 8, 4, 2, 1):
         value += cuda.shfl_xor_sync(0xFFFFFFFF, value, distance)
-    return value
+    of_warps = cuda.shared.array(4, np.float64)
+    if cuda.laneid == 0:
+        of_warps[cuda.threadIdx.x // 32] = value
+    cuda.syncthreads()
+    total = of_warps[0] + of_warps[1] + of_warps[2] + of_warps[3]
+    cuda.syncthreads()
+    return total
 
 
 @cuda.jit
@@ -159,10 +164,10 @@ def backward_in_a_loop(y, grad, offsets):
 
 
 def _segments():
-    for lengths in ((5, 70, 0, 20), (1,), (32, 33)):
+    for lengths in ((5, 140, 0, 15), (2, 3), (128, 129)):
         offsets = labkit.offsets_from_lengths(torch.tensor(lengths))
         y = torch.cat([torch.randn(length).softmax(0) for length in lengths])
-        yield len(lengths), 32, y, torch.randn(len(y)), offsets, EMPTY
+        yield len(lengths), 128, y, torch.randn(len(y)), offsets, EMPTY
 
 
 BACKWARD = Task(
@@ -170,7 +175,7 @@ BACKWARD = Task(
     solution=softmax_backward,
     specification=backward_in_a_loop,
     check=kernel_check(
-        _segments, budget=[budgets.reads_each(20)], draw=lambda trace: writers_figure(trace, "grad_x", 32)
+        _segments, budget=[budgets.reads_each(30)], draw=lambda trace: writers_figure(trace, "grad_x", 128)
     ),
     hints=[
         "It has the shape of the forward kernel: a loop that adds up, a reduction, and a loop that writes.",

@@ -4,11 +4,12 @@
 import math
 
 import torch
-from numba import cuda
+from numba import cuda, float32
 
 import labkit
+from labkit.lessons.arithmetic import without_division
 from labkit.lessons.budgets import Limit
-from labkit.lessons.checks import EMPTY, function_check, kernel_check, op_check, require
+from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, op_check, require
 from labkit.lessons.task import Task, Wrong
 from labkit.runtime import launch_shape
 
@@ -59,7 +60,7 @@ def _check_surface(make, specification):
     plan = make().plan(density)
     count = math.prod(map(math.prod, launch_shape(plan.blocks, plan.threads)))
     require(
-        len(density) <= count < len(density) + 1024,
+        count < len(density) + 1024,
         f"For {len(density):,} rays it starts {count:,} threads. Give it a `grid` with one for each ray.",
     )
 
@@ -80,8 +81,19 @@ def shares(density):
     return stopped / stopped.sum(1, keepdim=True)
 
 
-def _check_shares(kernel, specification):
-    function_check(_rays, gradients=True)(labkit.op(outputs=torch.empty_like)(kernel), specification)
+def _share_launches():
+    for rays, steps in [(3, 4), (11, 9)]:
+        yield math.ceil(rays / 4), 4, torch.rand(rays, steps), EMPTY
+
+
+def _check_gradients(kernel, specification):
+    op = labkit.op(outputs=torch.empty_like, grid=lambda density: (math.ceil(len(density) / 4), 4))(kernel)
+    function_check(_rays, gradients=True)(op, specification)
+
+
+def _reads_of(position):
+    """By the busiest thread. The learner may have renamed the array."""
+    return lambda trace: trace.counts(list(trace.shapes)[position], "load").most
 
 
 @cuda.jit
@@ -112,14 +124,10 @@ def _shadows():
         yield math.ceil(rays / 4), 4, passes, torch.randn(rays), EMPTY
 
 
-def _reads_of_passes(trace):
-    return trace.counts(next(iter(trace.shapes)), "load").most
-
-
 _READ_BACK = Wrong(
     ("total += 1 - math.exp(-density[r, k])", "out[r, k] = (1 - math.exp(-density[r, k])) / total"),
     ("out[r, k] = 1 - math.exp(-density[r, k])\n            total += out[r, k]", "out[r, k] /= total"),
-    "reads its output `out` back",
+    "reads of out",
 )
 
 TASKS = [
@@ -139,11 +147,13 @@ TASKS = [
         name="09-shares",
         solution=shares_kernel,
         specification=shares,
-        check=_check_shares,
+        check=all_of(
+            kernel_check(_share_launches, budget=[Limit("reads of out", 0, _reads_of(1))]), _check_gradients
+        ),
         given=_READ_BACK,
         hints=[
-            "The generated backward has the inputs, but not what the kernel stored in out.",
-            "Both `total += out[r, k]` and `out[r, k] /= total` read it.",
+            "The generated backward has the inputs, so a term is cheaper to compute again than to keep.",
+            "Both `total += out[r, k]` and `out[r, k] /= total` read out.",
             "Let the first loop only add up. Compute each term again in the second, and store it once.",
         ],
     ),
@@ -151,7 +161,10 @@ TASKS = [
         name="09-shadow",
         solution=shadow_backward_kernel,
         specification=shadow_backward,
-        check=kernel_check(_shadows, budget=[Limit("reads of a ray's 40 samples", 80, _reads_of_passes)]),
+        check=all_of(
+            kernel_check(_shadows, budget=[Limit("reads of a ray's 40 samples", 80, _reads_of(0))]),
+            without_division(float32[:, ::1], float32[::1], float32[:, ::1]),
+        ),
         hints=[
             "The slope by passes[r, k] is the product of all the others: those in front times those behind.",
             "Dividing the whole product by passes[r, k] gives NaN where that is 0.",

@@ -8,6 +8,7 @@ from numba import cuda
 
 import labkit
 from labkit import ops
+from labkit.lessons import budgets
 from labkit.lessons.checks import EMPTY, all_of, function_check, kernel_check, require
 from labkit.lessons.task import Task
 
@@ -109,7 +110,7 @@ TASKS = [
         name="10-first-above",
         solution=first_above_kernel,
         specification=first_above,
-        check=kernel_check(_first_above_launches),
+        check=kernel_check(_first_above_launches, budget=[budgets.elements_each(1)]),
         hints=[
             "One thread takes one ray, and the last block has threads to spare.",
             "The ray's samples are values[j] for j in range(offsets[ray], offsets[ray + 1]).",

@@ -146,7 +146,12 @@ PEAKS = Task(
     specification=highest_of_each_sixteen,
     check=kernel_check(
         lambda: [((n + 15) // 16, 16, torch.randn(n) - 9, EMPTY) for n in (43, 1, 320)],
-        budget=[budgets.reads_each(1), budgets.shared_reads_each(13), budgets.atomics(0, "shared")],
+        budget=[
+            budgets.reads_each(1),
+            budgets.shared_reads_each(13),
+            budgets.atomics(0),
+            budgets.atomics(0, "shared"),
+        ],
         draw=lambda trace: rounds_figure(trace, 16),
     ),
     hints=[
@@ -313,7 +318,7 @@ CLOSE_UP = Task(
     specification=positives_first,
     check=kernel_check(
         _queues,
-        budget=[budgets.reads_each(1), budgets.shared_reads_each(0), budgets.barriers(0)],
+        budget=[budgets.reads_each(1), budgets.shared_arrays(0), budgets.barriers(0)],
         draw=lambda trace: writers_figure(trace, "out", 32),
     ),
     hints=[

@@ -6,14 +6,13 @@ import math
 
 import numpy as np
 import torch
-from numba import cuda
+from numba import cuda, float32
 
 import labkit
 from labkit.base.numba_internals.functions import python_function
 from labkit.lessons import budgets
-from labkit.lessons.checks import EMPTY, ZEROS, kernel_check, require, require_close, show_picture
-from labkit.lessons.float_types import float_types
-from labkit.lessons.pictures.threads import precision_figure
+from labkit.lessons.arithmetic import in_float32
+from labkit.lessons.checks import EMPTY, ZEROS, all_of, kernel_check, require, require_close, show_picture
 from labkit.lessons.task import Task, Wrong
 
 
@@ -118,7 +117,7 @@ PAIRS = Task(
     specification=left_minus_right,
     check=kernel_check(
         _sounds,
-        budget=[budgets.reads_each(1), budgets.sectors(8, "load")],
+        budget=[budgets.reads_each(1)],
         draw=lambda trace: trace.sectors.figure(kind="load"),
     ),
     hints=[
@@ -265,12 +264,8 @@ def _check_in_float32(rows, rtol, budget):
         kernel_check(lambda: [(1, 8, x, EMPTY) for x in rows()], rtol=rtol, budget=budget)(
             each_row, specification
         )
-        lines = float_types(answer, "(float32[::1],)")
-        show_picture(lambda: precision_figure(lines))
-        wide = "".join(f"\n    {source.strip()}" for source, types in lines if "float64" in types)
-        require(not wide, f"The values are right, but these lines compute in float64:{wide}")
 
-    return check
+    return all_of(check, in_float32(float32[::1]))
 
 
 @cuda.jit(device=True)
@@ -294,7 +289,7 @@ STOWAWAYS = Task(
     given=Wrong(
         ("total = np.float32(0)", "row[k], np.float32(0)", "np.float32(row.size)"),
         ("total = 0.0", "row[k], 0", "row.size"),
-        "compute in float64",
+        "computes in float64",
     ),
     hints=[
         "In a kernel 0.0 is a float64, and 0 is an int64. Either one, meeting a float32, gives a float64.",

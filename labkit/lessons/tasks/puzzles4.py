@@ -8,7 +8,7 @@ from torch.func import grad, vmap
 
 import labkit
 from labkit.lessons import budgets
-from labkit.lessons.checks import all_of, function_check, noting
+from labkit.lessons.checks import all_of, calling, function_check, noting
 from labkit.lessons.row_functions import UnbatchedGap, UnbatchedRecords
 from labkit.lessons.task import Task, Wrong
 from labkit.lessons.torch_work import with_budget
@@ -38,7 +38,10 @@ AXES = Task(
     solution=(match, match_all),
     specification=match_in_loops,
     check=with_budget(
-        function_check(lambda: [_randn((7, 3), (5, 7)), _randn((4, 4), (4, 4)), _randn((2, 1), (1, 2))]),
+        all_of(
+            function_check(lambda: [_randn((7, 3), (5, 7)), _randn((4, 4), (4, 4)), _randn((2, 1), (1, 2))]),
+            calling("match", lambda: _randn((7, 3), (5, 7))),
+        ),
         lambda: _randn((50, 30), (20, 50)),
         [budgets.operations(12)],
     ),
@@ -270,8 +273,8 @@ ODOMETERS = Task(
     specification=one_trip_at_a_time,
     check=with_budget(
         function_check(lambda: [_trips(3, 1, 5), _trips(0, 4, 0, 0, 2, 0), _trips(1)], gradients=True),
-        lambda: _trips(*range(60), 1000),
-        [budgets.operations(30), budgets.peak_bytes(150_000)],
+        lambda: _trips(*(0, 1, 2) * 100, 1000),
+        [budgets.operations(100), budgets.peak_bytes(150_000)],
     ),
     hints=[
         "One cumsum over all the legs is nearly right. "

@@ -1,11 +1,26 @@
-from labkit.lessons.task import Right, Wrong
+from labkit.lessons.task import GAP, Right, Wrong
 
 ANSWERS = {
     "02-two-axes": [
+        Right(
+            GAP,
+            """
+            i, b = cuda.grid(2)
+            if b >= len(x) or i >= len(x[b]):
+                return
+            left, weight = locate(x[b][i], len(tables[b]))
+            out[b][i] = tables[b, left] + weight * (tables[b, left + 1] - tables[b, left])
+            """,
+        ),
         Wrong("b < x.shape[0] and i < x.shape[1]", "True", "out of range"),
         Wrong("b < x.shape[0] and ", "", "out of range"),
         Wrong(" and i < x.shape[1]", "", "out of range"),
         Wrong("i, b = ", "b, i = ", "never written"),
+        Wrong(
+            "if b < x.shape[0] and i < x.shape[1]:",
+            "for i in range(x.shape[1] * (i == 0 and b < len(x))):",
+            "elements written",
+        ),
     ],
     "02-shared-table": [
         Right(
@@ -21,6 +36,9 @@ ANSWERS = {
             "SharedTableLookup.apply(table, x.flatten())",
             "torch.stack([SharedTableLookup.apply(table, row) for row in x])",
             "launches",
+        ),
+        Wrong(
+            "flat = SharedTableLookup.apply(", "flat = UnbatchedLookup.apply(", "does not have vmap support"
         ),
     ],
 }

@@ -1,4 +1,4 @@
-from labkit.lessons.task import Right, Wrong
+from labkit.lessons.task import GAP, Right, Wrong
 
 ANSWERS = {
     "03-gather": [
@@ -13,6 +13,19 @@ ANSWERS = {
         Wrong("harmless.log()", "x.clamp(min=1e-9).log()", "Wrong values in the result"),
     ],
     "03-search": [
+        Right(
+            GAP,
+            """
+            i = cuda.grid(1)
+            if i < x.size:
+                row, piece, step = knots[labels[i]], 0, 1024
+                while step:
+                    if piece + step < row.size - 1 and row[piece + step] <= x[i]:
+                        piece += step
+                    step //= 2
+                pieces[i] = piece
+            """,
+        ),
         Wrong("i < x.size", "True", "out of range"),
         Wrong("<= value", "< value", "Wrong values"),
         Wrong("knots.shape[1] - 1", "knots.shape[1]", "Wrong values"),

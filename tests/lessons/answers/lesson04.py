@@ -1,9 +1,22 @@
-from labkit.lessons.task import Right, Wrong
+from labkit.lessons.task import GAP, Right, Wrong
 
 _MEANS = 'labkit.ops.segment_reduce(positions, offsets, "mean")'
 
 ANSWERS = {
     "04-lookup": [
+        Right(
+            GAP,
+            """
+            i = cuda.grid(1)
+            if i < x.size:
+                table = tables[offsets[labels[i]] : offsets[labels[i] + 1]]
+                position = min(max(x[i], 0), 1) * (table.size - 1)
+                total = 0.0
+                for k in range(table.size):
+                    total += table[k] * max(0, 1 - abs(position - k))
+                out[i] = total
+            """,
+        ),
         Wrong("i < x.size", "True", "out of range"),
         Wrong("min(int(position), last - 1)", "int(position)", "out of range"),
         Wrong(
@@ -11,6 +24,8 @@ ANSWERS = {
             "tables[left], tables[left + 1]",
             "Wrong values",
         ),
+        Wrong("min(max(x[i], 0), 1)", "max(x[i], 0)", "Wrong values"),
+        Wrong("if i < x.size:", "for i in range(x.size * (i == 0)):", "elements written"),
     ],
     "04-centre": [
         Right(
@@ -25,10 +40,25 @@ ANSWERS = {
             "torch.stack([atoms.mean(0) for atoms in positions.split(offsets.diff().tolist())])",
             "torch operations",
         ),
+        Wrong("batch_index_from(offsets)", "batch_index_from(offsets.unique())", "Wrong values"),
     ],
     "04-fill": [
+        Right(
+            GAP,
+            """
+            r = cuda.grid(1)
+            if r < len(rows):
+                slot = offsets[r + 1]
+                for value in rows[r, ::-1]:
+                    if value > 0:
+                        slot -= 1
+                        out[slot] = value
+            """,
+        ),
         Wrong("r < rows.shape[0]", "True", "out of range"),
         Wrong("> 0", ">= 0", "write-write race"),
         Wrong("out[slot]", "out[offsets[r] + k]", "The tracer found"),
+        Wrong("range(rows.shape[1])", "range(rows.shape[1] - 1, -1, -1)", "Wrong values"),
+        Wrong("if r < rows.shape[0]:", "for r in range(len(rows) * (r == 0)):", "elements written"),
     ],
 }
