@@ -23,9 +23,9 @@ class _Group(NamedTuple):
     # Their part of each tensor argument, with a leading axis of segments unless they share it.
     pieces: list[Tensor]
 
-    def __str__(self) -> str:
-        own = self.lengths
-        return f"length {own[0]}" if len(set(own)) == 1 else f"lengths {tuple(own)}"
+
+def describe_lengths(own: list[int]) -> str:
+    return f"length {own[0]}" if len(set(own)) == 1 else f"lengths {tuple(own)}"
 
 
 def map_by_length(
@@ -51,7 +51,9 @@ def map_by_length(
         try:
             return effects.vmap(on_segment, group.pieces, dims, 0, effects.one_at_a_time)
         except Exception as error:
-            error.add_note(f"ragged_vmap was applying fn to the segments of {group}.")
+            error.add_note(
+                f"ragged_vmap was applying fn to the segments of {describe_lengths(group.lengths)}."
+            )
             raise
 
     while True:
@@ -65,7 +67,7 @@ def map_by_length(
                 groups = _gathered(tensors, dims, rows, order, sizes)
             if not arguments.segments:
                 flat = [_on_no_segments(run, groups[0], dims, effects)]
-                return _join(flat, ragged_output, str, order)
+                return join(flat, ragged_output, str, order)
             results = [run(group) for group in effects.draws.alike(groups)]
             break
     for position in results[0].rewritten:
@@ -73,7 +75,7 @@ def map_by_length(
         in_groups = torch.cat([piece.flatten(0, 1) for piece in pieces] if is_ragged else pieces)
         tensors[position].copy_(in_groups.index_select(0, (rows[position] if is_ragged else order).argsort()))
     flat = [tree_flatten(result.result) for result in results]
-    return _join(flat, ragged_output, lambda turn: f"fn on a segment of {groups[turn]}", order)
+    return join(flat, ragged_output, lambda turn: describe_lengths(groups[turn].lengths), order)
 
 
 def _gathered(
@@ -135,14 +137,19 @@ def _group_by_lengths(lengths: Tensor) -> tuple[Tensor, list[tuple[int, list[int
     return order, list(zip(sizes, in_order[starts].tolist(), strict=True))
 
 
-def _join(results: list[Flat], ragged_output: Any, describe: Callable[[int], str], order: Tensor) -> Any:
+def join(results: list[Flat], ragged_output: Any, describe: Callable[[int], str], order: Tensor) -> Any:
     """The groups' results as one, back in segment order."""
     is_ragged = spread(ragged_output, tree_unflatten(*results[0]), "ragged_output", "fn's result")
     advice = (
         "Stacked results must agree, and concatenated ones may differ only in their first axis. "
         "For one result per row, pass ragged_output=True, or a choice for each result, such as (True, False)."
     )
-    outputs = line_up(results, describe, [2 if ragged else 1 for ragged in is_ragged], advice)
+    outputs = line_up(
+        results,
+        lambda turn: f"fn on a segment of {describe(turn)}",
+        [2 if ragged else 1 for ragged in is_ragged],
+        advice,
+    )
     inverse = order.argsort()
     joined = [
         _concatenate(pieces, inverse) if ragged else torch.cat(pieces).index_select(0, inverse)

@@ -7,6 +7,7 @@ from typing import Any
 from labkit.base.torch_internals import tree_flatten
 from labkit.batching.conversions import reads_offsets, rows_of
 from labkit.batching.grouped import map_by_length
+from labkit.batching.one_launch import in_one_launch, spread_over_inputs
 from labkit.batching.segments import is_jagged, ragged_arguments
 from labkit.batching.validating import require_callable, require_randomness
 from labkit.batching.writes import version
@@ -18,7 +19,8 @@ def ragged_vmap(
     """Return `g(values, offsets, *per_segment)`, which calls `fn(segment, *its rows of per_segment)`.
 
     Segment `b` is `values[offsets[b]:offsets[b + 1]]`. Segments of equal length form one vmap, so `fn` is
-    called once per distinct length and nothing is padded. `values` may be a tuple, list or dict of tensors,
+    called once per distinct length and nothing is padded. A `labkit.op` takes one launch for all lengths.
+    `values` may be a tuple, list or dict of tensors,
     and `offsets` may have the same structure. Jagged tensors bring their own offsets: `g(jagged, ...)`.
 
     Args:
@@ -40,7 +42,9 @@ def ragged_vmap(
     @reads_offsets
     def over_segments(values: Any, *rest: Any, **kwargs: Any) -> Any:
         rest = (kwargs.pop("offsets"), *rest) if "offsets" in kwargs and not rest else rest
-        arguments = ragged_arguments(values, rest, in_dims)
+        arguments = spread_over_inputs(fn, kwargs, ragged_arguments(values, rest, in_dims))
+        if (result := in_one_launch(fn, kwargs, arguments, ragged_output)) is not None:
+            return result
         # The rows of a jagged tensor with holes have been copied, and writes must reach the original.
         columns = tree_flatten(values)[0] if is_jagged(values) else []
         copies = [

@@ -3,5 +3,6 @@
 from labkit.kernel import covering
 from labkit.wiring.batch import Batch
 from labkit.wiring.op import Op, op
+from labkit.wiring.ragged import Irregular, RaggedCall
 
-__all__ = ["Batch", "Op", "covering", "op"]
+__all__ = ["Batch", "Irregular", "Op", "RaggedCall", "covering", "op"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from labkit.base.numba_internals.functions import Jitted
 from labkit.kernel import effects_of, first_reading
-from labkit.runtime import MAX_COOPERATIVE_THREADS, DeadlockError, launch, launch_shape, ranks_of
+from labkit.runtime import MAX_COOPERATIVE_THREADS, DeadlockError, launch_eagerly, launch_shape, ranks_of
 from labkit.wiring.folding import batched_kernel
 from labkit.wiring.sample_grid import stack_grids
 
@@ -78,14 +78,14 @@ class Batch:
         if blocks == 0 or (isinstance(blocks, tuple | list) and 0 in blocks) or not self.size:
             return
         if not self.levels:
-            return launch(kernel, blocks, threads, *args, shared_bytes=shared_bytes)
+            return launch_eagerly(kernel, blocks, threads, *args, shared_bytes=shared_bytes)
         reading = first_reading(kernel)
         effects = effects_of(reading, ranks := ranks_of(args, self.levels))
 
         def launch_all() -> None:
             layout, stacked = stack_grids(launch_shape(blocks, threads)[0], self.size)
             batched = batched_kernel(reading, layout, self.levels, ranks)
-            launch(batched, stacked, threads, self.shape, *args, shared_bytes=shared_bytes)
+            launch_eagerly(batched, stacked, threads, self.shape, *args, shared_bytes=shared_bytes)
 
         if not effects.syncs_grid:
             return launch_all()
@@ -103,7 +103,7 @@ class Batch:
                 arg[tuple(map(min, sample, (n - 1 for n in arg.shape)))] if isinstance(arg, Tensor) else arg
                 for arg in args
             )
-            launch(kernel, blocks, threads, *own, shared_bytes=shared_bytes)
+            launch_eagerly(kernel, blocks, threads, *own, shared_bytes=shared_bytes)
 
 
 def _fits_one_grid(blocks: Extent, threads: Extent, samples: int) -> bool:

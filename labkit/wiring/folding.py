@@ -13,7 +13,7 @@ An array that the samples share has a leading axis of size 1, which is what the 
 import inspect
 
 from labkit.base.numba_internals.functions import Jitted
-from labkit.base.numba_internals.zero_d import first_as_array
+from labkit.base.numba_internals.reshaping import reshape
 from labkit.kernel import Rank, Reading, function_from_source, jit_like
 from labkit.wiring.redirecting import seeing_one_sample
 from labkit.wiring.sample_grid import Layout, stand_ins
@@ -35,7 +35,7 @@ def _fold(kernel: Jitted, layout: Layout, levels: int, ranks: tuple[Rank, ...]) 
         if not isinstance(rank, int):
             arguments.append(name)
         elif rank == 0:  # Indexing every axis would give a number, not a 0-d array.
-            arguments.append(f"labkit_zero_d({name}[{', '.join(index)}:])")
+            arguments.append(f"labkit_reshape({name}[{', '.join(index)}:], ())")
         else:
             arguments.append(f"{name}[{', '.join(index)}]")
     lines = [
@@ -55,6 +55,6 @@ def _fold(kernel: Jitted, layout: Layout, levels: int, ranks: tuple[Rank, ...]) 
         # The kernel may have a parameter called `min`.
         "labkit_min": min,
         "labkit_divmod": divmod,
-        "labkit_zero_d": first_as_array,
+        "labkit_reshape": reshape,
     }
     return jit_like(kernel, function_from_source(title, "\n".join(lines), namespace), device=False)

@@ -15,12 +15,15 @@ from numba import cuda
 from labkit.base.numba_internals.functions import Jitted
 from labkit.kernel import copy_kernel, jit_like
 
-_REGISTERS = ("blockIdx", "gridDim")
+_REGISTERS = ("blockIdx", "gridDim", "threadIdx", "blockDim")
 _CALL = ("PRECALL", "CALL") if sys.version_info < (3, 12) else ("CALL",)
 
 
 def seeing_one_sample(kernel: Jitted, stand_ins: Mapping[str, Jitted]) -> Jitted:
-    """`kernel` as a device function that calls these in place of blockIdx, gridDim, grid and gridsize."""
+    """`kernel` as a device function that calls these in place of `cuda`'s attributes of the same names.
+
+    One that is named "dynamic_shared" replaces `cuda.shared.array` where its shape is 0.
+    """
     functions = {id(getattr(cuda, name)): stand_ins[name] for name in ("grid", "gridsize")}
     copy = copy_kernel(
         kernel,
@@ -47,11 +50,12 @@ class _Redirection:
         program = Bytecode.from_code(code)
         rewritten: list[Any] = []
         top = None  # What the last instruction left on the stack, where that is known.
-        for step in program:
+        steps = list(program)
+        for position, step in enumerate(steps):
             if isinstance(step, Instr) and isinstance(step.arg, CodeType):
                 step.arg = self._rewrite(step.arg)
             top = self._loaded(step, top) if isinstance(step, Instr) else None
-            rewritten += self._instead_of(step, top)
+            rewritten += self._instead_of(step, self._role(top, steps[position + 1 : position + 3]))
         program[:] = rewritten
         return program.to_code()
 
@@ -61,7 +65,11 @@ class _Redirection:
             return self.function.__globals__.get(parts[-1])
         if step.name in ("LOAD_ATTR", "LOAD_METHOD"):
             owner = cuda if parts[-1] in _REGISTERS else top
-            return getattr(owner, parts[-1], None) if isinstance(owner, ModuleType) else None
+            return (
+                getattr(owner, parts[-1], None)
+                if isinstance(owner, ModuleType) or owner is cuda.shared
+                else None
+            )
         if "_FAST" in step.name or "_DEREF" in step.name:
             names = [getattr(part, "name", part) for part in parts]
             if step.name.startswith("STORE") and isinstance(top, ModuleType):
@@ -73,18 +81,26 @@ class _Redirection:
             return known if step.name == "LOAD_DEREF" or isinstance(known, ModuleType) else None
         return None
 
-    def _instead_of(self, step: Any, value: Any) -> list[Any]:
-        role = next(
+    def _role(self, value: Any, following: list[Any]) -> str | None:
+        if value is cuda.shared.array:
+            shape = next((step for step in following if getattr(step, "name", "") != "PUSH_NULL"), None)
+            if not isinstance(shape, Instr):
+                return None
+            size = shape.arg if shape.name in ("LOAD_CONST", "LOAD_SMALL_INT") else self._loaded(shape, None)
+            return "dynamic_shared" if isinstance(size, int | tuple) and size in (0, (0,)) else None
+        return next(
             (name for name in (*_REGISTERS, "grid", "gridsize") if value is getattr(cuda, name)), None
         )
-        if role is None:
+
+    def _instead_of(self, step: Any, role: str | None) -> list[Any]:
+        if role is None or role not in self.stand_ins:
             return [step]
         name, self.changed = f"labkit_{role}", True
         self.function.__globals__[name] = self.stand_ins[role]
         at = step.location
         # An attribute's owner is on the stack, and is no longer needed.
         steps = [Instr("POP_TOP", location=at)] if step.name in ("LOAD_ATTR", "LOAD_METHOD") else []
-        if value is cuda.blockIdx or value is cuda.gridDim:
+        if role in _REGISTERS:
             call = [Instr(operation, 0, location=at) for operation in _CALL]
             return [*steps, Instr("LOAD_GLOBAL", (True, name), location=at), *call]
         is_callee = step.name == "LOAD_METHOD" or (isinstance(step.arg, tuple) and step.arg[0] is True)

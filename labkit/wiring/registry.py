@@ -58,6 +58,10 @@ def _find(key: str) -> Definition:
         )
     definition = found[0].definition()
     for kind, _, detail in (form.partition("=") for form in forms):
+        if kind == "ragged":
+            raise RuntimeError(
+                f"This program holds op {name} for one ragged batch's lengths. Save a state_dict."
+            )
         if kind not in ("inputs", "starts"):
             raise RuntimeError(f"This program holds a derivative of op {name}. Save the forward pass alone.")
         value = ast.literal_eval(detail)

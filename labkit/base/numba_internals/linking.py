@@ -1,0 +1,26 @@
+"""A device function with a shared array that several functions may call.
+
+numba-cuda hands the linker a function once for each caller. It marks the functions as mergeable but not their
+shared arrays, so the link fails with "symbol multiply defined".
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+_SHARED_ADDRESS_SPACE = 3
+
+
+@intrinsic
+def merge_shared_arrays(typing_context: Any) -> Any:
+    """Let the linker merge the copies of the shared arrays that the calling function has made so far."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        for value in builder.module.global_values:
+            if isinstance(value, ir.GlobalVariable) and value.addrspace == _SHARED_ADDRESS_SPACE:
+                value.linkage = "linkonce_odr"
+        return context.get_dummy_value()
+
+    return types.none(), generate
