@@ -38,7 +38,9 @@ class Derivative:
     wrt: tuple[int, ...]
     # The kernel's last parameters. A backward's first ones are the gradients of `wrt`.
     buffers: tuple[Buffer, ...]
+    # What it assumes of a launch, and what it would have liked to.
     limits: Limits
+    declined: Sequence[Limits]
     # If it doubles dynamic shared memory, the size of the widest element there.
     dynamic_itemsize: int
     # The loops that have tapes, by name, and the kernel that they are in.
@@ -57,11 +59,13 @@ class Derivative:
 
     def turns(self, launch: Launch) -> dict[str, float]:
         """The most turns of each loop that has a tape."""
-        return most_turns(self.primal, self.taped, launch.concrete()) if self.primal else {}
+        return most_turns(self.primal, self.taped, launch) if self.primal else {}
 
-    def suits(self, launch: Launch) -> bool:
-        unknown = {loop for loop, turns in self.turns(launch).items() if math.isinf(turns)}
-        return launch.is_within(self.limits) and unknown.issubset(self.growing)
+    def suits(self, launches: Sequence[Launch]) -> bool:
+        """Whether it is what would be generated for these."""
+        unknown = {loop for each in launches for loop, turns in self.turns(each).items() if math.isinf(turns)}
+        assume = Assumptions(launches).assume
+        return assume(self.limits) and not any(map(assume, self.declined)) and unknown == set(self.growing)
 
     def shared_bytes(self, original: int) -> int:
         """The dynamic shared memory to launch it with."""
@@ -89,7 +93,14 @@ def forward_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -
         result = Forward(program, names[: request.inputs], [names[position] for position in request.wrt])
         placement = Placement(program, set(result.twins.values()), assumptions, set())
     listing, wrt = listing_of(program, placement.scratch, kernel, "jvp"), tuple(map(names.index, result.wrt))
-    return Derivative(listing, wrt, tuple(placement.scratch), assumptions.limits, placement.dynamic_itemsize)
+    return Derivative(
+        listing,
+        wrt,
+        tuple(placement.scratch),
+        assumptions.limits,
+        assumptions.declined,
+        placement.dynamic_itemsize,
+    )
 
 
 def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -> Derivative:
@@ -105,7 +116,7 @@ def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -
         wrt = [names[position] for position in request.wrt]
         result = Backward(program, names[: request.inputs], wrt, assumptions, request.has_halves)
         taped = tuple(result.tapes.loops_taped())
-        turns = [most_turns(result.primal, taped, launch.concrete()) for launch in launches if taped]
+        turns = [most_turns(result.primal, taped, launch) for launch in launches]
         growing = tuple(loop for loop in taped if any(math.isinf(each[loop]) for each in turns))
         buffers = result.set_parameters()
         tapes = result.tapes.allocate(growing)
@@ -116,6 +127,7 @@ def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -
         tuple(map(names.index, result.wrt)),
         tuple(buffers),
         assumptions.limits,
+        assumptions.declined,
         placement.dynamic_itemsize,
         taped,
         result.primal if taped else None,

@@ -1,7 +1,8 @@
 """What a derivative is told of its launch, what it assumes of later ones, and the arrays that it needs."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from numbers import Integral
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -34,19 +35,11 @@ class Launch(NamedTuple):
         extents = self.extents
         return all(least <= extents.get(key, 0) <= most for key, (least, most) in limits.items())
 
-    def concrete(self) -> "Launch":
-        """With plain integers in place of a tracer's symbols."""
-
-        def plain(value: Any) -> Any:
-            return (
-                tuple(map(plain, value))
-                if isinstance(value, tuple)
-                else None
-                if value is None
-                else int(value)
-            )
-
-        return Launch(*map(plain, self))
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether a tracer's symbols stand for some of its sizes."""
+        parts = (each if isinstance(each, tuple) else [each] for each in (*self.arguments, *self[1:]))
+        return not all(size is None or isinstance(size, Integral) for part in parts for size in part)
 
 
 class Assumptions:
@@ -55,10 +48,12 @@ class Assumptions:
     def __init__(self, launches: Sequence[Launch]) -> None:
         self.launches = launches
         self.limits: Limits = {}
+        self.declined: list[Limits] = []
 
     def assume(self, limits: Limits) -> bool:
         """Whether the launches are within these limits. If so, every later one must be."""
         if not all(launch.is_within(limits) for launch in self.launches):
+            self.declined += [limits] * (limits not in self.declined)
             return False
         for key, (least, most) in limits.items():
             old = self.limits.get(key, (least, most))

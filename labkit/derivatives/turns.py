@@ -75,9 +75,15 @@ def _compared(how: ast.cmpop, a: Interval, b: Interval) -> Interval:
     return {ast.NotEq: differs, ast.Eq: (1 - differs[1], 1 - differs[0])}.get(type(how), _EITHER)
 
 
-@functools.lru_cache(maxsize=1024)
 def most_turns(program: Program, loops: tuple[str, ...], launch: Launch) -> dict[str, float]:
     """For each loop, by its `turn` variable. Infinite where only running the kernel can tell."""
+    if not loops or launch.is_symbolic:
+        return dict.fromkeys(loops, math.inf)
+    return _most_turns(program, loops, launch)
+
+
+@functools.lru_cache(maxsize=1024)
+def _most_turns(program: Program, loops: tuple[str, ...], launch: Launch) -> dict[str, float]:
     bounds = _Bounds(program, loops, launch)
     bounds.run(program.body, dict(bounds.fixed))
     return bounds.turns
@@ -141,7 +147,7 @@ class _Bounds:
         unknown = dict.fromkeys(changing, _ANY) | {
             f"{each}.{k}": _SIZE for each in changing & self.program.arrays.keys() for k in range(8)
         }
-        if (turn := turn_of(loop)) not in self.turns:
+        if (turn := turn_of(loop)) not in self.turns and isinstance(loop, ast.For):
             values |= unknown
             return
         breaks = jumps_out(loop.body, ast.Break)
@@ -168,8 +174,10 @@ class _Bounds:
                 ):
                     most, goes_on = math.inf, False
                     self.run(loop.body, values | unknown)
-        values |= unknown
-        self.turns[turn] = max(self.turns[turn], math.inf if is_loose(fewest, most) else most)
+        if isinstance(loop, ast.For) or breaks or fewest < most:  # Else it was followed to its very end.
+            values |= unknown
+        if turn in self.turns:
+            self.turns[turn] = max(self.turns[turn], math.inf if is_loose(fewest, most) else most)
 
     def shape(self, view: ast.expr, values: Values) -> list[Interval]:
         kind = self.program.array_kind(view)

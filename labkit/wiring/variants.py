@@ -55,7 +55,7 @@ def _kept(reading: Reading, mode: Mode, request: Request, launches: Sequence[Lau
         return (reading.is_portable and (disk := disk_cache()) and disk.load(key, _local(reading))) or []
 
     for made in (variants := reading.derived(key, load)):
-        if all(map(made.suits, launches)):
+        if made.suits(launches):
             return made
     variants.append(made := mode(reading.kernel, request, launches))
     if reading.is_portable and (disk := disk_cache()):

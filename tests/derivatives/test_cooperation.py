@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import labkit
 from labkit.bench import cooperating_ops
-from labkit.derivatives import reverse_mode
+from labkit.derivatives import generating, reverse_mode
 from labkit.inspecting import compile_report, compiler_available
 from labkit.runtime import MAX_SHARED_BYTES
 from labkit.wiring import growing
@@ -51,6 +51,14 @@ def test_tiles_are_loaded_again_and_a_tape_is_as_long_as_its_loop():
     for columns in (10, 10_000):
         *_, tape = scratch_of(cooperating_ops.soft_dtw, torch.ones(2, 8, columns))
         assert tape == (2, 8 + columns - 1, 3, 8)
+
+
+def test_another_process_would_find_the_derivative_on_disk(monkeypatch):
+    costs = torch.ones(2, 8, 10)
+    shapes = scratch_of(cooperating_ops.soft_dtw, costs)
+    cooperating_ops.soft_dtw.definition().reading._derived.clear()
+    monkeypatch.delattr(generating, "flatten")
+    assert scratch_of(cooperating_ops.soft_dtw, costs) == shapes
 
 
 def test_a_loose_bound_does_not_size_a_tape():
