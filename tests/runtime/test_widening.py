@@ -122,6 +122,21 @@ def test_indices_that_are_nearly_always_affine():
         both_ways(bend, 2, 64, random.integers(999, size=300), shift, 37, np.zeros((128, 8), np.int64))
 
 
+@cuda.jit
+def spaced(rows, numbers, out):
+    i = cuda.grid(1)
+    if i < len(rows):
+        rows[i, 0] = rows[i, rows.shape[1] - 1] + 1
+        numbers[i] *= numbers[i]
+        out[out.size - 1 - 2 * i] = i
+
+
+@pytest.mark.parametrize("columns", [3, 5])
+def test_lanes_a_few_elements_apart_leave_those_between_them_alone(columns):
+    rows, numbers = random.random((100, columns), np.float32), random.random(200).view(complex)
+    both_ways(spaced, 2, 64, rows, numbers, np.full(200, -1, np.int16))
+
+
 def test_an_array_of_more_than_2_gib():
     @cuda.jit
     def pick(x, order, out):
@@ -339,4 +354,5 @@ def test_older_cpus_give_the_same_results(monkeypatch, fenced, cpu, features):
     test_idle_lanes_neither_read_nor_write_nor_divide(fenced, np.int32)
     test_atomics_of_one_warp_to_one_address_are_summed_first(3, 0)
     if features:
+        test_lanes_a_few_elements_apart_leave_those_between_them_alone(3)
         test_indices_that_are_nearly_always_affine()

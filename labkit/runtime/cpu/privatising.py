@@ -103,7 +103,6 @@ class Copies:
     def add_up(self) -> None:
         for place, array in self.arrays.items() if self._by_thread else ():
             with np.errstate(all="ignore"):
-                total = np.asarray(
-                    functools.reduce(np.add, (args[place] for args, _ in self._by_thread.values()))
-                )
+                copies: list[Any] = [args[place] for args, _ in self._by_thread.values()]
+                total = np.asarray(sum(copies[1:], copies[0]))
             _adder(array.dtype.str[1:])[0](array.ctypes.data, total.ctypes.data, array.size)

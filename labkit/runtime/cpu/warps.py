@@ -11,7 +11,7 @@ from labkit.runtime.geometry import Dim3
 
 LANES = 32
 # With fewer threads in a block, a vector costs more than it saves.
-_FEWEST_THREADS = 4
+_FEWEST_THREADS = 8
 
 # One thread's code calls these, and widening gives them their meaning.
 WAIT, STOP, WRAPPED = "labkit.wait", "labkit.stop", "labkit.wrapped"

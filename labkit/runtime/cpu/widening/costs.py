@@ -4,8 +4,9 @@ from labkit.runtime.cpu.state import Wait
 from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.cpu.widening.flow import Flow, reach
 from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, size_of
-from labkit.runtime.cpu.widening.memory import comes_from_memory, is_near, is_private, spread_of
+from labkit.runtime.cpu.widening.memory import comes_from_memory, is_private, spread_of
 from labkit.runtime.cpu.widening.shapes import Shapes
+from labkit.runtime.cpu.widening.strides import is_near
 from labkit.runtime.cpu.widening.waits import kind_of
 
 # Rough costs, in instructions of one thread: a vector instruction, and an access to 32 cache lines.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from labkit.runtime.cpu.warps import LANES
-from labkit.runtime.cpu.widening import affine
+from labkit.runtime.cpu.widening import affine, strides
 from labkit.runtime.cpu.widening.affine import LANE_NUMBERS, Scalars
 from labkit.runtime.cpu.widening.graph import Value, is_scalar, size_of, wide
 from labkit.runtime.cpu.widening.local_arrays import alignment_of
@@ -19,8 +19,6 @@ from labkit.runtime.cpu.widening.writer import EVERY_LANE, LIKELY, suffix, vecto
 _RUN_LENGTHS = (32, 16, 8, 4)
 _INTS = wide("i32")
 _PAGE_BYTES = 4096  # The least that any system has.
-# Lanes that lie within this many elements load them all, and pick.
-_MAX_SPAN = 4 * LANES
 # A gather that is spelled out is a hundred instructions to compile. After this many, they are loops.
 _MAX_UNROLLED_GATHERS = 32
 
@@ -56,14 +54,6 @@ def runs_of(shape: Affine, size: int) -> Runs | None:
             if may_assume and is_flat and len(moving) == 1 and _steps_by(moving[0], length, 1):
                 return Runs(length, True, moving[0])
     return None
-
-
-def is_near(shape: Affine, size: int) -> bool:
-    """Whether a few vectors hold all that the lanes touch, and at least one is needed."""
-    span = (max(shape.offsets) - min(shape.offsets)) // size + 1
-    return (
-        LANES <= span <= _MAX_SPAN and not shape.scaled and not any(offset % size for offset in shape.offsets)
-    )
 
 
 def spread_of(shapes: Shapes, access: Value) -> Spread:
@@ -138,8 +128,8 @@ class _Access:
         return self.code.lane_by_lane(self.value)
 
     def _may_unroll(self) -> bool:
-        self.code.gathers += self.is_load
-        return self.is_load and self.code.gathers <= _MAX_UNROLLED_GATHERS
+        self.code.gathers += 1
+        return self.code.gathers <= _MAX_UNROLLED_GATHERS
 
     def _gather(self, places: Iterable[str]) -> str:
         code, result = self.code, "poison"
@@ -149,12 +139,13 @@ class _Access:
         return result
 
     def _strided(self, address: Scalars) -> str:
-        code, offsets = self.code, address.shape.offsets
-        is_regular = code.all_of(address.holds, self.is_full)
-        elements = [(offset - min(offsets)) // self.size for offset in offsets]
-        if self.is_load and is_near(address.shape, self.size):
-            lowest = code.offset(address.base, min(offsets))
-            return code.choose(is_regular, self.result, lambda: self._pick(lowest, elements), self._in_turn)
+        code, is_regular = self.code, self.code.all_of(address.holds, self.is_full)
+        may_permute = self.is_load or self.size in code.abilities.masked_sizes
+
+        def permuted(offsets: Pattern) -> str:
+            if self.is_load:
+                return strides.load(code, self.type, address.base, offsets)
+            return strides.store(code, self.type, address.base, offsets, code.vector(self.value.args[0]))
 
         def places() -> Iterable[str]:
             """Each from the last, so that LLVM does not keep 32 offsets in registers that it lacks."""
@@ -162,19 +153,28 @@ class _Access:
             for lane in range(1, LANES):
                 yield (place := code.offset(place, affine.step_to(code, address, lane)))
 
-        condition = is_regular if self._may_unroll() else "false"
-        return code.choose(condition, self.result, lambda: self._gather(places()), self._in_turn)
+        def apart() -> str:
+            return self._gather(places()) if self.is_load else self._in_turn()
 
-    def _pick(self, start: str, elements: list[int]) -> str:
-        """Load all that lies between the lanes' elements. The last vector ends where they do."""
-        code, result, last = self.code, "poison", max(elements) + 1 - LANES
-        for first in [*range(0, last, LANES), last]:
-            piece = self._run(code.offset(start, first * self.size), LANES, "", "")
-            order = [
-                LANES + at - first if 0 <= at - first < LANES else lane for lane, at in enumerate(elements)
-            ]
-            result = code.shuffle(self.result, result, piece, order)
-        return result
+        def triples() -> str:
+            is_triple = code.compare("eq", "i64", address.factors[0], 3 * self.size)
+            offsets = tuple(3 * self.size * lane for lane in LANE_NUMBERS)
+            return code.choose(is_triple, self.result, lambda: permuted(offsets), apart, "")
+
+        if may_permute and strides.is_near(address.shape, self.size):
+            return code.choose(
+                is_regular, self.result, lambda: permuted(address.shape.offsets), self._in_turn
+            )
+        # A lane for each row of a contiguous array. Rows of three, such as points and colours, are common.
+        is_rows = (
+            address.shape.form._replace(exact=True) == Affine(FLAT, (LANE_NUMBERS,))
+            and self.pointer.scale > 1
+        )
+        if may_permute and is_rows and self._may_unroll():
+            return code.choose(is_regular, self.result, triples, self._in_turn)
+        return code.choose(
+            is_regular if self.is_load and self._may_unroll() else "false", self.result, apart, self._in_turn
+        )
 
     def _varying(self) -> str:
         code, scale = self.code, self.pointer.scale
@@ -186,7 +186,7 @@ class _Access:
             return code.offset(start, code.resize(distance, "i32", "i64", "sext"), scale)
 
         def apart() -> str:
-            if not self._may_unroll():
+            if not (self.is_load and self._may_unroll()):
                 return self._in_turn()
             # Idle lanes read the first element. Left in registers, the distances would be slower to get at.
             table, safe = code.buffer(0), code.blend(code.mask, "i32", distances, "zeroinitializer")
