@@ -6,7 +6,7 @@ A name that the installed torch lacks raises when it is used, so it fails only t
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,7 @@ leave_vmap = _private("torch._C._functorch._vmap_decrement_nesting")
 _transform_stack = _private("torch._C._functorch.get_interpreter_stack")
 _innermost_transform = _private("torch._C._functorch.peek_interpreter_stack")
 _TransformType = _private("torch._C._functorch.TransformType")
+_exclude_key = _private("torch._C._SetExcludeDispatchKeyGuard")
 _transform_depth = _private("torch._C._functorch.get_dynamic_layer_stack_depth")
 _pop_transform = _private("torch._C._functorch.pop_dynamic_layer_stack")
 _push_transform = _private("torch._C._functorch.push_dynamic_layer_stack")
@@ -183,6 +184,14 @@ def innermost_vmap() -> int:
     """The level of the innermost transform if it is a vmap, or else 0."""
     layer = _innermost_transform()
     return layer.level() if layer is not None and layer.key() == _TransformType.Vmap else 0
+
+
+def transforms_allowed() -> ExitStack:
+    """A dispatch mode turns transforms off for the op that it calls. This lets the op begin its own."""
+    guards = ExitStack()
+    for name in ("DynamicLayerFrontMode", "DynamicLayerBackMode", "Batched", "VmapMode"):
+        guards.enter_context(_exclude_key(getattr(torch.DispatchKey, f"FuncTorch{name}"), False))
+    return guards
 
 
 def outside_innermost(function: Callable[..., Any], *args: object) -> Any:

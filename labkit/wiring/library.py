@@ -69,12 +69,17 @@ def register(
     variants = {overload: (), f"{overload}_waits": (torch.Tag.cudagraph_unsafe,)}
     for variant, tags in variants.items():
         _library.define(f"{packet}.{variant}{_SCHEMA} -> Tensor[]", tags=tags)
-        _library.impl(f"{packet}.{variant}", unpacked(execute), "CompositeExplicitAutograd")
+        _library.impl(f"{packet}.{variant}", unpacked(_execute), "CompositeExplicitAutograd")
         # A saved program calls the entry directly, and must still get its gradients.
         _library.impl(f"{packet}.{variant}", unpacked(apply), "Autograd")
         torch.library.register_fake(f"labkit::{packet}.{variant}", unpacked(describe_outputs), lib=_library)
     plain, waits = (getattr(getattr(torch.ops.labkit, packet), variant) for variant in variants)
     _overloads[module, name] = plain, waits
+
+
+def _execute(call: Call, inputs: Values) -> tuple[Tensor, ...]:
+    with internals.transforms_allowed():  # `outputs` and `grid` run under vmap.
+        return execute(call, inputs)
 
 
 def dispatch(call: Call, inputs: Values) -> tuple[Tensor, ...]:

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import labkit
 from labkit import op
+from labkit.base.torch_internals import OpCounter
 from tests.wiring.user_ops import USER_CASES, histogram, lookup, lookup_backward, lookup_reference
 
 pytestmark = pytest.mark.slow
@@ -369,3 +370,10 @@ def test_a_write_to_an_input_is_refused_before_it_happens():
     with pytest.raises(ValueError, match=r"(?s)writes to its input `x`.*In clear, line \d+ .*row\[0\] = 0"):
         careless(x)
     assert x == 1
+
+
+def test_nested_vmaps_under_a_dispatch_mode():
+    scale = new_scale(outputs=lambda x, f: torch.zeros_like(x[:]), grid=lambda x, f: (1, len(x.flatten())))
+    x = doubles(2, 3, 4)
+    with OpCounter():
+        assert_close(vmap(vmap(lambda row: scale(row, 2.0)))(x), 2 * x)
