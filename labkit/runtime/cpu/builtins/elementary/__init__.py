@@ -3,14 +3,13 @@
 Each is at least as exact as CUDA documents its own to be, and treats NaN, infinities and zeros as C does.
 """
 
-import functools
 from collections.abc import Callable
 
 from llvmlite import ir
 
-from labkit.base.numba_internals.machine import machine_identity
 from labkit.runtime.cpu.builtins.elementary import algebra, exponentials, logarithms, trigonometry
 from labkit.runtime.cpu.builtins.elementary.numbers import DOUBLE, SINGLE, Number
+from labkit.runtime.cpu.machine_code import has_feature
 
 FORMULAS: dict[str, Callable[..., Number]] = {
     name: getattr(module, name)
@@ -24,11 +23,9 @@ FORMULAS: dict[str, Callable[..., Number]] = {
 }
 
 
-@functools.cache
 def has(name: str) -> bool:
     """The formulas rest on fused multiply-adds. Without that instruction, the C library is much quicker."""
-    triple, _, features, *_ = machine_identity()
-    return name in FORMULAS and (not triple.startswith("x86") or "+fma" in features.split(","))
+    return name in FORMULAS and has_feature("fma")
 
 
 def emit(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
