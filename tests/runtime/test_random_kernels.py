@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("seed", "threads"), [(12, (64,)), (54, (33,)), (223, (16, 3)), (22, (7, 4, 3)), (324, (4, 4, 4))]
+    ("seed", "threads"), [(114, (64,)), (33, (33,)), (219, (16, 3)), (175, (7, 4, 3)), (321, (4, 4, 4))]
 )
 def test_they_agree(seed, threads):
     assert disagreement(kernel_of(Writer(seed).module()), threads, seed) == ""

@@ -25,6 +25,9 @@ from numba.cuda import libdevice
 from numba.types import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
 from labkit_kernels.random import normal, uniform
 PRIMES = np.array([2, 3, 5, 7, 11, 13, 17, 19])
+@cuda.jit(device=True)
+def digits(number):
+    return 0 if number == 0 else 1 + digits(number // 10)
 """
 WHOLE_WARPS = [(32,), (64,), (128,), (32, 3), (64, 1, 2)]
 OTHERS = [(5,), (33,), (100,), (16, 8), (16, 3), (8, 8), (4, 4, 4), (2, 32), (1, 40), (7, 4, 3), (48, 2)]
@@ -70,6 +73,7 @@ def _run(kernel, blocks, threads, seed, turn):
     inputs += [random.integers(100, size=SIZE).astype(typed.choice(["int16", "uint16", "uint8", "bool"]))]
     outputs = [np.zeros((SLOTS, columns), np.int32), np.zeros((SLOTS + 3, columns), np.float32)]
     outputs += [np.zeros((SLOTS, columns), np.float16), np.zeros((7, 64), np.int32), np.zeros(64, np.float32)]
+    outputs += [np.zeros((12, 80), typed.choice(["float32", "float32", "float64", "int32"]))]
     views, storage = zip(*(_laid_out(array, typed) for array in inputs + outputs), strict=True)
     n, error = int(random.integers(200)), ""
     with (

@@ -13,7 +13,7 @@ SIZE, SLOTS, MAX_THREADS = 4096, 8, 128
 BLOCK, WARP, THREAD = range(3)
 
 INPUTS = "ints, floats, table, halves, shorts, n"
-OUTPUTS = "out_ints, out_floats, out_halves, totals, sums"
+OUTPUTS = "out_ints, out_floats, out_halves, totals, sums, grads"
 PLACE = "g, t, x, y, tx, ty, b, count"
 VARIABLES = """i0, i1, i2, k0, k1, k2 = g, int64(ints[g]), n, 0, 0, 0
 f0, f1, d0 = floats[g], float32(1), float64(t)"""
@@ -56,7 +56,7 @@ class Writer:
         self.cooperates = self.random.random() < 0.6
         self.faults = self.random.random() < 0.2
         # Each kernel has only some of the rare features, so that one of them cannot hide the rest.
-        features = "calls", "local", "views", "lanes", "odd"
+        features = "calls", "local", "views", "lanes", "odd", "sums"
         self.rare = {name for name in features if self.random.random() < 0.4}
 
     def pick(self, *choices):
@@ -176,7 +176,7 @@ class Writer:
             "f0 = (table[0] if {condition} else table[t & 63])[{term} & 63] + float32(0)\nf0 = float32(f0)",
             "i1 = (i0, 5, t, n)[{term} & 3]",
         )
-        lanes = ("if g % 61 == {small}:\n    print(g, {integer})",)
+        lanes = ("if g % 61 == {small}:\n    print(g, {integer})", "i2 = digits({term} & 1023)")
         return self.pick(
             *("{whole} = int64(int32({integer}))", "{whole} = {stepping}", "{whole} = {uniform}"),
             *("{whole} += {small}", "i0, i1 = i1, i0", "f0 = {real}", "f1 = {real}", "f1 += {number}"),
@@ -191,6 +191,7 @@ class Writer:
             self.atomic(),
             *local * 2 * ("local" in self.rare),
             *["{odd}"] * 12 * ("odd" in self.rare),
+            *["{summed}"] * 12 * ("sums" in self.rare),
             *views * ("views" in self.rare),
             *lanes * ("lanes" in self.rare),
         )
@@ -246,6 +247,24 @@ class Writer:
             "ticket = cuda.atomic.add(totals, (3, 0), 1)\ncuda.atomic.add(totals, (4, ticket % 61), 1)",
         )
 
+    def axis(self):
+        return self.pick(
+            "tx", "tx", "ty", "ty", "x", "y", "b", "{slot}", "tx + {slot}", "t >> 2", "{stepping}"
+        )
+
+    def summed(self):
+        """`grads` is only ever added to, as a gradient is."""
+        return self.pick(
+            "ix, iy = {axis}, {axis}\nif -12 <= iy < 12 and -80 <= ix < 80:\n"
+            "    cuda.atomic.{sign}(grads, (iy, ix), {term} & 3)",
+            "for at in range(n % 5):\n    cuda.atomic.{sign}(grads, (at, t & 63), {term} & 3)",
+            "for at in range(n % 5):\n    if ty < 12:\n        cuda.atomic.{sign}(grads[ty], at, {term} & 3)",
+            "cuda.atomic.{sign}(grads, ({slot}, ints[g]), 1)",
+        )
+
+    def sign(self):
+        return self.pick("add", "add", "sub")
+
     def with_warp(self):
         return self.pick(
             "{whole} = cuda.shfl_sync(-1, {whole}, {term} & 31)",
@@ -270,6 +289,13 @@ class Writer:
             "if {condition}:\n    shared[count - 1 - t] = {term}|i1 += shared[t] & 7",
             "tile[t >> 3, t & 7] = {real}|f0 = tile[t & 15, {term} & 7]",
             "if t == {small}:\n    tile[0, 8] = {number}|f1 = tile[0, 8]",
+            *[
+                "for at in range(144):\n    tile[at // 9, at % 9] = 0|ix, iy = {axis}, {axis}\n"
+                "if 0 <= iy < 16 and 0 <= ix < 9:\n    cuda.atomic.{sign}(tile, (iy, ix), {term} & 3)|"
+                "f0 = tile[t & 15, t >> 4]"
+            ]
+            * 6
+            * ("sums" in self.rare),
             "cuda.atomic.add(shared, {term} % count, 1)|{whole} = int64(shared[t])",
             "{whole} = int64(cuda.syncthreads_or(int32({condition})) - cuda.syncthreads_and(int32(t < n)))",
             "{whole} = int64(cuda.syncthreads_count(int32({condition})))",
