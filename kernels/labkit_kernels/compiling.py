@@ -1,6 +1,5 @@
 """The decorators that the kernels share."""
 
-from types import FunctionType
 from typing import Any
 
 from numba import cuda, njit
@@ -9,11 +8,7 @@ device_function = cuda.jit(device=True, inline="always")
 
 
 def cpu_helper(function: Any, *, reorder_sums: bool = False) -> Any:
-    """A function for CPU kernels to call. Given a device function, it makes the CPU's copy of it."""
-    if original := getattr(function, "py_func", None):
-        named = {name: original.__globals__.get(name) for name in original.__code__.co_names}
-        callees = {name: cpu_helper(value) for name, value in named.items() if hasattr(value, "py_func")}
-        function = FunctionType(original.__code__, original.__globals__ | callees)
+    """A function for CPU kernels to call. `labkit` makes one of each device function that they call."""
     return njit(
         function,
         error_model="numpy",

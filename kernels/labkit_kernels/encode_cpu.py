@@ -13,20 +13,26 @@ walks the points in tiles. One vectorised loop finds cells and weights. A second
 
 import numpy as np
 
-from labkit_kernels import encode, triples
 from labkit_kernels.annotations import Floats, Integers, Lanes, Real, Shape, Stored, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel, cpu_reduction
-from labkit_kernels.encode import HALF, ONE, ZERO
+from labkit_kernels.encode import (
+    HALF,
+    ONE,
+    ZERO,
+    before_normalizing,
+    locate,
+    quaternion,
+    rotate,
+    turn_gradient,
+)
 from labkit_kernels.storage import narrow, widen
+from labkit_kernels.triples import plus
+from labkit_kernels.triples import row as triple
 from labkit_kernels.vectors import load, store
 
 POINTS, AFFINES, GRIDS = 0, 1, 2
 TILE = 256
 COPY_TILE = 64
-
-locate, quaternion, rotate = map(cpu_helper, (encode.locate, encode.quaternion, encode.rotate))
-turn_gradient, before_normalizing = map(cpu_helper, (encode.turn_gradient, encode.before_normalizing))
-triple, plus = cpu_helper(triples.row), cpu_helper(triples.plus)
 
 
 @cpu_helper

@@ -13,8 +13,8 @@ from numba.extending import intrinsic
 
 from labkit_kernels.annotations import Floats, Integers, Real, Stored
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
-from labkit_kernels.encode import ONE, ZERO
-from labkit_kernels.encode_cpu import AFFINES, GRIDS, POINTS, locate
+from labkit_kernels.encode import ONE, ZERO, locate
+from labkit_kernels.encode_cpu import AFFINES, GRIDS, POINTS
 from labkit_kernels.storage import narrow, widen
 
 TILE = 256

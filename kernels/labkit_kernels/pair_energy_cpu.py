@@ -8,16 +8,13 @@ a few atoms stay in registers while the segment's other atoms pass by.
 
 import numpy as np
 
-from labkit_kernels import pair_energy, searching
 from labkit_kernels.annotations import Floats, Integers, Lanes, Real, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
+from labkit_kernels.pair_energy import pair_slope, pair_term
+from labkit_kernels.searching import span
 from labkit_kernels.vectors import lane_sum, lanes_below, lanes_except, load, store
 
 LANES, RING_LANES = 16, 8
-
-pair_term = cpu_helper(pair_energy.pair_term)
-pair_slope = cpu_helper(pair_energy.pair_slope)
-span = cpu_helper(searching.span)
 
 
 @cpu_helper

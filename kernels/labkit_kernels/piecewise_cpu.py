@@ -9,9 +9,9 @@ knots' range into equal buckets says where to start, and most of the steps fall 
 
 import numpy as np
 
-from labkit_kernels import piecewise
 from labkit_kernels.annotations import Floats, Integers, Real, Shape, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
+from labkit_kernels.piecewise import line_through
 from labkit_kernels.vectors import load, store
 
 KNOTS, VALUES = 0, 1
@@ -23,8 +23,6 @@ WORTH_A_GUIDE = 4
 # The knot at which each bucket's search starts, where the buckets begin, how many there are for each unit
 # of x, and how many pieces a search must cover.
 Guide = tuple[Integers, Real, Real, int]
-
-line_through = cpu_helper(piecewise.line_through)
 
 
 @cpu_helper

@@ -1,10 +1,8 @@
 """Ray sampling for a CPU. A job is one ray, so no point has to search for its ray, or clip it again."""
 
-from labkit_kernels import sample_rays
 from labkit_kernels.annotations import Flags, Floats, Integers, Real, Triple
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
-
-distance_to, clip_ray = cpu_helper(sample_rays.distance_to), cpu_helper(sample_rays.clip_ray)
+from labkit_kernels.sample_rays import clip_ray, distance_to
 
 
 @cpu_helper

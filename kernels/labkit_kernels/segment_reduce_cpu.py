@@ -5,12 +5,10 @@ Arrays have a leading axis of rows. Sample `b` uses row `rows[0, b]` of the firs
 
 import numpy as np
 
-from labkit_kernels import searching, segment_reduce
 from labkit_kernels.annotations import Floats, Integers, Real
 from labkit_kernels.compiling import cpu_helper, cpu_kernel, cpu_reduction
-from labkit_kernels.segment_reduce import LOWEST, MAX, MEAN
-
-larger, span = cpu_helper(segment_reduce.larger), cpu_helper(searching.span)
+from labkit_kernels.searching import span
+from labkit_kernels.segment_reduce import LOWEST, MAX, MEAN, larger
 
 # Below this many features a vector loop across them costs more to start than it saves.
 FEW_FEATURES = 8

@@ -137,13 +137,13 @@ def _sort_rows(labels: Tensor, branch_count: int) -> Grouping:
     with internals.transforms_paused():
         if labels.is_cpu:
             # Here, so that only switch loads numba.
-            from labkit.runtime import cache_on_disk
+            from labkit.runtime import tuned
             from labkit_kernels.grouping_cpu import group_rows
 
             # A label out of range falls through to the check below, which names it.
             with suppress(IndexError):
                 keys = np.ascontiguousarray(labels.numpy(), np.int64)
-                rows, inverse, counts = cache_on_disk(group_rows)(keys, branch_count)
+                rows, inverse, counts = tuned(group_rows)(keys, branch_count)
                 order = torch.from_numpy(rows)
                 return Grouping(order, torch.from_numpy(inverse), counts.tolist(), range(branch_count))
         if labels.shape[0]:

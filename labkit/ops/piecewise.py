@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from labkit.ops.validating import full_precision, require_shape, require_tensors
-from labkit.runtime import cache_on_disk, run_jobs, runs_tuned, worker_count
+from labkit.runtime import run_jobs, runs_tuned, tuned, worker_count
 from labkit.wiring import Batch, covering, op
 from labkit_kernels import piecewise as kernels
 from labkit_kernels import piecewise_checks_cpu, piecewise_cpu
@@ -55,7 +55,7 @@ _piecewise = op(outputs=lambda x, *others: x.new_empty(x.shape))(kernels.piecewi
 
 @_piecewise.register_validation
 def _(x: Tensor, labels: Tensor, knots: Tensor, values: Tensor) -> None:
-    if runs_tuned(x) and cache_on_disk(piecewise_checks_cpu.all_valid)(
+    if runs_tuned(x) and tuned(piecewise_checks_cpu.all_valid)(
         labels.numpy().ravel(), knots.numpy(force=True).ravel(), *knots.shape[-2:]
     ):
         return

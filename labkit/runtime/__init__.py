@@ -9,7 +9,7 @@ from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, NotF
 from labkit.runtime.cpu.state import Site
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
-from labkit.runtime.jobs import cache_on_disk, run_jobs, runs_tuned, use_huge_pages
+from labkit.runtime.jobs import run_jobs, runs_tuned, tuned, use_huge_pages
 from labkit.runtime.launching import launch, launch_eagerly, record, widening_report
 from labkit.runtime.workers import worker_count
 
@@ -29,7 +29,6 @@ __all__ = [
     "Site",
     "Sync",
     "WideningReport",
-    "cache_on_disk",
     "chosen_backend",
     "count_launches",
     "cpu_backend",
@@ -44,6 +43,7 @@ __all__ = [
     "record_launch",
     "run_jobs",
     "runs_tuned",
+    "tuned",
     "use_huge_pages",
     "widening_report",
     "worker_count",

@@ -5,15 +5,19 @@ import functools
 import mmap
 import sys
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
+import numba
 import torch
 
 from labkit.base.disk_cache import disk_cache
 from labkit.base.numba_internals.caching import file_builds
-from labkit.base.numba_internals.functions import Jitted
+from labkit.base.numba_internals.functions import Jitted, jit_options
+from labkit.kernel import copy_kernel
 from labkit.runtime.backends import chosen_backend
 from labkit.runtime.workers import run_ranges
+from labkit_kernels.compiling import cpu_helper
 
 _HUGE_PAGE = 2 * 1024 * 1024
 
@@ -23,8 +27,14 @@ def runs_tuned(tensor: torch.Tensor) -> bool:
 
 
 @functools.cache
-def cache_on_disk(kernel: Jitted) -> Jitted:
-    """One of the library's `@njit` functions, which from now on keeps its builds on disk."""
+def tuned(original: Jitted) -> Jitted:
+    """One of the library's `@njit` functions, able to call device functions, and cached on disk."""
+
+    def for_the_cpu(jitted: object, function: FunctionType) -> Jitted:
+        options = jit_options(jitted)
+        return cpu_helper(function) if options.get("device") else numba.jit(function, **options)
+
+    kernel = copy_kernel(original, wrap=for_the_cpu)
     if cache := disk_cache():
         function = kernel.py_func
         name = function.__module__, function.__qualname__, function.__code__.co_firstlineno
@@ -37,7 +47,7 @@ def cache_on_disk(kernel: Jitted) -> Jitted:
 def run_jobs(kernel: Jitted, jobs: int, *args: Any, nanoseconds: float) -> None:
     """Run a tuned kernel on all its jobs. `nanoseconds` is a rough total, used to decide on threads."""
     if jobs:
-        cache_on_disk(kernel)
+        kernel = tuned(kernel)
         arrays = [arg.detach().numpy() if isinstance(arg, torch.Tensor) else arg for arg in args]
         run_ranges(lambda first, last: kernel(first, last, *arrays), jobs, nanoseconds * 1e-9)
 

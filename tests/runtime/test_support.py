@@ -14,7 +14,7 @@ from labkit.base.disk_cache import DiskCache
 from labkit.base.numba_internals import functions
 from labkit.base.numba_internals.caching import cache_folder
 from labkit.kernel import cuda_path
-from labkit.runtime import cache_on_disk, workers
+from labkit.runtime import tuned, workers
 
 
 @pytest.fixture(params=["openmp", "python threads"])
@@ -88,7 +88,7 @@ def test_numba_internals():
 def test_no_folder_is_writable():
     with mock.patch("tempfile.TemporaryFile", side_effect=PermissionError):
         assert cache_folder() is None
-        kernel = cache_on_disk(njit(lambda x: x + 1))
+        kernel = tuned(njit(lambda x: x + 1))
     assert kernel(1) == 2 and kernel.stats.cache_path is None
 
 
