@@ -126,8 +126,7 @@ def census_of_shared_memory(x, out):
 @pytest.mark.parametrize(
     ("kernel", "grid"),
     [
-        (census, lambda x: ((len(x) % 4, 2, len(x) % 3 + 1), (8, 2))),
-        (census, lambda x: ((1, 2), (len(x) % 5 + 1, len(x) + 1, 2))),
+        (census, lambda x: ((len(x) % 4, 2, len(x) % 3 + 1), (len(x) % 5 + 1, len(x) + 1, 2))),
         (census_of_shared_memory, lambda x: (len(x) % 3, len(x) + 1, 8 * len(x) + 16)),
     ],
 )
@@ -204,7 +203,7 @@ def centre(x, scale, tile, out):
 
 
 @pytest.mark.parametrize("rule", ["ops", "torch", "lengths"])
-def test_a_kernel_that_cooperates_with_keywords_and_a_registered_backward(rule):
+def test_a_kernel_that_cooperates_with_keywords_and_registered_derivatives(rule):
     op = labkit.op(outputs=centre.outputs, grid=centre.grid, constants=["tile"])(centre.kernel)
     backward = {
         "ops": lambda g: op(2 * g.contiguous(), tile=16) / 2,
@@ -212,6 +211,7 @@ def test_a_kernel_that_cooperates_with_keywords_and_a_registered_backward(rule):
         "lengths": lambda g: g - g.sum() / max(len(g), 1),
     }[rule]
     op.register_backward(lambda inputs, outputs, grads: (backward(grads[0]), None, None))
+    op.register_jvp(lambda inputs, outputs, tangents: backward(tangents[0]))
 
     def loss(x):
         return ragged_vmap(partial(op, tile=16), ragged_output=True)(x, OFFSETS).sin().sum()
@@ -221,7 +221,8 @@ def test_a_kernel_that_cooperates_with_keywords_and_a_registered_backward(rule):
 
     with count_launches() as launches:
         assert_close(grad(loss)(rand(125)), grad(expected)(rand(125)))
-    assert launches.count == 2 - (rule == "lengths")
+        assert_close(*(jvp(f, (rand(125),), (rand(125).cos(),)) for f in (loss, expected)))
+    assert launches.count == (2 if rule == "lengths" else 4)
     assert_close(*(grad(lambda x, f=f: grad(f)(x).square().sum())(rand(125)) for f in (loss, expected)))
 
 

@@ -260,4 +260,7 @@ class _OnFlat(NamedTuple):
 
 
 def _in_layouts(found: Values, layouts: Sequence[Layout | None]) -> list[Tensor | None]:
-    return [value and own and value.as_gradient_in(own) for value, own in zip(found, layouts, strict=True)]
+    return [
+        value.as_gradient_in(own) if value and own else None
+        for value, own in zip(found, layouts, strict=True)
+    ]

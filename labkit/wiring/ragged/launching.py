@@ -15,7 +15,7 @@ from labkit.wiring.execution import kernel_dtype
 from labkit.wiring.growing import Growth
 from labkit.wiring.ragged.kernel import SHARED_BYTES, Threads, Variant, ragged_kernel
 from labkit.wiring.ragged.planning import RaggedPlan
-from labkit.wiring.ragged.values import Layout
+from labkit.wiring.ragged.values import Layout, ranks_in
 
 _WARP = 32
 _MOST_GUESSED_BYTES = 2**28
@@ -110,9 +110,7 @@ def _launch_together(
         torch.from_numpy(table[(None,) * batch.levels]).to(outputs[0].device)
         for table in (blocks, starts, kinds)
     ]
-    kernel = ragged_kernel(
-        op.reading, variant, tuple(layout and layout.shapes.shape[1] for layout in layouts)
-    )
+    kernel = ragged_kernel(op.reading, variant, ranks_in(layouts))
     before = [output.clone() for output in outputs] if plan.effects.syncs_grid else []
     try:
         batch.launch(kernel, len(blocks), threads, *tables, *args, shared_bytes=shared_bytes)
@@ -133,8 +131,9 @@ def _block_size(
     if (sizes == sizes[0]).all():
         return Variant(Threads.SAME, trims), tuple(sizes[0].tolist()), np.ones(len(grids), np.int64)
     # Threads that cooperate must stay in one block, whose spare threads return. Other blocks are cut up.
-    warps = -(-sizes.prod(1) // _WARP)
-    threads = int(sizes.prod(1).max() if cooperates else _WARP * np.gcd.reduce(warps))
+    threads = int(sizes.prod(1).max())
+    if not cooperates:
+        threads = min(threads, _WARP * int(np.gcd.reduce(-(-sizes.prod(1) // _WARP))))
     variant = Variant(Threads.LINES if (sizes[:, 1:] == 1).all() else Threads.BOXES, trims)
     return variant, (threads,), -(-grids[:, 3:6].prod(1) // threads)
 

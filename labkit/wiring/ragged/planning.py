@@ -16,7 +16,7 @@ from labkit.runtime import launch_shape
 from labkit.wiring.definition import Definition, Values
 from labkit.wiring.execution import sample_grid
 from labkit.wiring.growing import Growth
-from labkit.wiring.ragged.values import Layout, Ragged, Segments, layouts_of, signature
+from labkit.wiring.ragged.values import Layout, Ragged, Segments, layouts_of, ranks_in, signature
 
 _KEPT_KINDS = 4096
 _FILLS = {"empty": None, "zeros": 0, "ones": 1}
@@ -96,7 +96,7 @@ def plan_for(op: Definition, segments: Segments, values: Values) -> RaggedPlan:
     outputs, op.found.structure = forms.pop()
     if forms or any(place != device for _, place, _ in outputs):
         raise Irregular
-    passed = op.passed([own and own.shapes.shape[1] for own in layouts_of(values)])
+    passed = op.passed(ranks_in(layouts_of(values)))
     effects = effects_of(op.reading, (*passed, *(rank for *_, rank in outputs)))
     if any(use.write for use in effects.uses[: len(passed)]):
         raise Irregular  # The op itself will say what is wrong.
@@ -159,7 +159,8 @@ class _Starts(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        fill, start = name.removeprefix("new_").removesuffix("_like"), None
+        fill = name.removeprefix("new_").removesuffix("_like")
+        start: Start = None
         if fill in _FILLS:
             start = Fill(_FILLS[fill])
         elif fill == "full" and isinstance(value := (kwargs or {}).get("fill_value", args[-1]), int | float):

@@ -26,7 +26,7 @@ class Segments:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.kinds).digest()
+        return hashlib.sha256(self.kinds.tobytes()).digest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,14 +110,18 @@ def layouts_of(values: Values) -> list[Layout | None]:
     return [value.layout if isinstance(value, Ragged) else None for value in values]
 
 
+def ranks_in(layouts: Sequence[Layout | None]) -> tuple[int | None, ...]:
+    return tuple(None if layout is None else layout.shapes.shape[1] for layout in layouts)
+
+
 def stand_ins(values: Values, kind: int) -> list[Any]:
     return [value.stand_in(kind) if isinstance(value, Ragged) else value for value in values]
 
 
-def signature(values: Values) -> tuple[Hashable, list[tuple[int, ...]]]:
+def signature(values: Values) -> tuple[tuple[Hashable, ...], list[tuple[int, ...]]]:
     """What `outputs` and `grid` can depend on: what the segments have in common, and each kind's sizes."""
     tensors = [value for value in values if isinstance(value, Ragged)]
-    common = tuple(
+    common: Hashable = tuple(
         (value.flat.dtype, value.layout.shapes.shape[1])
         if isinstance(value, Ragged)
         else (type(value), value)
