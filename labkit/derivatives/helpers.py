@@ -61,10 +61,12 @@ def unshuffle(mask, gradient, source, reader):
     """
     lane, lanes, zero = cuda.laneid, cuda.ballot_sync(mask, True), type(gradient)(0)
     source = source if 0 <= source < 32 else lane
+    if lanes >> source & 1 == 0:  # It read a lane that takes no part.
+        source, gradient = lane, zero
+    reader = reader if 0 <= reader < 32 and lanes >> reader & 1 == 1 else lane
     if cuda.all_sync(mask, (cuda.shfl_sync(mask, reader, source) == lane) | (source == lane)):
-        sent = cuda.shfl_sync(mask, gradient, reader)
-        was_read = (cuda.shfl_sync(mask, source, reader) == lane) & (lanes >> (reader & 31) & 1 == 1)
-        total = sent if was_read and reader & 31 != lane else zero
+        sent, was_read = cuda.shfl_sync(mask, gradient, reader), cuda.shfl_sync(mask, source, reader) == lane
+        total = sent if was_read and reader != lane else zero
         return total + gradient if source == lane else total
     total = zero
     if lanes == -1 and cuda.all_sync(mask, source == cuda.shfl_sync(mask, source, 0)):  # A broadcast.

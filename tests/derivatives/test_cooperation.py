@@ -56,7 +56,7 @@ def test_tiles_are_loaded_again_and_a_tape_is_as_long_as_its_loop():
 def test_another_process_would_find_the_derivative_on_disk(monkeypatch):
     costs = torch.ones(2, 8, 10)
     shapes = scratch_of(cooperating_ops.soft_dtw, costs)
-    cooperating_ops.soft_dtw.definition().reading._derived.clear()
+    cooperating_ops.soft_dtw.definition().reading.kept.clear()
     monkeypatch.delattr(generating, "flatten")
     assert scratch_of(cooperating_ops.soft_dtw, costs) == shapes
 
