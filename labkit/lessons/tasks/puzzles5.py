@@ -30,7 +30,7 @@ PACK = Task(
     solution=pack,
     specification=flattened,
     check=kernel_check(
-        lambda: [((2, 2), (4, 4), digits(*size), EMPTY) for size in ((5, 7), (8, 3), (1, 1))],
+        lambda: [((2, 2), (4, 4), digits(*size), EMPTY) for size in ((5, 7), (8, 5), (1, 1))],
         budget=[budgets.writes_each(1)],
         draw=lambda trace: writers_figure(trace, "out", 16, wrap=7),
     ),
