@@ -82,6 +82,8 @@ def indexes(x, order, way, out):
         out[i] = x[order[i]]
     elif way == 2:
         out[i] = x[-3 * i]
+    elif way == 3:
+        out[i] = x[int32(order[i] + (2**31 - 2) * (i == 9)) + 20]
     elif i % 2:
         out[i] = x[i * way]
 
@@ -92,6 +94,7 @@ def indexes(x, order, way, out):
         (0, 6, 100, r"i \+ 30"),
         (1, 11, -101, r"order\[i\]"),
         (2, 2, -102, r"-3 \* i"),
+        (3, 9, 2**31 + 7, r"int32"),
         (4, 25, 100, r"i \* way"),
     ],
 )
@@ -110,6 +113,8 @@ def test_indices_that_are_nearly_always_affine():
         out[t, 0] = x[min(max(i, 0), x.size - 1)] + x[max(t - 3, 0)]
         out[t, 1] = x[i & 255] + x[int32(i) % 7] + x[i % width] + i // width
         out[t, 7] = x[2 * t + 1] + x[(t ^ 5) + 1] + x[t // 2]
+        near = int32(x[t] % 200 - 100)
+        out[t, 8] = x[near] + x[near + 7] + x[int32(near + 2**31 - 1) - 2**31 + 1 if near <= 0 else 0]
         out[t, 6] = int(x[t] * 1e6 * shift) + float32(i) + np.uint16(x[t] * 99.5)
         out[t, 2] = int32(i) + (np.uint32(i) >> 3) + np.int8(t)
         out[t, 3] = (i < 5) + 2 * (np.uint64(i) > np.uint64(40)) + 4 * (i == width) + 8 * (-i >= 3)
@@ -119,7 +124,7 @@ def test_indices_that_are_nearly_always_affine():
             out[t, 5] += step
 
     for shift in 0, -17, 240, 2**31 - 40, 2**32 - 9, 2**62:
-        both_ways(bend, 2, 64, random.integers(999, size=300), shift, 37, np.zeros((128, 8), np.int64))
+        both_ways(bend, 2, 64, random.integers(999, size=300), shift, 37, np.zeros((128, 9), np.int64))
 
 
 @cuda.jit
@@ -356,3 +361,12 @@ def test_older_cpus_give_the_same_results(monkeypatch, fenced, cpu, features):
     if features:
         test_lanes_a_few_elements_apart_leave_those_between_them_alone(3)
         test_indices_that_are_nearly_always_affine()
+
+
+def test_fast_math_keeps_zero_and_infinity():
+    @cuda.jit(fastmath=True)
+    def inverse_roots(x):
+        x[cuda.grid(1)] = float32(1) / math.sqrt(x[cuda.grid(1)])
+
+    launch(inverse_roots, 1, 32, x := np.array([0, np.inf, 4, 0.25] * 8, np.float32))
+    assert x.tolist() == [np.inf, 0, 0.5, 2] * 8

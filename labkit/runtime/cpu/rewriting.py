@@ -43,7 +43,8 @@ def fuse(function: Function, is_fast: bool) -> None:
             # Adding -0.0 changes nothing, and the instruction's users need not be found.
             addition.opname, addition.operands = "fadd", (fused, kind(-0.0))
     if is_fast:
-        allow(function, ["contract", "afn", "arcp", "nsz", "reassoc"])
+        # With "arcp" too, LLVM would estimate 1 / sqrt(x), and make NaN of it at 0 and at infinity.
+        allow(function, ["contract", "afn", "nsz", "reassoc"])
 
 
 def mark_wraparounds(function: Function) -> None:

@@ -39,9 +39,14 @@ def _to_integer(builder: IRBuilder, value: Value, target: types.Type) -> Value:
         return builder.select(is_nan, integer(-top_bit), result) if width == 64 or real == "f64" else result
 
     if target.signed:  # The plain instruction is several times as quick, and nearly every value fits.
+        quick = ir.IntType(min(width, 32))  # AVX2 converts vectors to nothing wider.
         size = call(builder, f"llvm.fabs.{real}", value.type, value)
-        place = internals.cgutils.alloca_once_value(builder, builder.fptosi(value, integer))
-        with builder.if_then(builder.fcmp_unordered(">=", size, value.type(float(top_bit))), likely=False):
+        place = internals.cgutils.alloca_once_value(
+            builder, builder.sext(builder.fptosi(value, quick), integer)
+        )
+        with builder.if_then(
+            builder.fcmp_unordered(">=", size, value.type(2.0 ** (quick.width - 1))), likely=False
+        ):
             builder.store(saturated(), place)
         result = builder.load(place)
     else:

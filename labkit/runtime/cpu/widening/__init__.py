@@ -15,7 +15,7 @@ from labkit.runtime.cpu.widening.costs import refuse_if_slower
 from labkit.runtime.cpu.widening.graph import Refusal, Value
 from labkit.runtime.cpu.widening.invariants import Invariants
 from labkit.runtime.cpu.widening.local_arrays import place_local_arrays
-from labkit.runtime.cpu.widening.narrowing import narrow_addresses
+from labkit.runtime.cpu.widening.narrowing import defer_long_checks, narrow_addresses
 from labkit.runtime.cpu.widening.preparing import drop_unused, prepare
 from labkit.runtime.cpu.widening.reading import read
 from labkit.runtime.cpu.widening.shapes import Affine, Shapes, trailing_zeros
@@ -76,6 +76,7 @@ def widen(
     if layout.has_small_arrays and narrow_addresses(flow.order, shapes):
         drop_unused(flow.order)
         shapes = Shapes(flow, given)
+        defer_long_checks(flow.order, shapes)
     invariants = Invariants(flow.order)
     widener = Widener(flow, shapes, places, invariants, abilities, layout.all_full, pause)
     functions, code = [widener.assembly(), invariants.finish()], widener.code

@@ -194,6 +194,9 @@ class Widener:
         elif self.shapes.compares_with_uniform(condition):
             with code.when(affine.all_pass(code, *code.comparison(condition, passes)), LIKELY, holds=False):
                 self._fail_if_any(guard, self._failing_lanes(condition, passes))
+        elif len(guard.args) > 1:
+            with code.when(code.has_lanes(code.lanes_where(guard.args[1], False)), UNLIKELY):
+                self._fail_if_any(guard, code.lanes_where(condition, not passes))
         else:
             self._fail_if_any(guard, code.lanes_where(condition, not passes))
 

@@ -28,7 +28,8 @@ class Value:
 
     `detail` is a constant's text, a parameter's name, a comparison's predicate, a callee, or the text that
     follows the operands. Two instructions are not LLVM's. A "gep" adds `args[1] * scale` bytes to `args[0]`.
-    A "guard" stops the launch with its `failure` unless `args[0]` equals `detail`.
+    A "guard" stops the launch with its `failure` unless `args[0]` equals `detail`. If it has a second
+    operand, that is a quicker test, which implies that it passes.
     """
 
     op: str
@@ -40,6 +41,7 @@ class Value:
     scale: int = 1
     has_effects: bool = False
     is_rare: bool = False  # It is an arm of a `select` that few threads take.
+    is_cold: bool = False  # Only a check that may fail needs it.
     sources: list["Block"] = field(default_factory=list)  # Where each of a phi's values comes from.
     failure: list["Value"] = field(default_factory=list)
 
@@ -87,9 +89,9 @@ class Block:
     def values(self) -> list[Value]:
         return self.phis + self.body
 
-    def reads(self) -> Iterator[Value]:
+    def reads(self, of_body: bool = True) -> Iterator[Value]:
         """All that it uses, with what it hands to its successors' phis."""
-        for value in self.body:
+        for value in self.body if of_body else ():
             yield from value.inputs()
         if self.condition:
             yield self.condition

@@ -153,7 +153,7 @@ class Shapes:
         """Whether its lanes are worked out where they are needed, from its operands'."""
         if shape := self[value]:
             return not shape.exact
-        return value.is_narrow_address or self.compares_with_uniform(value)
+        return value.is_cold or value.is_narrow_address or self.compares_with_uniform(value)
 
     def sources(self, values: Iterable[Value]) -> dict[Value, None]:
         """The values, and all that the deferred ones among them are worked out from."""
