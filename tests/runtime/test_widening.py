@@ -363,6 +363,25 @@ def test_older_cpus_give_the_same_results(monkeypatch, fenced, cpu, features):
         test_indices_that_are_nearly_always_affine()
 
 
+@pytest.mark.parametrize("threads", [1, 32])
+def test_signed_arithmetic_wraps_round(threads):
+    @cuda.jit
+    def generate(out):
+        state = cuda.grid(1) + 12345
+        for k in range(4):
+            state = state * 6364136223846793005 + 1442695040888963407
+            out[cuda.grid(1), k] = state % 1000
+        out[cuda.grid(1), 4] = (cuda.grid(1) + 2**62 + 2**62) // 7
+        out[cuda.grid(1), 5] = -(2**62) - cuda.grid(1) - 2**62 - 1 > 0
+
+    launch(generate, 1, threads, out := np.zeros((threads, 6), np.int64))
+    state = (first := np.arange(threads)) + 12345
+    for k in range(4):
+        state = state * 6364136223846793005 + 1442695040888963407
+        assert (out[:, k] == state % 1000).all()
+    assert (out[:, 4] == (first + 2**62 + 2**62) // 7).all() and out[:, 5].all()
+
+
 def test_fast_math_keeps_zero_and_infinity():
     @cuda.jit(fastmath=True)
     def inverse_roots(x):

@@ -206,7 +206,7 @@ class Driver(ABC):
             return value
         array = self.context.make_array(kind)(self.context, builder, value)
         shape = [
-            builder.and_(size, I64(2**63 - 1))
+            builder.and_(size, I64(2**60 - 1))
             for size in cgutils.unpack_tuple(builder, array.shape, kind.ndim)
         ]
         array.shape = cgutils.pack_array(builder, shape, I64)

@@ -6,6 +6,7 @@ from numba import types
 from labkit.base.numba_internals.compiler import cgutils, ir
 from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import DeviceCall, Typed
+from labkit.runtime.cpu.rewriting import NEVER_WRAPS
 from labkit.runtime.cpu.state import FUEL, I1, I32, I64, SPINNING, call
 
 # A range loop that costs no more than this pays in advance, so its body stays as LLVM can best optimise it.
@@ -103,7 +104,8 @@ class Loops:
         goes_on = builder.select(builder.icmp_signed(">", step, step.type(0)), up, down)
         builder.store(builder.zext(goes_on, step.type), state.count)
         builder.store(
-            builder.add(value, step, flags=["nsw"] * self.strided[code.label].yield_type.signed), state.iter
+            builder.add(value, step, NEVER_WRAPS, flags=["nsw"] * self.strided[code.label].yield_type.signed),
+            state.iter,
         )
         return cgutils.make_anonymous_struct(builder, [value, is_valid], code.context.get_value_type(result))
 

@@ -23,7 +23,7 @@ from labkit.runtime.cpu.inference import attribute_of, builtin_path, engine_func
 from labkit.runtime.cpu.kinds import DeviceCall, Named, Native, Typed
 from labkit.runtime.cpu.loops import Loops
 from labkit.runtime.cpu.recursion import called_by_a_lane
-from labkit.runtime.cpu.rewriting import fuse, mark_wraparounds
+from labkit.runtime.cpu.rewriting import fuse, let_integers_wrap, mark_wraparounds
 from labkit.runtime.cpu.state import BYTES, I32, I64, Site, Thread, call
 from labkit.runtime.cpu.unit import CompilationUnit
 
@@ -80,6 +80,7 @@ class Lowering(internals.Lower, Emitter):
         fuse(self.function, is_fast=bool(jit_option(self.typed.source, "fastmath")))
         if self.unit.widening:
             mark_wraparounds(self.function)
+        let_integers_wrap(self.function)
         return self.function
 
     def pre_lower(self) -> None:

@@ -1,4 +1,4 @@
-"""Two changes to each function as numba has lowered it, before LLVM sees it."""
+"""Changes to each function as numba has lowered it, before LLVM sees it."""
 
 from llvmlite import ir
 from llvmlite.ir import Function, Instruction, IRBuilder, Value
@@ -8,6 +8,8 @@ from labkit.runtime.cpu.machine_code import has_feature
 from labkit.runtime.cpu.state import I64, declare
 from labkit.runtime.cpu.warps import WRAPPED
 
+# What an instruction is called if its promise not to overflow is true.
+NEVER_WRAPS = "labkit.never_wraps"
 _REALS = {"float": "f32", "double": "f64"}
 
 
@@ -45,6 +47,13 @@ def fuse(function: Function, is_fast: bool) -> None:
     if is_fast:
         # With "arcp" too, LLVM would estimate 1 / sqrt(x), and make NaN of it at 0 and at infinity.
         allow(function, ["contract", "afn", "nsz", "reassoc"])
+
+
+def let_integers_wrap(function: Function) -> None:
+    """numba promises LLVM that signed arithmetic never overflows, but hashes and generators rely on it."""
+    for instruction in (found for block in function.blocks for found in block.instructions):
+        if instruction.opname in ("add", "sub", "mul") and not instruction.name.startswith(NEVER_WRAPS):
+            instruction.flags = []
 
 
 def mark_wraparounds(function: Function) -> None:

@@ -153,8 +153,8 @@ class Thread:
 
     def position(self, axis: str) -> Value:
         """One axis of `cuda.grid`."""
-        start = self.builder.mul(self.wide(f"blockIdx.{axis}"), self.wide(f"blockDim.{axis}"), flags=["nsw"])
-        return self.builder.add(start, self.wide(f"threadIdx.{axis}"), flags=["nsw"])
+        start = self.builder.mul(self.wide(f"blockIdx.{axis}"), self.wide(f"blockDim.{axis}"))
+        return self.builder.add(start, self.wide(f"threadIdx.{axis}"))
 
     def lane(self) -> Value:
         return self.builder.and_(self["rank"], I64(31))

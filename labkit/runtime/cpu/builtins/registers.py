@@ -50,9 +50,7 @@ def _grid(ndim: types.Type) -> Native:
 @builtin("cuda.gridsize")
 def _gridsize(ndim: types.Type) -> Native:
     def size(thread: Thread, axis: str) -> Value:
-        return thread.builder.mul(
-            thread.wide(f"gridDim.{axis}"), thread.wide(f"blockDim.{axis}"), flags=["nsw"]
-        )
+        return thread.builder.mul(thread.wide(f"gridDim.{axis}"), thread.wide(f"blockDim.{axis}"))
 
     return _along_axes(ndim, size)
 

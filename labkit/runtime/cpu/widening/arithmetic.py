@@ -17,7 +17,7 @@ from labkit.runtime.cpu.widening.shapes import (
     reduced,
 )
 from labkit.runtime.cpu.widening.warp import Warp
-from labkit.runtime.cpu.widening.writer import FLAGS, UNLIKELY
+from labkit.runtime.cpu.widening.writer import EVERY_LANE, FLAGS, UNLIKELY
 
 _VECTOR_INTRINSICS = """
     abs bitreverse bswap ceil copysign ctlz ctpop cttz fabs floor fma fmuladd fshl fshr is.fpclass maximum
@@ -32,7 +32,17 @@ def as_scalars(code: Warp, value: Value, shape: Affine) -> Scalars:
     op = arithmetic_op(value)
     if op == "select" and (usual := code.shapes.usual_arm(value)):
         arm = code.scalars(value.args[usual])
-        taken = affine.all_pass(code, *code.comparison(value.args[0], usual == 1))
+        lanes, predicate, bound = code.comparison(value.args[0], usual == 1)
+        taken = affine.all_pass(code, lanes, predicate, bound)
+
+        def taken_by_active_lanes() -> str:
+            passing = code.integer(
+                "and", "i32", affine.passing_lanes(code, lanes, predicate, bound), code.mask
+            )
+            return code.all_of(lanes.holds, code.compare("eq", "i32", passing, code.mask))
+
+        if code.mask != EVERY_LANE and not lanes.factors:  # As in `if i >= k: x[i - k]`.
+            taken = code.choose(taken, "i1", lambda: "true", taken_by_active_lanes)
         return arm._replace(shape=shape, holds=code.all_of(arm.holds, taken))
     args = [code.scalars(arg) for arg in value.args]
     if all(arg.shape.is_uniform for arg in args):
