@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from labkit.base.stored import bits
-from labkit.runtime import run_jobs, use_huge_pages, worker_count
+from labkit.runtime import run_jobs, tuned, use_huge_pages, worker_count
 from labkit.wiring import Batch
 from labkit_kernels import encode_cpu as kernels
 from labkit_kernels import encode_sparse_cpu
@@ -47,7 +47,7 @@ def _placed(
     """The points, the affines and the table of rows. `poses` is the part of the batch where poses vary."""
     affines = points.new_empty(*poses.shape, grids.shape[-5], 4, 3)
     filled = batch.array(affines)
-    kernels.make_affines(0, poses.size, *map(batch.array, pose), normalize, poses.rows(*pose), filled)
+    tuned(kernels.make_affines)(0, poses.size, *map(batch.array, pose), normalize, poses.rows(*pose), filled)
     return batch.array(points).reshape(-1, 3 * points.shape[-2]), filled, batch.rows(points, affines, grids)
 
 
@@ -150,5 +150,5 @@ def coordinate_gradient(batch: Batch, points: Tensor, *args: Any) -> Any:
     if by_points:
         torch.sum(by_point, 0, out=grad_points.view(work.points.shape))
     arrays = *map(batch.array, pose[:2]), normalize, by_affine.sum(0), poses.rows(*pose[:2], *grad_pose)
-    kernels.pose_gradient(0, poses.size, *arrays, *map(batch.array, grad_pose))
+    tuned(kernels.pose_gradient)(0, poses.size, *arrays, *map(batch.array, grad_pose))
     return None
