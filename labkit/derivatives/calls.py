@@ -44,12 +44,13 @@ class Calls(Expressions):
         self.callers: list[Definition] = []
         self.shared_arrays: dict[tuple[ast.Call, Allocation], str] = {}
         self.inlined_by_numba = False
+        self.labels: dict[ast.expr, str] = {}  # The name that a value goes by, for a new array to take.
         self.left_over: set[str] = set()  # The variables of device functions that have returned.
 
     def run(self, statements: Block) -> None:
         raise NotImplementedError
 
-    def _read_Call(self, node: ast.Call, label: str = "") -> Value:
+    def _read_Call(self, node: ast.Call) -> Value:
         function, *values = self.read_all(
             [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
         )
@@ -66,9 +67,7 @@ class Calls(Expressions):
         if isinstance(function, Static):
             if function.path in ("cuda.local.array", "cuda.shared.array"):
                 given = dict(zip(("shape", "dtype"), args, strict=False)) | keywords
-                return self._allocate(
-                    node, label, function.path.split(".")[1], given["shape"], given["dtype"]
-                )
+                return self._allocate(node, function.path.split(".")[1], given["shape"], given["dtype"])
             if (result := self._call_static(function, args, keywords)) is not None:
                 return result
             if (function.path or "").startswith("cuda.shfl"):
@@ -165,7 +164,7 @@ class Calls(Expressions):
         (signature,) = signatures
         return list(map(cast, args, signature.args)), lambda result: cast(result, signature.return_type)
 
-    def _allocate(self, site: ast.Call, label: str, space: str, shape: Value, dtype: Value) -> Value:
+    def _allocate(self, site: ast.Call, space: str, shape: Value, dtype: Value) -> Value:
         sizes = self.program.constant(self.plain(shape))
         if sizes is None or not isinstance(dtype, Static) or dtype.dtype is None:
             raise Unsupported(f"the shape or dtype of this {space} array is not a constant")
@@ -173,6 +172,7 @@ class Calls(Expressions):
         # A device function has one shared array however often it is called, unless numba inlines it.
         if (site, allocation) in self.shared_arrays and not self.inlined_by_numba:
             return name(self.shared_arrays[site, allocation])
+        label = self.labels.get(site, "")
         array = label if label in self.scope.reserved else self.program.fresh(label or space)
         self.scope.reserved.discard(array)
         self.program.allocate(array, allocation)

@@ -30,6 +30,7 @@ from labkit.derivatives.syntax import (
     callee,
     code,
     expression,
+    indices,
     name,
     renamed,
     statements_in,
@@ -117,15 +118,10 @@ class Flattener(Calls):
         return self.read(node.target)
 
     def _run_Assign(self, node: ast.Assign) -> None:
-        target = node.targets[0]
-        if (
-            isinstance(node.value, ast.Call)
-            and isinstance(target, ast.Name)
-            and self.scope.is_fixed(target.id)
-        ):
-            self._assign(node.targets, self._read_Call(node.value, target.id))
-        else:
-            self._assign(node.targets, self.read(node.value))
+        for target, value in zip(indices(node.targets[0]), indices(node.value), strict=False):
+            if isinstance(target, ast.Name) and self.scope.is_fixed(target.id):
+                self.labels[value] = target.id
+        self._assign(node.targets, self.read(node.value))
 
     def _assign(self, targets: list[ast.expr], value: Value) -> None:
         """Python computes every value before it changes any target."""
@@ -269,7 +265,7 @@ class Flattener(Calls):
         value = self.read(node) if re.fullmatch(r"[\w.]+", text(node)) else None
         return isinstance(value, Static) and value.value is function
 
-    def _read_Call(self, node: ast.Call, label: str = "") -> Value:
+    def _read_Call(self, node: ast.Call) -> Value:
         """Iterators, and the calls that are stores."""
         if any(self._is(node.func, each) for each in (enumerate, zip, iter, np.ndindex, np.ndenumerate)):
             length, item = self._sequence(node)
@@ -284,7 +280,7 @@ class Flattener(Calls):
             array, value = self.read_all([node.func.value, *node.args])
             self._assign_item(self.item(array, ast.Slice()), value)
         else:
-            return super()._read_Call(node, label)
+            return super()._read_Call(node)
         return ast.Constant(None)
 
     def _next(self, cursor: Cursor) -> Value:

@@ -54,6 +54,11 @@ def test_a_sum_needs_no_checkpoints_and_a_running_product_saves_only_itself():
     assert "saved_p = cuda.local.array(32, np.float32)" in source and "saved_total" not in source
 
 
+def test_a_shared_array_keeps_its_name():
+    body = "t, tile = cuda.threadIdx.x, cuda.shared.array(32, x.dtype)\ntile[t] = x[i]\nout[i] = tile[t]"
+    assert "grad_tile = cuda.shared.array(32, np.float32)" in backward_of(body).kernel.source
+
+
 def test_the_source_runs_when_pasted():
     made = reverse_mode(kernels.compositing, [MATRIX], [VECTOR], [0])
     x, pasted = torch.rand(3, 4), defined(made.kernel.source, "compositing_backward")
