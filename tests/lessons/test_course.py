@@ -37,20 +37,14 @@ def table_and_positions():
     return torch.randn(6), 1.4 * torch.rand(11) - 0.2
 
 
-def molecules():
-    offsets = torch.tensor([0, 3, 3, 7])
-    return (
-        1.2 * torch.arange(7.0)[:, None] + 0.2 * torch.rand(7, 3),
-        offsets,
-        labkit.batch_index_from(offsets),
-    )
+def molecule():
+    return (1.2 * torch.arange(7.0)[:, None] + 0.2 * torch.rand(7, 3),)
 
 
-def energies_over_all_pairs(atoms, offsets, ids):
+def energy_of_all_pairs(atoms):
     i, j = torch.tril_indices(len(atoms), len(atoms), -1)
     distances = (atoms[i] - atoms[j]).norm(dim=1)
-    terms = 4 * (distances**-12 - distances**-6) * (j >= offsets[ids[i]])
-    return atoms.new_zeros(len(offsets) - 1).index_add(0, ids[i], terms)
+    return 4 * (distances**-12 - distances**-6).sum(0, keepdim=True)
 
 
 def with_positions(table, x):
@@ -63,7 +57,7 @@ RECIPES = {
     "00_tour": (table_and_positions, _BRIEFLY),
     "01_kernel_to_function": (table_and_positions, _BRIEFLY),
     "02_vmap_rules": (table_and_positions, {"reference": with_positions, "compile": "aot_eager"}),
-    "04_ragged": (molecules, {"reference": energies_over_all_pairs}),
+    "04_ragged": (molecule, {"reference": energy_of_all_pairs}),
     "06_autocast": (table_and_positions, {"reference": lookup_reference}),
     "08_cooperating_threads": (
         lambda: (torch.randn(9), torch.tensor([0, 3, 3, 9])),
