@@ -164,3 +164,8 @@ def _(batch: Batch, *args: Any) -> None:
     coordinates, (grids, normalize, upstream, *rest) = [t.contiguous() for t in args[:4]], args[4:]
     arrays = *coordinates, bits(grids.to(upstream.dtype)), normalize, bits(upstream), *rest
     batch.launch(_coordinate_gradient.kernel, *_summing_grid(*args), *arrays)
+
+
+# A saved program finds its op by name, so each must exist, in a fixed order, once this module is imported.
+for _storage in (torch.float32, torch.float64, *SIXTEEN_BIT):
+    _encoder(_storage)

@@ -166,15 +166,15 @@ class Op:
     def backward_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Jitted:
         """The generated backward for inputs like these, as a kernel. `.source` is its text.
 
-        It takes the inputs, each output's gradient, and zeros for the gradient of each input named in `wrt`:
-        by default, every floating-point tensor. Launch or trace it on the op's own grid.
+        It takes the inputs, each output's gradient, zeros for the gradient of each input named in `wrt` (by
+        default, every floating-point tensor), and any scratch. `.plan(*inputs, *grads)` gives its launch.
         """
         return self._derivative(generated.backward_op, inputs, wrt)
 
     def jvp_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Jitted:
         """As `backward_kernel`, for forward mode.
 
-        It takes the inputs, their tangents, the outputs, and zeros for the outputs' tangents.
+        It takes the inputs, their tangents, the outputs, zeros for the outputs' tangents, and any scratch.
         """
         return self._derivative(generated.jvp_op, inputs, wrt)
 

@@ -152,6 +152,14 @@ def test_what_an_op_asks_about_a_call():
     ]
 
 
+def test_stepping_outside_the_innermost_vmap():
+    def inner(row):
+        assert internals.innermost_vmap() == 2 and internals.outside_innermost(internals.innermost_vmap) == 1
+        return torch.func.grad(lambda t: t * (internals.innermost_vmap() + 1))(row)
+
+    assert (vmap(vmap(inner))(torch.ones(2, 2)) == 1).all() and internals.innermost_vmap() == 0
+
+
 def test_versions_and_pausing_torch_functions():
     x = torch.ones(3)
     x[1:].add_(1)
