@@ -41,14 +41,15 @@ def version_of(key: str) -> str:
 
 
 def _find(key: str) -> Definition:
-    """For a key from another process: the op with the same kernel, or else the one that now has its name."""
-    own_key, fingerprint, _, *forms = key.split()
+    """For a key from another process: the op with the same code, or else the one that now has its name."""
+    own_key, kernel, others, *forms = key.split()
     title = own_key.partition("#")[0]
     module, name = title.replace("/", ".").split(":")
     namesakes = [op for each, op in OPS.items() if each.partition("#")[0] == title]
-    same = [op for op in namesakes if op.definition().reading.fingerprint == fingerprint]
+    same_kernel = [op for op in namesakes if op.definition().reading.fingerprint == kernel]
+    same = [op for op in same_kernel if op.definition().key.split()[2] == others]
     named = [op for op in namesakes if op is getattr(sys.modules.get(module), name, None)]
-    found = [op for op in same if op.key == own_key] or named or (same if len(same) == 1 else [])
+    found = sorted(same, key=lambda op: op.key != own_key) or named or same_kernel * (len(namesakes) == 1)
     if not found and module.startswith("labkit."):
         found = [OPS[own_key]] if own_key in OPS else []  # The library defines its ops in a fixed order.
     if not found:
