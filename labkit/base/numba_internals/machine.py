@@ -28,6 +28,13 @@ def host_features() -> tuple[str, set[str]]:
     return triple, set(features.split(","))
 
 
+def run_and_free(passes: Any, code: Any, builder: Any) -> None:
+    """llvmlite never frees a pass manager, nor the tables that its passes have filled."""
+    passes.run(code, builder)
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
+
+
 def machine_identity() -> tuple[Any, ...]:
     return *cpu_target.target_context.codegen().magic_tuple(), numba.__version__, sys.version
 

@@ -13,6 +13,7 @@ from labkit.base.numba_internals.machine import (
     host_features,
     host_machine,
     library_bitcode,
+    run_and_free,
     use_own_memory_manager,
 )
 
@@ -65,16 +66,17 @@ class Module:
         passes = llvm.create_new_module_pass_manager()
         for name in names.split():
             getattr(passes, f"add_{name}_pass")()
-        passes.run(self.code, self._pass_builder(0))
+        run_and_free(passes, self.code, self._pass_builder(0))
 
     def simplify(self, function: ValueRef) -> None:
         """The first half of LLVM's pipeline. It vectorises nothing, and unrolls only short loops, whole."""
         builder = self._pass_builder(self.level)
-        builder.getFunctionPassManager().run(function, builder)
+        run_and_free(builder.getFunctionPassManager(), function, builder)
 
     def optimise(self) -> None:
         builder = self._pass_builder(self.level, vectorises=self.level > 1)
-        builder.getModulePassManager().run(self.code, builder)  # It inlines, and then splits a coroutine.
+        # It inlines, and then splits a coroutine.
+        run_and_free(builder.getModulePassManager(), self.code, builder)
 
     def object_file(self) -> ObjectFile:
         code = self.link([])

@@ -56,11 +56,11 @@ def as_scalars(code: Warp, value: Value, shape: Affine) -> Scalars:
         )
         return Scalars(value.type, shape, base, tuple(factors), holds)
     if op == "clamp":
-        lanes, bound = args[::-1] if args[0].shape.is_uniform else args
+        lanes, limit = args[::-1] if args[0].shape.is_uniform else args
         predicate = CLAMPS[value.detail.rpartition(".")[0]]
-        base = code.integer("sub", value.type, lanes.base, bound.base if "usub" in value.detail else 0)
+        base = code.integer("sub", value.type, lanes.base, limit.base if "usub" in value.detail else 0)
         return lanes._replace(
-            shape=shape, base=base, holds=affine.all_pass(code, lanes, predicate, bound.base)
+            shape=shape, base=base, holds=affine.all_pass(code, lanes, predicate, limit.base)
         )
     holds = (
         "true"
