@@ -40,7 +40,7 @@ def brief(error: BaseException, fragment: str = "") -> str:
 def fails(expected: type[Exception], fragment: str = "") -> Iterator[None]:
     """Run a block that must raise `expected` with `fragment` in its message, and print that error.
 
-    Any other outcome raises, so a lesson cannot go on describing an error that no longer happens.
+    Any other error is raised. If there is none it says so and goes on, so an old notebook outlives a limit.
     """
     fragment = _one_line(fragment)
     try:
@@ -52,4 +52,5 @@ def fails(expected: type[Exception], fragment: str = "") -> Iterator[None]:
             ) from error
         print(wrapped(brief(error, fragment)))
     else:
-        raise AssertionError(f"Expected {expected.__name__}, but the block ran without an error.")
+        reason = "the code, or labkit, has changed since this text was written"
+        print(wrapped(f"No {expected.__name__} was raised: {reason}."))

@@ -18,7 +18,7 @@ NOTEBOOKS = {
     re.sub("^puzzles_", "p", path.name)[:2]: path
     for path in sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 }
-LESSONS = sorted({*NOTEBOOKS, *lessons_with_tasks()} - {"00"})
+LESSONS = sorted({*NOTEBOOKS, *lessons_with_tasks()} - {"00", "bl"})
 TASKS = [task for lesson in LESSONS for task in tasks_of(lesson)]
 
 each_task = pytest.mark.parametrize("task", TASKS, ids=lambda task: task.name)

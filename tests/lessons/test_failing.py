@@ -12,9 +12,13 @@ def test_the_real_error_is_printed(capsys):
     assert text.startswith("RuntimeError: vmap: It looks like") and len(text.splitlines()) <= 5
 
 
-def test_any_other_outcome_raises():
-    with pytest.raises(AssertionError, match="ran without an error"), fails(ValueError):
+def test_an_error_that_no_longer_happens_is_reported_and_the_notebook_goes_on(capsys):
+    with fails(ValueError):
         pass
+    assert capsys.readouterr().out.startswith("No ValueError was raised: the code, or labkit, has changed")
+
+
+def test_any_other_error_is_raised():
     with (
         pytest.raises(AssertionError, match="says 'this', but got ValueError: that"),
         fails(ValueError, "this"),
