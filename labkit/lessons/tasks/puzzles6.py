@@ -31,7 +31,8 @@ def warp_sum(value):
 @cuda.jit(device=True)
 def warp_max(value):
     for distance in (16, 8, 4, 2, 1):
-        value = max(value, cuda.shfl_xor_sync(0xFFFFFFFF, value, distance))
+        other = cuda.shfl_xor_sync(0xFFFFFFFF, value, distance)
+        value = max(value, other)
     return value
 
 
@@ -155,7 +156,8 @@ def norm_backward(y, scale, grad_y, grad_x):
     mine, grad = np.float32(0), np.float32(0)
     if lane < width:
         mine, grad = y[row, lane], grad_y[row, lane]
-    shift, stretch = warp_sum(grad) / width, warp_sum(grad * mine) / width
+    shift = warp_sum(grad) / width
+    stretch = warp_sum(grad * mine) / width
     if lane < width:
         grad_x[row, lane] = scale[row] * (grad - shift - mine * stretch)
     # end solution
