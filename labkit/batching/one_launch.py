@@ -18,7 +18,7 @@ from labkit.batching.segments import RaggedArguments, spread
 def _as_op(fn: Callable[..., Any], keywords: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
     """The op that `fn` is, or None, and its keywords."""
     if isinstance(fn, functools.partial) and not fn.args:
-        fn, keywords = fn.func, {**fn.keywords, **keywords}
+        keywords, fn = {**fn.keywords, **keywords}, fn.func
     wiring = sys.modules.get("labkit.wiring")  # It takes a second to load, and without it there is no op.
     return fn if wiring and isinstance(fn, wiring.Op) else None, keywords
 

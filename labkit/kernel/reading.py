@@ -70,7 +70,8 @@ class Bindings:
     @functools.cached_property
     def hold(self) -> Callable[[], bool]:
         """Whether all is still as it was. Each op call asks, so it is compiled into one expression."""
-        tests, names = ["True"], {}
+        tests = ["True"]
+        names: dict[str, object] = {"_content": _content}
         for k, ((_, name), (owner, value)) in enumerate(self.found.items()):
             names |= {f"owner{k}": owner, f"value{k}": value}
             if isinstance(owner, CellType):
@@ -82,7 +83,7 @@ class Bindings:
         for k, (array, content) in enumerate(self.arrays):
             names |= {f"array{k}": array, f"content{k}": content}
             tests.append(f"array{k}.tobytes() == content{k}")
-        return eval(f"lambda: {' and '.join(tests)}", names | {"_content": _content})
+        return eval(f"lambda: {' and '.join(tests)}", names)
 
 
 def _content(cell: CellType) -> object:

@@ -48,7 +48,7 @@ def _find(key: str) -> Definition:
     namesakes = [op for each, op in OPS.items() if each.partition("#")[0] == title]
     same_kernel = [op for op in namesakes if op.definition().reading.fingerprint == kernel]
     same = [op for op in same_kernel if op.definition().key.split()[2] == others]
-    named = [op for op in namesakes if op is getattr(sys.modules.get(module), name, None)]
+    named: list[Any] = [op for op in namesakes if op is getattr(sys.modules.get(module), name, None)]
     found = sorted(same, key=lambda op: op.key != own_key) or named or same_kernel * (len(namesakes) == 1)
     if not found and module.startswith("labkit."):
         found = [OPS[own_key]] if own_key in OPS else []  # The library defines its ops in a fixed order.

@@ -121,7 +121,7 @@ def stand_ins(values: Values, kind: int) -> list[Any]:
 def signature(values: Values) -> tuple[tuple[Hashable, ...], list[tuple[int, ...]]]:
     """What `outputs` and `grid` can depend on: what the segments have in common, and each kind's sizes."""
     tensors = [value for value in values if isinstance(value, Ragged)]
-    common: Hashable = tuple(
+    common: tuple[Any, ...] = tuple(
         (value.flat.dtype, value.layout.shapes.shape[1])
         if isinstance(value, Ragged)
         else (type(value), value)
