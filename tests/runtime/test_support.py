@@ -1,5 +1,6 @@
 """Threads, machine limits, the disk cache, and the numba internals that the runtime leans on."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from llvmlite import binding as llvm
 from numba import cuda, njit
 
 from labkit.base import machine
@@ -15,6 +17,7 @@ from labkit.base.numba_internals import functions
 from labkit.base.numba_internals.caching import cache_folder
 from labkit.kernel import cuda_path
 from labkit.runtime import tuned, workers
+from labkit.runtime.cpu.machine_code import Module
 
 
 @pytest.fixture(params=["openmp", "python threads"])
@@ -136,3 +139,17 @@ for backend in ("tuned", "source"):
         data = path.read_bytes()
         path.write_bytes(data[: len(data) // 2] + bytes(64) + data[len(data) // 2 + 64 :][::-1])
     assert compiled() == ["True", "True"]
+
+
+def test_a_module_in_a_cycle_is_freed_before_its_context(monkeypatch):
+    freed = []
+    for kind in (llvm.ModuleRef, llvm.context.ContextRef):
+        monkeypatch.setattr(kind, "_dispose", lambda self, kind=kind: freed.append(kind))
+    gc.collect()
+    freed.clear()
+    module = Module(0)
+    module.link([""])
+    module.itself = module
+    del module
+    gc.collect()
+    assert freed == [llvm.ModuleRef, llvm.context.ContextRef]

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ class Module:
     def link(self, sources: Iterable[str], libraries: Sequence[CodeLibrary] = ()) -> ModuleRef:
         parts = [llvm.parse_assembly(source, self.context) for source in sources]
         for part in parts + [llvm.parse_bitcode(library_bitcode(one), self.context) for one in libraries]:
+            # Found in one cycle, the context might be collected first, and the module freed twice.
+            weakref.finalize(part, id, self.context)
             part.triple, part.data_layout = self.machine.triple, str(self.machine.target_data)
             if self.code is None:
                 self.code = part
