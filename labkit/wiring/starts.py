@@ -23,20 +23,8 @@ _FACTORIES = {
     "eye",
 }
 _KEEP_CONSTANT = {
-    "__get__",
-    "__getitem__",
-    "to",
-    "float",
-    "double",
-    "half",
-    "int",
-    "long",
-    "contiguous",
-    "view",
-    "reshape",
-    "expand",
-    "fill_",
-    "zero_",
+    *("__get__", "__getitem__", "contiguous", "view", "reshape", "expand"),
+    *("to", "float", "double", "half", "int", "long", "fill_", "zero_"),
 }
 _KEPT_SIGNATURES = 256
 
@@ -47,12 +35,14 @@ class _Constants(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.made: dict[int, Tensor] = {}
+        self.reads_values = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         given = [leaf for leaf in internals.tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
+        self.reads_values |= name in ("item", "tolist", "__int__", "__index__", "__float__")
         constant = [id(tensor) in self.made for tensor in given]
         if name in _FACTORIES:
             is_constant = len(given) == (name not in _FILLS and name not in ("arange", "eye"))
@@ -81,7 +71,10 @@ def settle_starts(op: Definition, inputs: Values) -> tuple[Definition, Values]:
         return op, inputs
     with _Constants() as constants:
         starts = op.starting_outputs(inputs)
-    if not all(id(start) in constants.made for start in starts):
+    # A tracer makes a new symbol for each value that is read, so it must see them read only once.
+    if not all(id(start) in constants.made for start in starts) or (
+        constants.reads_values and internals.is_tracing()
+    ):
         return with_starts(op, len(inputs), len(starts)), (*inputs, *starts)
     if remembers:
         if len(known) >= _KEPT_SIGNATURES:

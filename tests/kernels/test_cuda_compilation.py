@@ -13,7 +13,7 @@ import labkit_kernels
 from labkit import ops
 from labkit.base.numba_internals.functions import jit_option, python_function
 from labkit.inspecting import compile_report, compiler_available
-from labkit.wiring import batch
+from labkit.runtime import observe_launches
 from tests.kernels.cubins import cubins_for_each_architecture
 from tests.ops.cases import CASES, encode_inputs, gradients, molecule_inputs
 from tests.ops.test_sample_rays import rays
@@ -41,7 +41,7 @@ def launches(storage):
     """The last launch of each kernel when every op runs forward and backward."""
     storage = getattr(torch, storage)
     dtype = torch.promote_types(storage, torch.float32)
-    with labkit.cpu_backend("source"), mock.patch.object(batch, "launch", wraps=batch.launch) as spy:
+    with labkit.cpu_backend("source"), observe_launches(spy := mock.Mock()):
         for channels in (3, 2):
             *pose, grids = (t.to(dtype) for t in encode_inputs(c=channels))
             gradients(ops.encode, [*pose, grids.to(storage)])

@@ -8,6 +8,7 @@ import labkit
 from labkit.inspecting.compiling import compile_report, compiler_available
 from labkit.lessons import ladder
 from labkit.lessons.fake_cuda import fake_cuda_autocast
+from labkit.runtime import observe_launches
 from labkit_kernels import encode
 from tests.kernels.cubins import cubins_for_each_architecture
 from tests.ops.cases import encode_inputs, encode_reference
@@ -83,10 +84,10 @@ def test_sector_counts_match_a_count_by_hand():
 def library_launch(inputs, monkeypatch):
     """What `ops.encode` launches on a GPU under float16 autocast."""
     launches = []
-    monkeypatch.setattr("labkit.wiring.batch.launch", lambda *arguments, **_: launches.append(arguments))
+    observing = observe_launches(lambda *arguments, **_: launches.append(arguments))
     # A trace is too short for the op to think repacking worthwhile.
     monkeypatch.setattr(importlib.import_module("labkit.ops.encode"), "_WORTH_REPACKING", 2**30)
-    with labkit.cpu_backend("source"), torch.autocast("cpu", torch.float16):
+    with labkit.cpu_backend("source"), torch.autocast("cpu", torch.float16), observing:
         labkit.ops.encode(inputs.points, *inputs.parameters)
     (arguments,) = launches
     assert arguments[0].py_func.__name__ == encode.encode_paired.py_func.__name__
