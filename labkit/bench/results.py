@@ -1,4 +1,4 @@
-"""The saved form of a benchmark run. docs/performance.md describes it."""
+"""The saved form of a benchmark run. docs/measuring.md describes it."""
 
 import contextlib
 import datetime

@@ -198,7 +198,8 @@ class Trace(Report):
 
 def trace(
     kernel: Jitted | Op | Launch,
-    /,
+    blocks: Any = ...,
+    threads: Any = ...,
     *args: Any,
     outputs: Iterable[str] | None = None,
     shared_bytes: int = 0,
@@ -229,7 +230,11 @@ def trace(
     >>> result.counts("x", "load")
     4 in all, and at most 1 by one thread
     """
-    launch = kernel if isinstance(kernel, Launch) else launch_of(kernel, args, inputs, shared_bytes)
+    launch = (
+        kernel
+        if isinstance(kernel, Launch)
+        else launch_of(kernel, (blocks, threads, *args), inputs, shared_bytes)
+    )
     shape, function = (launch.blocks, launch.threads), launch.kernel.py_func
     named = named_arguments(function, launch.args)
     copies = copy_arguments(named)

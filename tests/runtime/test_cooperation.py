@@ -316,7 +316,7 @@ def test_memory_grows_with_the_block_and_not_with_the_grid():
         finally:
             tracemalloc.stop()
 
-    peak(1)
+    peak(20_000)  # It compiles, and starts the threads.
     assert peak(20_000) < 2 * torch.get_num_threads() * peak(1)
 
 
