@@ -42,6 +42,8 @@ def run(build: Build, grid: Dim3, block: Dim3, shared_bytes: int, args: tuple[ob
     if build.syncs_grid:
         run_phase = functools.partial(_run_blocks, build, grid, block, shared_bytes, args)
         run_in_phases(Host(build, grid, block, shared_bytes, {}), run_phase)
+    elif grid == (1, 1, 1):  # Nothing to share, and too short to say how long a thread takes.
+        Host(build, grid, block, shared_bytes, {}).run(0, 1, args)
     else:
         _run_blocks(build, grid, block, shared_bytes, args)
 
