@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.overrides import TorchFunctionMode
 
 from labkit.base import torch_internals as internals
@@ -42,7 +42,7 @@ class _Constants(TorchFunctionMode):
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         given = [leaf for leaf in internals.tree_flatten((args, kwargs))[0] if isinstance(leaf, Tensor)]
-        self.reads_values |= name in ("item", "tolist", "__int__", "__index__", "__float__")
+        self.reads_values |= name in ("item", "tolist", "__int__", "__index__", "__float__", "__bool__")
         constant = [id(tensor) in self.made for tensor in given]
         if name in _FACTORIES:
             is_constant = len(given) == (name not in _FILLS and name not in ("arange", "eye"))
@@ -50,7 +50,7 @@ class _Constants(TorchFunctionMode):
             is_constant = name in _KEEP_CONSTANT and bool(given) and all(constant)
         if is_constant and isinstance(result, Tensor):
             self.made[id(result)] = result
-        elif any(constant) and not is_constant and not isinstance(result, int | tuple):
+        elif any(constant) and not is_constant and not isinstance(result, int | Size):
             self.made.clear()  # It may have changed one in place.
         return result
 
@@ -76,7 +76,7 @@ def settle_starts(op: Definition, inputs: Values) -> tuple[Definition, Values]:
         constants.reads_values and internals.is_tracing()
     ):
         return with_starts(op, len(inputs), len(starts)), (*inputs, *starts)
-    if remembers:
+    if remembers and not constants.reads_values:
         if len(known) >= _KEPT_SIGNATURES:
             known.clear()
         known[signature] = op.found.structure

@@ -170,6 +170,16 @@ def test_a_saved_model_loads_in_a_new_process_after_an_edit(tmp_path, monkeypatc
     assert "labkit.square.import_squaring" in result.stderr
 
 
+def test_a_graphs_key_tells_what_outputs_makes():
+    """torch.compile's own cache knows an op by nothing else."""
+
+    def key_for(dtype):
+        op = labkit.op(outputs=lambda x, line, power: x.new_empty(3, dtype=dtype))(affine.kernel)
+        return op.definition().key.split()[1:]
+
+    assert key_for(torch.float32) == key_for(torch.float32) != key_for(torch.float64)
+
+
 def test_numbers_survive_saving():
     class Model(torch.nn.Module):
         def forward(self, x):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numba import cuda
-from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 
 import labkit
@@ -56,6 +56,17 @@ def test_a_start_that_depends_on_a_flag_or_a_parameter():
     assert grad(lambda x: op(x)[2])(x)[2] == 0
     keeps = True
     assert grad(lambda x: op(x)[2])(x)[2] == 1
+
+
+def test_a_start_that_depends_on_values_or_is_filled_through_a_piece():
+    def start(x):
+        made = torch.zeros_like(x)
+        if x[0] > 0:
+            made.split([1, 2])[1].copy_(x[1:])
+        return made
+
+    op, x = labkit.op(outputs=start)(edit), torch.ones(3).double()
+    assert [jvp(op, (each,), (x,))[1][2] for each in (-x, x)] == [0, 1]
 
 
 def test_a_registered_backward_is_the_whole_gradient():
