@@ -144,7 +144,7 @@ def redefined(definition: Any, source: str) -> Any:
     definition = _plain(definition)
     module = sys.modules.get(definition.__module__)
     namespace = dict(vars(module) if module else {})
-    filename = f"<cell {next(_cell_numbers)}>"
+    filename = f"<exercise cell {next(_cell_numbers)}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     exec(compile(source, filename, "exec"), namespace)
     return namespace[definition.__name__]
