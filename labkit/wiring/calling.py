@@ -18,12 +18,9 @@ def call_op(op: Definition, inputs: Values, validate: bool = True) -> tuple[Any,
     op, inputs = settle_starts(op, inputs)
     call, attempt = Call(op, validate), summing.attempt.get()
     if internals.jit_is_tracing():
-        outputs = library.call_entry(
-            call, inputs
-        )  # It would record a Function as Python, which cannot be saved.
-    else:
-        outputs = attempt.call(call, inputs, apply) if attempt else apply(call, inputs)
-    return outputs
+        # It would record a Function as Python, which cannot be saved.
+        return library.call_entry(call, inputs)
+    return attempt.call(call, inputs, apply) if attempt else apply(call, inputs)
 
 
 def call_plain(op: Definition, inputs: Values, validate: bool) -> tuple[Tensor, ...]:

@@ -15,12 +15,10 @@ from labkit.base import torch_internals as internals
 from labkit.wiring.definition import Definition, Values
 
 _FILLS = ("empty", "zeros", "ones", "full")
+# With the number of tensors that each takes for its sizes alone. Any further one gives it values.
 _FACTORIES = {
-    *_FILLS,
-    *(f"{fill}_like" for fill in _FILLS),
-    *(f"new_{fill}" for fill in _FILLS),
-    "arange",
-    "eye",
+    **dict.fromkeys((*_FILLS, "arange", "eye"), 0),
+    **{name: 1 for fill in _FILLS for name in (f"{fill}_like", f"new_{fill}")},
 }
 _KEEP_CONSTANT = {
     *("__get__", "__getitem__", "contiguous", "view", "reshape", "expand"),
@@ -45,7 +43,7 @@ class _Constants(TorchFunctionMode):
         self.reads_values |= name in ("item", "tolist", "__int__", "__index__", "__float__", "__bool__")
         constant = [id(tensor) in self.made for tensor in given]
         if name in _FACTORIES:
-            is_constant = len(given) == (name not in _FILLS and name not in ("arange", "eye"))
+            is_constant = len(given) == _FACTORIES[name]
         else:
             is_constant = name in _KEEP_CONSTANT and bool(given) and all(constant)
         if is_constant and isinstance(result, Tensor):
