@@ -41,6 +41,7 @@ def test_a_missing_barrier_is_found_across_a_reload_and_leaves_a_still_picture(l
     shows("read tile[6] = nan")
     lab.save()
     lab.reload()
+    lab.cell(1).locator(".lk-stepper .lk-page").wait_for()  # Until then, the still picture shows.
     page.get_by_title("tile[6] is not set").click()
     shows("thread 6 of block 0", "tile[6] had not been written yet", "wrote tile[6] = 16.0")
     assert "tile[t] = x[t]" in page.locator(".lk-line.lk-current").inner_text()
