@@ -68,6 +68,7 @@ class Exercise:
         self.state = "not attempted"
         self._hints_shown = 0
         self._wrong: WrongAnswer | None = None
+        self._answer: object = None
 
     def __repr__(self) -> str:
         return f"Exercise {self.name}: use .check(answer), .hint(), .specification() or .solution()"
@@ -80,7 +81,7 @@ class Exercise:
             raise WrongAnswer(
                 f"{self.name}: check needs the function, kernel or class itself, but got a {got}."
             )
-        self._wrong = None
+        self.state, self._answer, self._wrong = "not attempted", answer, None  # In case of an interrupt.
         self.state, details = self._judge(answer)
         verdict = f"{self.name}: {self.state}. {details}".rstrip()
         if self.state == "not yet":
@@ -115,6 +116,13 @@ class Exercise:
             display(wrong.example.picture())
         if wrong.trace and wrong.trace.accesses:
             wrong.add_note(f'To step through it, run exercise("{self.name}").stepper().')
+
+    def answer_or_solution(self) -> object:
+        """The answer, if its last check passed. Otherwise the solution, so that the lesson can go on."""
+        if self.state == "passed":
+            return self._answer
+        print(f"Using the solution, since {self.name} has not passed yet.")
+        return self.task.parts[-1]
 
     def stepper(self, answer: Any = None) -> object:
         """Step through the launch that failed the last check, from where it went wrong."""

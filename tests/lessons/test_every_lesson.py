@@ -63,9 +63,9 @@ def test_the_notebook_holds_its_stubs_and_checks_them(lesson):
 @pytest.mark.slow
 @pytest.mark.parametrize("lesson", LESSONS)
 def test_the_solved_notebook_runs_and_passes_every_exercise(lesson, briefly, pictures, capsys):
-    """It stops after the last check. No later cell names an answer, so those run as they do under nbval."""
+    """It stops after the last use of an exercise. No later cell names an answer: nbval runs those."""
     cells = solved_cells(NOTEBOOKS[lesson])
-    end = 1 + max(position for position, source in enumerate(cells) if source.startswith("exercise("))
+    end = 1 + max(position for position, source in enumerate(cells) if "exercise(" in source)
     defined = {node.name for task in tasks_of(lesson) for node in ast.parse(task.stub_source).body}
     later = {getattr(node, "id", None) for source in cells[end:] for node in ast.walk(ast.parse(source))}
     assert not defined & later

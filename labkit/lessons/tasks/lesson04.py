@@ -1,12 +1,12 @@
 # mypy: allow-untyped-defs
-"""Exercises for lesson 4: a kernel that reads by offsets, a reduction and gather, and a fill kernel."""
+"""Exercises for lesson 4: a kernel that reads by offsets, a reduction and gather, a fill, and an energy."""
 
 import torch
 from numba import cuda
 
 import labkit
 from labkit.lessons import budgets
-from labkit.lessons.checks import EMPTY, function_check, kernel_check
+from labkit.lessons.checks import EMPTY, ZEROS, all_of, function_check, kernel_check
 from labkit.lessons.task import Task
 from labkit.lessons.torch_work import with_budget
 
@@ -85,6 +85,39 @@ def _fill_cases():
         yield (count + 7) // 8, 8, rows, labkit.offsets_from_lengths((rows > 0).sum(1)), EMPTY
 
 
+@cuda.jit
+def energy_kernel(atoms, energy):  # One molecule: (n, 3) -> (1,).
+    i = cuda.grid(1)
+    if i < len(atoms):
+        # begin solution
+        share = 0.0
+        for j in range(i):  # Each pair once.
+            squared = 0.0
+            for axis in range(3):
+                squared += (atoms[i, axis] - atoms[j, axis]) ** 2
+            s = 1 / squared**3
+            share += 4 * s * (s - 1)
+        cuda.atomic.add(energy, 0, share)
+        # end solution
+
+
+def energy_of_all_pairs(atoms):
+    i, j = torch.triu_indices(len(atoms), len(atoms), 1)
+    r = (atoms[i] - atoms[j]).norm(dim=1)
+    return 4 * (r**-12 - r**-6).sum(0, keepdim=True)
+
+
+def _chain(count):
+    """Atoms about a bond's length apart, so that no one pair hides the others."""
+    return 0.7 * torch.arange(count)[:, None] + 0.1 * torch.rand(count, 3)
+
+
+def _over_molecules(kernel, specification):
+    op = labkit.op(outputs=lambda atoms: atoms.new_zeros(1))(kernel)
+    case = _chain(9), _offsets(3, 1, 5)
+    function_check(lambda: [case], through=labkit.ragged_vmap, gradients=True)(op, specification)
+
+
 TASKS = [
     Task(
         name="04-lookup",
@@ -122,6 +155,24 @@ TASKS = [
             "Thread r owns out[offsets[r]:offsets[r + 1]]. Guard against threads that have no row.",
             "Start with slot = offsets[r], and walk along the row. Add 1 to slot after each write.",
             "Use the test that counted, > 0. With >= 0, a zero would spill into the next row's slots.",
+        ],
+    ),
+    Task(
+        name="04-energy",
+        solution=energy_kernel,
+        specification=energy_of_all_pairs,
+        check=all_of(
+            kernel_check(
+                lambda: [((count + 7) // 8, 8, _chain(count), ZEROS) for count in (14, 1, 3)],
+                budget=[budgets.reads_each(200), budgets.writes_each(1)],
+            ),
+            _over_molecules,
+        ),
+        hints=[
+            "Thread i loops over j in range(i), so each pair has one thread, and no atom meets itself.",
+            "Add the squared differences along the three axes. With s = 1 / squared**3, a pair's energy is "
+            "4 * s * (s - 1).",
+            "Keep the thread's sum in a variable. After the loop, call cuda.atomic.add(energy, 0, share).",
         ],
     ),
 ]

@@ -61,4 +61,29 @@ ANSWERS = {
         Wrong("range(rows.shape[1])", "range(rows.shape[1] - 1, -1, -1)", "Wrong values"),
         Wrong("if r < rows.shape[0]:", "for r in range(len(rows) * (r == 0)):", "elements written"),
     ],
+    "04-energy": [
+        Right(
+            GAP,
+            """
+            total = 0.0
+            for j, other in enumerate(atoms):
+                if j != i:
+                    x, y, z = atoms[i, 0] - other[0], atoms[i, 1] - other[1], atoms[i, 2] - other[2]
+                    r = (x * x + y * y + z * z) ** 0.5
+                    total += 4 * (r**-12 - r**-6)
+            cuda.atomic.add(energy, 0, total / 2)
+            """,
+        ),
+        Wrong("cuda.atomic.add(energy, 0, share)", "energy[0] += share", "race"),
+        Wrong("range(3)", "range(2)", "Wrong values"),
+        Wrong("share += 4 * s * (s - 1)", "cuda.atomic.add(energy, 0, 4 * s * (s - 1))", "global writes"),
+        Wrong(
+            "for j in range(i):",
+            "for k in range(len(atoms) ** 2 * (i == 0)):\n"
+            "            i, j = divmod(k, len(atoms))\n"
+            "            if j >= i:\n"
+            "                continue",
+            "global reads",
+        ),
+    ],
 }
