@@ -21,7 +21,7 @@ class Launch(NamedTuple):
     threads: tuple[int, int, int]
     args: Sequence[Any]
     shared_bytes: int
-    # Of an op: the row-major elements that `outputs` left as `torch.empty` made them, by argument.
+    # Of an op, by argument: a flat mask of the elements that `outputs` left as `torch.empty` made them.
     unset: dict[int, np.ndarray] | None = None
 
 
@@ -38,9 +38,10 @@ def launch_of(
         with _FillEmpty(0):
             zeroed = target.plan(*args, **keywords).args
         unset = {
-            position: np.flatnonzero(
-                ((arg.isnan() if arg.is_floating_point() else arg != 0) & (other == 0)).cpu()
-            )
+            position: ((arg.isnan() if arg.is_floating_point() else arg != 0) & (other == 0))
+            .cpu()
+            .numpy()
+            .ravel()
             for position, (arg, other) in enumerate(zip(plan.args, zeroed, strict=True))
             if isinstance(arg, torch.Tensor) and arg.data_ptr() != other.data_ptr()
         }

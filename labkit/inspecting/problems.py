@@ -85,12 +85,12 @@ def race_problems(recording: Recording) -> Iterator[Problem]:
 
 
 def uninitialised_problems(recording: Recording) -> Iterator[Problem]:
-    for array, elements in recording.unset.items():
-        left, reads = set(elements.tolist()), []
+    for array, mask in recording.unset.items():
+        is_unset, reads = mask.copy(), []
         for access in (access for access in recording.accesses if access.array == array):
             if access.kind == "store":
-                left.difference_update(_elements(recording, access))
-            elif access.element in left:
+                is_unset[access.element : _elements(recording, access).stop] = False
+            elif is_unset[access.element]:
                 reads.append(access)
         if reads:
             act = f"{_act(recording, reads[0])} before any thread has set it"
@@ -158,16 +158,15 @@ def default_outputs(recording: Recording) -> list[str]:
     return [name for name in stored if name not in filled and name not in recording.shared]
 
 
-def unwritten_problems(recording: Recording, outputs: Mapping[str, np.ndarray | slice]) -> Iterator[Problem]:
-    """`outputs` has the row-major positions that must be written, by array."""
+def unwritten_problems(recording: Recording, outputs: Mapping[str, np.ndarray]) -> Iterator[Problem]:
+    """`outputs` has a flat mask of the elements that must be written, by array."""
     written: dict[str, list[int]] = defaultdict(list)
     for access in recording.accesses:
         if access.kind != "load":
             written[access.array] += _elements(recording, access)
     for name, needed in outputs.items():
-        shape = recording.shapes[name]
-        unwritten = np.zeros(math.prod(shape), bool)
-        unwritten[needed], unwritten[written[name]] = True, False
+        shape, unwritten = recording.shapes[name], needed.copy()
+        unwritten[written[name]] = False
         if count := int(unwritten.sum()):
             first = element_name(name, shape, int(unwritten.argmax()))
             message = (

@@ -62,7 +62,7 @@ class Recording:
         self.shapes = {name: array.shape for name, array in arrays.items()}
         self.itemsizes = {name: array.itemsize for name, array in arrays.items()}
         self.shared: set[str] = set()
-        self.unset: dict[str, np.ndarray] = {}  # The elements of an op's outputs that start with no value.
+        self.unset: dict[str, np.ndarray] = {}  # By output, a flat mask of what starts with no value.
         self.dtypes: dict[str, np.dtype] = {}  # Of shared arrays, as their accesses show them.
         self._shared_starts: dict[str, int] = {}
         self.accesses: list[Access] = []  # Of global and shared memory.

@@ -1,5 +1,6 @@
 """`trace`: run a kernel on the CPU engine, recording what each thread does, and report on it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -250,9 +251,7 @@ def trace(
             f"outputs must hold names of array parameters, out of {list(copies.arrays)}, "
             f"but it is {outputs!r}."
         )
-    recording.unset = {
-        named[at][0]: elements for at, elements in (launch.unset or {}).items() if len(elements)
-    }
+    recording.unset = {named[at][0]: mask for at, mask in (launch.unset or {}).items() if mask.any()}
     limits = {"max_accesses": MAX_ACCESSES, "max_steps": MAX_STEPS, "max_threads": MAX_THREADS}
     run = partial(
         record, launch.kernel, *shape, shared_bytes=launch.shared_bytes, max_history=MAX_HISTORY, **limits
@@ -268,11 +267,12 @@ def trace(
     found += [*problems.race_problems(recording), *stopped]
     if not stopped:  # After a stop, what is missing proves nothing.
         found += problems.uninitialised_problems(recording)
+    if launch.unset is None:  # What a bare kernel's outputs held is of no account, and is often garbage.
+        overwritten = [name for name in problems.default_outputs(recording) if names is None or name in names]
+        recording.unset = _all_of(overwritten, recording)
     if not log.failure:
-        whole = problems.default_outputs(recording) if names is None and launch.unset is None else names
-        found += problems.unwritten_problems(
-            recording, recording.unset if whole is None else dict.fromkeys(whole, slice(None))
-        )
+        to_write = recording.unset if names is None else _all_of(names, recording)
+        found += problems.unwritten_problems(recording, to_write)
     if log.absent_lanes and not log.failure:  # That is harmless if other bits there give the same results.
         other = copy_arguments(named)
         run(*other.args, undefined=_OTHER_BITS, prints=False)
@@ -301,6 +301,10 @@ def _failure_problem(recording: Recording, failure: Failure) -> Problem:
         f"The tracer {limit}, and {thread} passed that. "
         f"Look for a loop that never ends, or trace a smaller input.{where}"
     )
+
+
+def _all_of(arrays: Iterable[str], recording: Recording) -> dict[str, np.ndarray]:
+    return {name: np.broadcast_to(True, math.prod(recording.shapes[name])) for name in arrays}
 
 
 def _names(names: Iterable[str]) -> list[str]:

@@ -38,7 +38,7 @@ def values(position, array, count):
 def test_barriers_show_each_round_of_a_scan_whichever_thread_is_followed():
     for thread in 0, 7:
         position, expected = traced().stepper(thread, 1).position, np.arange(8.0, 16)
-        assert values(position, "out", 17) == [*np.arange(8).cumsum(), *[-1] * 9]
+        assert values(position, "out", 17) == [*np.arange(8).cumsum(), *[None] * 9]
         for step in 1, 2, 4:
             for _ in range(2):
                 position.go_to_barrier(1)
@@ -73,6 +73,15 @@ def test_it_opens_at_the_first_problem():
     assert "thread 7 of block 1" in repr(stepper) and "tile[t] = x[i]" in repr(stepper)
     assert "reads x[15], but its shape is (15,)" in stepper._repr_html_()
     assert "reads x[15]: out of range" in stepper._repr_html_()
+
+
+def test_what_an_output_held_at_first_never_shows():
+    def page(out, **options):
+        return labkit.trace(scan, 2, 8, np.ones(16, np.float32), out, **options).stepper(0)._repr_html_()
+
+    garbage, zeros = np.full(17, 1.234e-38, np.float32), np.zeros(17, np.float32)
+    assert page(garbage) == page(zeros) and "out[3] is not set" in page(zeros)
+    assert "out[3] is 0.0" in page(zeros, outputs=())
 
 
 def test_aliases_and_views_of_other_widths_are_replayed():

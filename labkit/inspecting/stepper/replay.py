@@ -42,9 +42,9 @@ class Replay:
     def _cell(self, array: str, element: int, address: int, writes: np.ndarray) -> Cell:
         start = self._before[array].flat[element] if array in self._before else None
         if not len(writes):
+            unset = self._recording.unset.get(array)
             return Cell(
-                None if start is None or element in self._recording.unset.get(array, ()) else start.item(),
-                None,
+                None if start is None or (unset is not None and unset[element]) else start.item(), None
             )
         last, size = self._writes[writes[-1]], self._recording.itemsizes[array]
         dtype = self._recording.dtypes.get(array) if start is None else start.dtype
