@@ -83,8 +83,7 @@ class Inspection(Report):
 
 def inspect_kernel(
     kernel: Jitted | Op,
-    blocks: Any = ...,
-    threads: Any = ...,
+    /,
     *args: Any,
     cc: tuple[int, int] = (8, 0),
     outputs: Iterable[str] | None = None,
@@ -108,7 +107,7 @@ def inspect_kernel(
     (0.5, 2)
     """
     compiling.validate_capability(cc)
-    launch = launch_of(kernel, (blocks, threads, *args), inputs, shared_bytes)
+    launch = launch_of(kernel, args, inputs, shared_bytes)
     traced: Trace | Missing
     try:
         traced = trace(launch, outputs=outputs)

@@ -28,8 +28,7 @@ class Launch(NamedTuple):
 def launch_of(
     target: Jitted | Op, args: Sequence[Any], keywords: dict[str, Any], shared_bytes: int
 ) -> Launch:
-    """`args` are an op's inputs, or a kernel's blocks, threads and arguments. `...` is one left out."""
-    args = [arg for arg in args if arg is not ...]
+    """`args` are an op's inputs, or a kernel's blocks, threads and arguments."""
     if isinstance(target, Op):
         if shared_bytes:
             raise TypeError("An op's `grid` gives its shared_bytes, so leave them out here.")

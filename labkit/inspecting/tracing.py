@@ -199,8 +199,7 @@ class Trace(Report):
 
 def trace(
     kernel: Jitted | Op | Launch,
-    blocks: Any = ...,
-    threads: Any = ...,
+    /,
     *args: Any,
     outputs: Iterable[str] | None = None,
     shared_bytes: int = 0,
@@ -234,7 +233,7 @@ def trace(
     launch = (
         kernel
         if isinstance(kernel, Launch)
-        else launch_of(kernel, (blocks, threads, *args), inputs, shared_bytes)
+        else launch_of(kernel, args, inputs, shared_bytes)
     )
     shape, function = (launch.blocks, launch.threads), launch.kernel.py_func
     named = named_arguments(function, launch.args)

@@ -228,6 +228,16 @@ def test_an_op_brings_its_grid_and_says_which_outputs_start_unset(dtype):
     ]
 
 
+def test_an_ops_input_may_have_the_name_of_a_launchs():
+    @labkit.op(outputs=lambda x, kernel=1, blocks=2, threads=3: x.new_empty(3), grid=lambda *inputs: (1, 1))
+    @cuda.jit
+    def echo(x, kernel, blocks, threads, out):
+        out[0], out[1], out[2] = kernel, blocks, threads
+
+    assert labkit.trace(echo, torch.ones(1), threads=64).arrays["out"].tolist() == [1, 2, 64]
+    assert labkit.trace(echo, torch.ones(1), blocks=5, kernel=7).arrays["out"].tolist() == [7, 5, 3]
+
+
 @pytest.mark.gpu
 def test_cuda_tensors_keep_their_strides():
     x = torch.arange(16.0, device="cuda")[::2]
