@@ -230,11 +230,7 @@ def trace(
     >>> result.counts("x", "load")
     4 in all, and at most 1 by one thread
     """
-    launch = (
-        kernel
-        if isinstance(kernel, Launch)
-        else launch_of(kernel, args, inputs, shared_bytes)
-    )
+    launch = kernel if isinstance(kernel, Launch) else launch_of(kernel, args, inputs, shared_bytes)
     shape, function = (launch.blocks, launch.threads), launch.kernel.py_func
     named = named_arguments(function, launch.args)
     copies = copy_arguments(named)

@@ -14,7 +14,7 @@ from numba.cuda.cudadrv import devicearray, driver
 
 
 @dataclass(frozen=True, eq=False)
-class Memory:
+class HostPointer:
     """Stands for numba's `MemoryPointer`. `owner` keeps the bytes alive."""
 
     device_pointer: int
@@ -24,7 +24,7 @@ class Memory:
     __cuda_memory__ = True
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Memory":
+    def of(cls, array: np.ndarray) -> "HostPointer":
         return cls(array.ctypes.data, array.nbytes, array)
 
     @property
@@ -35,8 +35,10 @@ class Memory:
     def _cuda_memsize_(self) -> int:
         return self.size
 
-    def view(self, start: int, stop: int | None = None) -> "Memory":
-        return Memory(self.device_pointer + start, (self.size if stop is None else stop) - start, self.owner)
+    def view(self, start: int, stop: int | None = None) -> "HostPointer":
+        return HostPointer(
+            self.device_pointer + start, (self.size if stop is None else stop) - start, self.owner
+        )
 
     def free(self) -> None:
         pass
@@ -96,7 +98,7 @@ def as_cuda_array(obj: Any, sync: bool = True) -> DeviceNDArray:
             f"as_cuda_array takes a tensor or a device array, but got a {type(obj).__name__}, which doesn't "
             "implement the cuda array interface. Use cuda.to_device."
         )
-    return DeviceNDArray(view.shape, view.strides, view.dtype, gpu_data=Memory.of(view))
+    return DeviceNDArray(view.shape, view.strides, view.dtype, gpu_data=HostPointer.of(view))
 
 
 def on_host(arg: Any) -> Any:

@@ -25,7 +25,7 @@ from labkit.runtime.cpu.machine_code import Loaded, ObjectFile
 from labkit.runtime.cpu.privatising import only_added_to
 from labkit.runtime.cpu.state import SLOT_BYTES, Wait
 from labkit.runtime.cpu.target import target
-from labkit.runtime.cpu.unit import CompilationUnit, Facts
+from labkit.runtime.cpu.unit import BuildFacts, CompilationUnit
 from labkit.runtime.cpu.warps import WarpLayout, layout_for
 from labkit.runtime.errors import CompileError
 from labkit.runtime.geometry import Dim3
@@ -37,7 +37,9 @@ _PLAIN = frozenset([float, bool, complex, np.float32, np.float64, np.int32, np.i
 
 
 class Build:
-    def __init__(self, function: FunctionType, facts: Facts, file: ObjectFile, constants: list[Any]) -> None:
+    def __init__(
+        self, function: FunctionType, facts: BuildFacts, file: ObjectFile, constants: list[Any]
+    ) -> None:
         self.name, self.facts, self._constants, self._loaded = (
             function.__name__,
             facts,

@@ -27,7 +27,7 @@ from labkit.runtime.cpu.state import (
     SLOT_BYTES,
     THREAD,
     WORDS,
-    Launch,
+    Control,
     Thread,
     Wait,
     call,
@@ -47,8 +47,8 @@ declare void @Py_DecRef(ptr)
 
 ; An exception stays set while the kernel unwinds, and ctypes then raises it.
 define i1 @labkit.call_host(ptr %launch) noinline cold {{
-  %state.at = getelementptr i64, ptr %launch, i64 {Launch.python_state}
-  %host.at = getelementptr i64, ptr %launch, i64 {Launch.host}
+  %state.at = getelementptr i64, ptr %launch, i64 {Control.python_state}
+  %host.at = getelementptr i64, ptr %launch, i64 {Control.host}
   %state = load ptr, ptr %state.at
   %host = load ptr, ptr %host.at
   call void @PyEval_RestoreThread(ptr %state)
@@ -60,7 +60,7 @@ define i1 @labkit.call_host(ptr %launch) noinline cold {{
 }}
 
 define i1 @labkit.pause(ptr %launch, i64 %message) noinline cold {{
-  %message.at = getelementptr i64, ptr %launch, i64 {Launch.message}
+  %message.at = getelementptr i64, ptr %launch, i64 {Control.message}
   store i64 %message, ptr %message.at
   %raised = call i1 @labkit.call_host(ptr %launch)
   ret i1 %raised
@@ -162,7 +162,7 @@ class Driver(ABC):
         ]
         arguments = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, values))
         state = call(builder, "PyEval_SaveThread", BYTES)
-        for field, pointer in (Launch.host, host), (Launch.python_state, state):
+        for field, pointer in (Control.host, host), (Control.python_state, state):
             builder.store(builder.ptrtoint(pointer, I64), word(builder, launch, field))
         code = call(builder, "labkit.blocks", I32, launch, builder.bitcast(arguments, BYTES))
         call(builder, "PyEval_RestoreThread", ir.VoidType(), state)
@@ -228,12 +228,12 @@ class Driver(ABC):
 
     def run_scheduler(self, thread: Thread, slots: Value, frames: Value | None) -> None:
         builder, nothing = thread.builder, self.context.get_constant_null
-        fresh = cgutils.is_null(builder, thread.setting(Launch.resuming))
+        fresh = cgutils.is_null(builder, thread.setting(Control.resuming))
         warps = types.boolean if max(self.unit.facts.waits) >= Wait.ACTIVE else types.none
         kinds = scheduler.SLOTS, types.int64, scheduler.SLOTS if frames else types.none, types.boolean, warps
         values = [
             slots,
-            thread.setting(Launch.slot_words),
+            thread.setting(Control.slot_words),
             frames or nothing(types.none),
             fresh,
             nothing(warps),
@@ -245,9 +245,9 @@ class Driver(ABC):
         builder.function.attributes.add("alwaysinline")
         thread = Thread(builder, cgutils.alloca_once_value(builder, ir.Constant(THREAD, None)))
         thread["launch"], thread["arguments"] = builder.function.args
-        thread["fuel"] = cgutils.alloca_once_value(builder, thread.setting(Launch.fuel))
+        thread["fuel"] = cgutils.alloca_once_value(builder, thread.setting(Control.fuel))
         thread["stack_top"] = builder.ptrtoint(cgutils.alloca_once(builder, I8), I64)
-        for name, field in ("gridDim", Launch.grid_x), ("blockDim", Launch.block_x):
+        for name, field in ("gridDim", Control.grid_x), ("blockDim", Control.block_x):
             for offset, axis in enumerate("xyz"):
                 thread[f"{name}.{axis}"] = builder.trunc(thread.setting(field + offset), I32)
         thread.bound_registers()
@@ -260,13 +260,13 @@ class Driver(ABC):
     @contextlib.contextmanager
     def _each_block(self, thread: Thread) -> Iterator[None]:
         """Increments blockIdx with a carry: a division would cost as much as a vectorised block's work."""
-        builder, first = thread.builder, thread.setting(Launch.first)
+        builder, first = thread.builder, thread.setting(Control.first)
         counters, rest = [], first
         for axis in "xyz":
             size = thread.wide(f"gridDim.{axis}")
             counters.append(cgutils.alloca_once_value(builder, builder.trunc(builder.urem(rest, size), I32)))
             rest = builder.udiv(rest, size)
-        with cgutils.for_range(builder, thread.setting(Launch.last), start=first) as loop:
+        with cgutils.for_range(builder, thread.setting(Control.last), start=first) as loop:
             thread["block"], carry = loop.index, I32(1)
             for axis, counter in zip("xyz", counters, strict=True):
                 thread[f"blockIdx.{axis}"] = index = builder.load(counter)
@@ -283,15 +283,15 @@ class Driver(ABC):
         builder, facts = thread.builder, self.unit.facts
         if not facts.needs_workspace:
             return None
-        offset = builder.mul(thread["block"], thread.setting(Launch.block_stride))
+        offset = builder.mul(thread["block"], thread.setting(Control.block_stride))
         thread["shared"] = start = builder.inttoptr(
-            builder.add(thread.setting(Launch.workspace), offset), BYTES
+            builder.add(thread.setting(Control.workspace), offset), BYTES
         )
         dynamic_start = shared_extent(facts.shared_bytes, 0)[0]
         thread["dynamic_shared"] = builder.gep(start, [I64(dynamic_start)])
-        padded = builder.add(thread.setting(Launch.shared_bytes), I64(dynamic_start + CACHE_LINE - 1))
+        padded = builder.add(thread.setting(Control.shared_bytes), I64(dynamic_start + CACHE_LINE - 1))
         size = builder.and_(padded, I64(-CACHE_LINE))
-        with builder.if_then(cgutils.is_null(builder, thread.setting(Launch.resuming))):
+        with builder.if_then(cgutils.is_null(builder, thread.setting(Control.resuming))):
             cgutils.memset(builder, start, size, I8(UNSET))
         return builder.bitcast(builder.gep(start, [builder.add(size, I64(MARGIN_BYTES))]), WORDS)
 

@@ -20,7 +20,7 @@ from labkit.runtime.cpu.state import (
     MASK,
     MET,
     WORDS,
-    Launch,
+    Control,
     Thread,
     Wait,
     call,
@@ -56,13 +56,13 @@ def _append_row(code: Emitter) -> Function:
         registers, probe, *details, source, size = function.args
         thread = Thread(builder, registers)
         number = builder.add(builder.mul(thread["block"], thread.block_size()), thread["rank"])
-        count, log = thread.setting(Launch.logged), builder.inttoptr(thread.setting(Launch.log), WORDS)
+        count, log = thread.setting(Control.logged), builder.inttoptr(thread.setting(Control.log), WORDS)
         row = word(builder, log, builder.mul(count, I64(ROW_WORDS)))
         for position, value in enumerate([probe, number, *details, builder.ptrtoint(source, I64)]):
             builder.store(value, word(builder, row, position))
         cgutils.raw_memcpy(builder, word(builder, row, ROW_WORDS - DATA_BYTES // 8), source, size, 1)
-        builder.store(count := builder.add(count, I64(1)), word(builder, thread["launch"], Launch.logged))
-        with builder.if_then(builder.icmp_signed("==", count, thread.setting(Launch.log_rows))):
+        builder.store(count := builder.add(count, I64(1)), word(builder, thread["launch"], Control.logged))
+        with builder.if_then(builder.icmp_signed("==", count, thread.setting(Control.log_rows))):
             builder.ret(thread.send(code.unit.message("log_is_full", code.typed.site(None))))
         builder.ret(cgutils.false_bit)
     return function
@@ -244,7 +244,7 @@ class RecordingHooks:
         """Python chooses what a lane that is absent gives."""
         with self.builder.if_then(self.builder.not_(present), likely=False):
             self.code.send("absent_lane", (), lane)
-        return self.builder.select(present, word, self.code.thread.setting(Launch.values))
+        return self.builder.select(present, word, self.code.thread.setting(Control.values))
 
     def index(self, indexing: Indexing, result: types.Type, perform: Callable[[], Value]) -> Value:
         """Report a bad index and go on. An access out of range is skipped."""

@@ -12,12 +12,12 @@ from labkit.base.numba_internals.compiler import stored_exception
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.builtins import printing
 from labkit.runtime.cpu.driver import shared_extent
-from labkit.runtime.cpu.state import FUEL, MAX_VALUES, WAIT_BITS, Launch, Site, Wait
+from labkit.runtime.cpu.state import FUEL, MAX_VALUES, WAIT_BITS, Control, Site, Wait
 from labkit.runtime.cpu.warps import MARGIN_BYTES
 from labkit.runtime.errors import DeadlockError
 from labkit.runtime.geometry import Dim3
 
-_Words = ctypes.c_int64 * (Launch.values + MAX_VALUES)
+_Words = ctypes.c_int64 * (Control.values + MAX_VALUES)
 _write_settings = struct.Struct("8q").pack_into
 
 
@@ -71,8 +71,8 @@ class Host:
         if build.needs_workspace:
             stride = 0 if workspace is None else workspace.shape[1]
             if workspace is None:
-                workspace = workspace_for(build, self.block, words[Launch.shared_bytes])
-            words[Launch.workspace : Launch.log] = [
+                workspace = workspace_for(build, self.block, words[Control.shared_bytes])
+            words[Control.workspace : Control.log] = [
                 workspace.ctypes.data,
                 stride,
                 build.slot_bytes // 8,
@@ -83,12 +83,12 @@ class Host:
         build.entry(self, args, words)
 
     def __call__(self) -> None:
-        message = self.build.facts.messages[self.words[Launch.message]]
-        getattr(self, message.kind)(message.site, self.words[Launch.values :], *message.detail)
+        message = self.build.facts.messages[self.words[Control.message]]
+        getattr(self, message.kind)(message.site, self.words[Control.values :], *message.detail)
 
     def thread_name(self, rank: int | None = None, block: int | None = None) -> str:
-        rank = self.words[Launch.rank] if rank is None else rank
-        block = self.words[Launch.block] if block is None else block
+        rank = self.words[Control.rank] if rank is None else rank
+        block = self.words[Control.block] if block is None else block
         return f"thread {unravel(rank, self.block)} of block {unravel(block, self.grid)}"
 
     def pause(self, site: Site, values: Sequence[int]) -> None:
@@ -118,7 +118,7 @@ class Host:
         self.raised(site, values, *stored_exception(values[0]))
 
     def deadlock(self, site: Site, values: Sequence[int]) -> NoReturn:
-        block = self.words[Launch.block]
+        block = self.words[Control.block]
         self.never_meet((values[0], block, values[1]), (values[2], block, values[3]))
 
     def never_meet(self, one: tuple[int, int, int], other: tuple[int, int, int]) -> NoReturn:

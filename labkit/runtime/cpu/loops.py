@@ -26,7 +26,7 @@ def _has_atomic(typed: Typed, block: ir.Block) -> bool:
     return False
 
 
-class Loops:
+class LoopEmitter:
     """The loops of one function, each known by the label of its first block."""
 
     def __init__(self, code: Emitter) -> None:

@@ -21,7 +21,7 @@ from labkit.runtime.cpu.emitter import Action, Emitter
 from labkit.runtime.cpu.hooks import RecordingHooks
 from labkit.runtime.cpu.inference import attribute_of, builtin_path, engine_function
 from labkit.runtime.cpu.kinds import DeviceCall, Named, Native, Typed
-from labkit.runtime.cpu.loops import Loops
+from labkit.runtime.cpu.loops import LoopEmitter
 from labkit.runtime.cpu.recursion import called_by_a_lane
 from labkit.runtime.cpu.rewriting import fuse, let_integers_wrap, mark_wraparounds
 from labkit.runtime.cpu.state import BYTES, I32, I64, Site, Thread, call
@@ -89,7 +89,7 @@ class Lowering(internals.Lower, Emitter):
         self.function.linkage = "internal"
         self.unit.being_lowered[self.typed] = self.function
         self.thread = Thread(self.builder, self.function.args[1])
-        self.loops = Loops(self)
+        self.loops = LoopEmitter(self)
         # Of the engine's own Python, only what stands in for a call in the kernel is recorded.
         is_recorded = self.caller.hooks if self.caller else self.unit.recording and not self.typed.is_engines
         self.hooks = RecordingHooks(self) if is_recorded else None

@@ -72,7 +72,7 @@ def _overlaps(array: np.ndarray, other: object) -> bool:
     return isinstance(other, np.ndarray | np.void) and np.may_share_memory(array, other)
 
 
-class Copies:
+class PrivateCopies:
     """For one launch. `places` are the arguments that are only added to, about `additions` times."""
 
     def __init__(self, args: tuple[object, ...], places: Sequence[int], additions: int) -> None:

@@ -15,7 +15,7 @@ from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.hooks import ROW_WORDS
 from labkit.runtime.cpu.host import Host, unravel
 from labkit.runtime.cpu.running import run_in_phases
-from labkit.runtime.cpu.state import Launch, Message, Site, Wait
+from labkit.runtime.cpu.state import Control, Message, Site, Wait
 from labkit.runtime.geometry import Dim3
 
 _LOG_ROWS = 2**14
@@ -135,7 +135,7 @@ def _arrays(name: str, value: object) -> Iterator[tuple[str, np.ndarray]]:
             yield from _arrays(f"{name}[{position}]", item)
 
 
-class _Layout:
+class _ElementFinder:
     """Finds which element of an array lies at an offset."""
 
     def __init__(self, memory: Memory, array: np.ndarray | None = None) -> None:
@@ -181,11 +181,11 @@ class Recorder(Host):
         self.fuel = min(self.options.max_steps, 2**16)
         super().__init__(build, grid, block, shared_bytes, {})
         self.log = np.empty((_LOG_ROWS, ROW_WORDS), np.int64)
-        self.words[Launch.log], self.words[Launch.log_rows] = self.log.ctypes.data, _LOG_ROWS
+        self.words[Control.log], self.words[Control.log_rows] = self.log.ctypes.data, _LOG_ROWS
         self.record = Record(build.facts.sites, build.facts.messages)
         self.kinds = np.array([probe.kind for probe in build.facts.messages])
         self.site_numbers = np.array([probe.site.number for probe in build.facts.messages])
-        self.layouts: dict[int, _Layout] = {}
+        self.finders: dict[int, _ElementFinder] = {}
         self.arguments: list[int] = []
         # For each thread, where its shared and local arrays start, by their numbers.
         self.starts: dict[int, dict[int, int]] = {}
@@ -207,37 +207,37 @@ class Recorder(Host):
         return self.record
 
     def _number_memories(self, arguments: dict[str, object]) -> None:
-        facts, dynamic_bytes = self.build.facts, self.words[Launch.shared_bytes]
+        facts, dynamic_bytes = self.build.facts, self.words[Control.shared_bytes]
         arrays = [found for name, value in arguments.items() for found in _arrays(name, value)]
         for number, (name, array) in enumerate(arrays, len(facts.allocations) + 1):
-            self.layouts[number] = _Layout(
+            self.finders[number] = _ElementFinder(
                 Memory(name, "global", array.shape, array.itemsize, array.ctypes.data), array
             )
             self.arguments.append(number)
         for number, (name, space, shape, itemsize, start) in enumerate(facts.allocations, 1):
             if start is None:
                 start, shape = shared_extent(facts.shared_bytes, 0)[0], (dynamic_bytes // itemsize,)
-            while any(layout.memory.name == name for layout in self.layouts.values()):
+            while any(finder.memory.name == name for finder in self.finders.values()):
                 name += "'"
-            self.layouts[number] = _Layout(Memory(name, space, shape, itemsize, start))
-        self.record.memories = [layout.memory for layout in self.layouts.values()]
+            self.finders[number] = _ElementFinder(Memory(name, space, shape, itemsize, start))
+        self.record.memories = [finder.memory for finder in self.finders.values()]
 
     def _start_of(self, number: int, thread: int) -> int:
-        memory = self.layouts[number].memory
+        memory = self.finders[number].memory
         return memory.start if memory.space == "global" else self.starts[thread][number]
 
     def _number_at(self, address: int, thread: int) -> int:
         """For an access that numba's own code made, which does not say whose memory it is."""
         for number in (*reversed(self.starts.get(thread, ())), *self.arguments):
-            layout, offset = self.layouts[number], address - self._start_of(number, thread)
-            if layout.low <= offset < layout.high and layout.element(offset) is not None:
+            finder, offset = self.finders[number], address - self._start_of(number, thread)
+            if finder.low <= offset < finder.high and finder.element(offset) is not None:
                 return number
         return 0
 
     def _read_log(self) -> None:
-        rows, record = self.log[: self.words[Launch.logged]], self.record
+        rows, record = self.log[: self.words[Control.logged]], self.record
         times = np.arange(self.time, self.time + len(rows))
-        self.words[Launch.logged], self.time = 0, self.time + len(rows)
+        self.words[Control.logged], self.time = 0, self.time + len(rows)
 
         def of_kind(*kinds: str) -> np.ndarray:
             return np.isin(self.kinds, kinds)[rows[:, 0]]
@@ -276,11 +276,11 @@ class Recorder(Host):
     ) -> None:
         record, (kind, site, detail) = self.record, probe
         if kind in _ACCESSES:
-            if layout := self.layouts.get(number := first or self._number_at(address, thread)):
+            if finder := self.finders.get(number := first or self._number_at(address, thread)):
                 self._count_access(thread, site)
                 (dtype, size), offset = detail, address - self._start_of(number, thread)
                 value = None if dtype is None else data.view(dtype)[0]
-                where = layout.memory, layout.element(offset, second) or 0, offset, size
+                where = finder.memory, finder.element(offset, second) or 0, offset, size
                 record.events.append(Access(thread, kind, *where, site, iteration, time, value))
         elif kind == "allocate":
             starts = self.starts.setdefault(thread, {})
@@ -310,7 +310,7 @@ class Recorder(Host):
         raise _Stop
 
     def _running_thread(self) -> int:
-        return self.words[Launch.block] * math.prod(self.block) + self.words[Launch.rank]
+        return self.words[Control.block] * math.prod(self.block) + self.words[Control.rank]
 
     def thread_name(self, rank: int | None = None, block: int | None = None) -> str:
         """As `trace` names a thread, without the axes that the launch does not use."""
@@ -337,9 +337,9 @@ class Recorder(Host):
             super().printed(*message)
 
     def absent_lane(self, site: Site, values: Sequence[int]) -> None:
-        time = self.time + self.words[Launch.logged]
+        time = self.time + self.words[Control.logged]
         self.record.absent_lanes.setdefault(site, (self._running_thread(), values[0], time))
-        self.words[Launch.values] = self.options.undefined
+        self.words[Control.values] = self.options.undefined
 
     def bad_index(
         self, site: Site, values: Sequence[int], kind: str, name: str, axes: list[int], ndim: int
@@ -355,15 +355,15 @@ class Recorder(Host):
             for axis, index in zip(axes, indices, strict=True)
         ]
         element = sum(index * math.prod(shape[axis + 1 :]) for axis, index in zip(axes, wrapped, strict=True))
-        if layout := self.layouts.get(number or self._number_at(address, thread)):
-            memory = layout.memory
+        if finder := self.finders.get(number or self._number_at(address, thread)):
+            memory = finder.memory
             if shape != memory.shape:
                 offset = address - self._start_of(number or self._number_at(address, thread), thread)
                 step = sum(index * strides[axis] for axis, index in zip(axes, wrapped, strict=True))
                 element = (
-                    layout.element(offset + step) or 0
-                    if layout.plain
-                    else (layout.element(offset) or 0) + element
+                    finder.element(offset + step) or 0
+                    if finder.plain
+                    else (finder.element(offset) or 0) + element
                 )
         else:
             memory = Memory(name or "an array", "constant", shape, 0, address)

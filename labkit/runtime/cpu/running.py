@@ -11,8 +11,8 @@ import numpy as np
 from labkit.runtime.cpu.building import Build
 from labkit.runtime.cpu.driver import shared_extent
 from labkit.runtime.cpu.host import Abandoned, Host, workspace_bytes, workspace_for
-from labkit.runtime.cpu.privatising import FEWEST_ADDITIONS, Copies
-from labkit.runtime.cpu.state import Launch
+from labkit.runtime.cpu.privatising import FEWEST_ADDITIONS, PrivateCopies
+from labkit.runtime.cpu.state import Control
 from labkit.runtime.errors import InvalidKernelWarning
 from labkit.runtime.geometry import MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, Dim3
 from labkit.runtime.workers import run_ranges
@@ -62,14 +62,14 @@ def _run_blocks(
     paces, copies = [], None
     additions = blocks * block_size * (_TRIPS if build.facts.has_loops else 1)
     if build.summed and additions >= FEWEST_ADDITIONS and workspace is None:
-        copies = Copies(args, build.summed, additions)
+        copies = PrivateCopies(args, build.summed, additions)
 
     def run_range(first: int, last: int) -> None:
         host, start = Host(build, grid, block, shared_bytes, failures), time.perf_counter()
         own_args = args
         if copies and copies.arrays:
             own_args, memory = copies.for_this_core()
-            host.words[Launch.copies], host.words[Launch.copies_bytes] = memory.ctypes.data, memory.nbytes
+            host.words[Control.copies], host.words[Control.copies_bytes] = memory.ctypes.data, memory.nbytes
         try:
             host.run(first, last, own_args, workspace, resuming)
         except Abandoned:
@@ -88,7 +88,7 @@ def _run_blocks(
 
 def run_in_phases(host: Host, run_all: Callable[[np.ndarray, bool], None]) -> None:
     """Run every block up to a grid-wide sync, again and again. All their threads' state is kept meanwhile."""
-    build, shared_bytes = host.build, host.words[Launch.shared_bytes]
+    build, shared_bytes = host.build, host.words[Control.shared_bytes]
     blocks, block_size = math.prod(host.grid), math.prod(host.block)
     slots_start = shared_extent(build.facts.shared_bytes, shared_bytes)[1]
     needed = blocks * workspace_bytes(build, host.block, shared_bytes)

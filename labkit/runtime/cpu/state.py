@@ -23,8 +23,8 @@ MAX_VALUES = 80
 SEND = "labkit.send"
 
 # A launch is an array of int64 that Python fills and generated code reads. The last fields go the other way.
-Launch = IntEnum(
-    "Launch",
+Control = IntEnum(
+    "Control",
     "first last grid_x grid_y grid_z block_x block_y block_z shared_bytes fuel workspace block_stride "
     "slot_words resuming log log_rows logged copies copies_bytes python_state host message block rank values",
     start=0,
@@ -85,7 +85,7 @@ class Message(NamedTuple):
     detail: tuple
 
 
-class Allocation(NamedTuple):
+class DeclaredArray(NamedTuple):
     """A shared or local array. `start` is its place in shared memory, or None if it is dynamic."""
 
     name: str
@@ -175,7 +175,7 @@ class Thread:
             for attribute in ("noinline", "cold"):
                 function.attributes.add(attribute)
             builder, (launch, *given) = IRBuilder(function.append_basic_block()), function.args
-            for position, value in enumerate(given, Launch.message):
+            for position, value in enumerate(given, Control.message):
                 builder.store(value, word(builder, launch, position))
             builder.ret(call(builder, "labkit.call_host", I1, launch))
         return self.builder.call(function, [self["launch"], *words])
@@ -196,4 +196,4 @@ class Thread:
         builder.store(left, fuel)
         with builder.if_then(builder.and_(may_pause, builder.icmp_signed("<", left, I64(0))), likely=False):
             self.stop_if(self.send(message))
-            builder.store(self.setting(Launch.fuel), fuel)
+            builder.store(self.setting(Control.fuel), fuel)

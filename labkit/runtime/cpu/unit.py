@@ -9,17 +9,17 @@ from llvmlite.ir import DIToken, DIValue, Function, Module
 
 from labkit.base.numba_internals.compiler import CodeLibrary, CPUContext
 from labkit.runtime.cpu.kinds import DeviceCall, Typed
-from labkit.runtime.cpu.state import I32, Allocation, Message, Site, Wait
+from labkit.runtime.cpu.state import I32, DeclaredArray, Message, Site, Wait
 from labkit.runtime.cpu.warps import WarpLayout
 
 
 @dataclass
-class Facts:
+class BuildFacts:
     """What the code generator found out. It is stored with the machine code."""
 
     sites: list[Site] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
-    allocations: list[Allocation] = field(default_factory=list)
+    allocations: list[DeclaredArray] = field(default_factory=list)
     waits: set[Wait] = field(default_factory=set)
     shared_bytes: int = 0
     local_bytes: int = 0
@@ -46,7 +46,7 @@ class CompilationUnit:
     """Also stands in for numba's code library, so that all functions go into one module."""
 
     def __init__(self, context: CPUContext, recording: bool, widening: bool = False) -> None:
-        self.recording, self.context, self.facts = recording, context, Facts()
+        self.recording, self.context, self.facts = recording, context, BuildFacts()
         self.module = self.context.create_module("kernel")
         # Whether the module's code will be widened, and whether its instructions must tell their lines.
         self.widening, self.marks_lines = widening, False
@@ -111,7 +111,7 @@ class CompilationUnit:
         self.facts.messages.append(Message(kind, site, detail))
         return len(self.facts.messages) - 1
 
-    def allocate(self, allocation: Allocation) -> int:
+    def allocate(self, allocation: DeclaredArray) -> int:
         """Number an array, from 1. A kernel's arguments get the numbers after these."""
         self.facts.allocations.append(allocation)
         return len(self.facts.allocations)

@@ -22,7 +22,7 @@ from labkit.runtime.cpu.state import (
     SLOT_BYTES,
     WAIT_BITS,
     WORDS,
-    Launch,
+    Control,
     Thread,
     Wait,
     call,
@@ -157,7 +157,7 @@ class WarpDriver(Driver):
         builder.function.attributes.add("noinline")
         block, frame, place = builder.function.args
         thread = Thread(builder, block)
-        values = [thread["slot"], thread.setting(Launch.slot_words), frame, builder.sext(place, I64)]
+        values = [thread["slot"], thread.setting(Control.slot_words), frame, builder.sext(place, I64)]
         self.call_engine(thread, scheduler.park, (scheduler.SLOTS, types.int64) * 2, values)
         builder.ret(I32(FINISHED))
 
@@ -182,7 +182,7 @@ class WarpDriver(Driver):
             with self._start_warps(thread, frames, 0) as frame:
                 self._run_warp(thread, frame)
             return
-        is_fresh = cgutils.is_null(builder, thread.setting(Launch.resuming))
+        is_fresh = cgutils.is_null(builder, thread.setting(Control.resuming))
         with builder.if_then(is_fresh), self._start_warps(thread, frames, facts.warp_bytes // 8) as frame:
             builder.store(I64(_RUNNABLE), word(builder, frame, Frame.place))
         if not self.widened.may_split:

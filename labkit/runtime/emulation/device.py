@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 from numba import cuda
 
-from labkit.base.numba_internals.device_arrays import Memory
+from labkit.base.numba_internals.device_arrays import HostPointer
 from labkit.base.numba_internals.driver import Stream
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_SHARED_BYTES, MAX_THREADS, MAX_THREADS_PER_BLOCK
 
@@ -85,16 +85,16 @@ class Context:
             raise IndexError(f"The emulated GPU is device 0, and there is no device {devnum}.")
         return self
 
-    def memalloc(self, bytesize: int) -> Memory:
-        return Memory.of(np.zeros(bytesize, np.uint8))
+    def memalloc(self, bytesize: int) -> HostPointer:
+        return HostPointer.of(np.zeros(bytesize, np.uint8))
 
     def memhostalloc(self, bytesize: int, **options: bool) -> np.ndarray:
         return np.zeros(bytesize, np.uint8)
 
     memallocmanaged = memhostalloc
 
-    def mempin(self, owner: object, pointer: int, size: int, mapped: bool = False) -> Memory:
-        return Memory(pointer, size, owner)
+    def mempin(self, owner: object, pointer: int, size: int, mapped: bool = False) -> HostPointer:
+        return HostPointer(pointer, size, owner)
 
     def get_memory_info(self) -> tuple[int, int]:
         host = psutil.virtual_memory()

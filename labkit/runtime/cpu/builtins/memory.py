@@ -11,7 +11,7 @@ from labkit.runtime.cpu.builtins.table import builtin
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Native
-from labkit.runtime.cpu.state import I8, I64, Allocation, Launch
+from labkit.runtime.cpu.state import I8, I64, Control, DeclaredArray
 from labkit.runtime.geometry import MAX_SHARED_BYTES
 
 # Local arrays live on a worker's stack, which is as small as 1 MiB on Windows.
@@ -66,13 +66,15 @@ def _shared_array(shape: types.Type, dtype: types.Type, alignment: types.Type | 
         if key not in unit.shared_arrays:
             start = None if dynamic else facts.shared_bytes + -facts.shared_bytes % min(boundary, 64)
             name = code.assigned_name() or "shared"
-            unit.shared_arrays[key] = unit.allocate(Allocation(name, "shared", tuple(sizes), itemsize, start))
+            unit.shared_arrays[key] = unit.allocate(
+                DeclaredArray(name, "shared", tuple(sizes), itemsize, start)
+            )
             if start is not None:
                 facts.shared_bytes = start + math.prod(sizes) * itemsize
                 _check_shared_size(code, facts.shared_bytes)
         number = unit.shared_arrays[key]
         if dynamic:
-            count = code.builder.udiv(code.thread.setting(Launch.shared_bytes), I64(itemsize))
+            count = code.builder.udiv(code.thread.setting(Control.shared_bytes), I64(itemsize))
             return _array_at(code, kind, code.thread["dynamic_shared"], [count], sizes, number)
         data = code.builder.gep(code.thread["shared"], [I64(facts.allocations[number - 1].start)])
         return _array_at(code, kind, data, [I64(size) for size in sizes], sizes, number)
@@ -116,7 +118,7 @@ def _local_array(shape: types.Type, dtype: types.Type, alignment: types.Type | N
         # LLVM may do anything with a value that it knows to be unset, even drop its bounds check.
         cgutils.memset(code.builder, data, I64(size), I8(UNSET))
         name = code.assigned_name() or "local"
-        number = code.unit.allocate(Allocation(name, "local", tuple(sizes), itemsize, 0))
+        number = code.unit.allocate(DeclaredArray(name, "local", tuple(sizes), itemsize, 0))
         return _array_at(code, kind, data, [I64(size) for size in sizes], sizes, number)
 
     return Native(kind, [], generate)

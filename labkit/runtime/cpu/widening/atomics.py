@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from labkit.runtime.cpu.state import Launch
+from labkit.runtime.cpu.state import Control
 from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.cpu.widening import affine, memory
 from labkit.runtime.cpu.widening.affine import Scalars
@@ -28,7 +28,7 @@ _REDUCTIONS = {
 }
 _SUMS = ("add", "sub", "fadd", "fsub")
 _INSTRUCTIONS = (*_SUMS, "and", "or", "xor")
-_COPIES = Launch.copies, Launch.copies_bytes
+_COPIES = Control.copies, Control.copies_bytes
 # How many lanes may have an address to themselves before the rest are taken to be alike in that.
 _LONE_LANES = 2
 

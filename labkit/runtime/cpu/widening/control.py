@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from labkit.runtime.cpu.state import FINISHED, Launch
+from labkit.runtime.cpu.state import FINISHED, Control
 from labkit.runtime.cpu.warps import ONE_WARP, Frame
 from labkit.runtime.cpu.widening import affine, arithmetic, atomics, memory, waits
 from labkit.runtime.cpu.widening.affine import Scalars
 from labkit.runtime.cpu.widening.costs import cost_of_iteration, short_trips
-from labkit.runtime.cpu.widening.flow import Flow
+from labkit.runtime.cpu.widening.flow import ControlFlow
 from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, is_scalar
 from labkit.runtime.cpu.widening.invariants import Invariants
 from labkit.runtime.cpu.widening.local_arrays import Place
@@ -25,7 +25,7 @@ _HEADER = (
 class Widener:
     def __init__(
         self,
-        flow: Flow,
+        flow: ControlFlow,
         shapes: Shapes,
         places: Mapping[Value, Place],
         invariants: Invariants,
@@ -330,7 +330,7 @@ class Widener:
             raised = code.call("i1", "@labkit.pause", ("ptr", "%launch"), ("i64", str(self.pause)))
             with code.when(raised, UNLIKELY, returns=False):
                 code.jump("failed")
-            refill = code.let(f"load i64, ptr {code.offset('%launch', int(Launch.fuel), 8)}")
+            refill = code.let(f"load i64, ptr {code.offset('%launch', int(Control.fuel), 8)}")
             code.do(f"store i64 {refill}, ptr %fuel")
 
     def _go_on(self, block: Block, targets: list[Block | None]) -> None:

@@ -2,7 +2,7 @@
 
 from labkit.runtime.cpu.state import Wait
 from labkit.runtime.cpu.warps import LANES
-from labkit.runtime.cpu.widening.flow import Flow, reach
+from labkit.runtime.cpu.widening.flow import ControlFlow, reach
 from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, size_of
 from labkit.runtime.cpu.widening.memory import comes_from_memory, is_private, spread_of
 from labkit.runtime.cpu.widening.shapes import Shapes
@@ -19,7 +19,7 @@ _INSTRUCTION_FUEL, _CALL_FUEL = 8, 1000
 _FEW_TRIPS = 64
 
 
-def short_trips(flow: Flow, header: Block) -> int | None:
+def short_trips(flow: ControlFlow, header: Block) -> int | None:
     """For an innermost loop that counts up to a small constant. It leaves the fuel to the loop around it."""
     latch = flow.latches[header]
     if (
@@ -50,7 +50,7 @@ def short_trips(flow: Flow, header: Block) -> int | None:
     return None
 
 
-def cost_of_iteration(flow: Flow, header: Block) -> int:
+def cost_of_iteration(flow: ControlFlow, header: Block) -> int:
     total = _INSTRUCTION_FUEL
     for block in flow.loops[header]:
         calls = sum(value.op == "call" and not value.detail.startswith("@llvm.") for value in block.body)
@@ -59,13 +59,13 @@ def cost_of_iteration(flow: Flow, header: Block) -> int:
     return total
 
 
-def refuse_if_slower(flow: Flow, shapes: Shapes) -> None:
+def refuse_if_slower(flow: ControlFlow, shapes: Shapes) -> None:
     _refuse_locks(flow, shapes)
     if not any(block.wait and kind_of(block.wait) != Wait.OTHERS for block in flow.order):
         _refuse_walks(flow, shapes)
 
 
-def _is_for_one_lane(flow: Flow, shapes: Shapes, target: Block) -> bool:
+def _is_for_one_lane(flow: ControlFlow, shapes: Shapes, target: Block) -> bool:
     """Whether the only way to a block is through a test such as `threadIdx.x == 0`."""
     for block in flow.order:
         if (test := block.condition) and test.detail in ("eq", "ne") and shapes.compares_with_uniform(test):
@@ -79,7 +79,7 @@ def _is_for_one_lane(flow: Flow, shapes: Shapes, target: Block) -> bool:
     return False
 
 
-def _refuse_locks(flow: Flow, shapes: Shapes) -> None:
+def _refuse_locks(flow: ControlFlow, shapes: Shapes) -> None:
     for block in flow.order:
         if block.wait and kind_of(block.wait) == Wait.OTHERS:
             values = [value for inner in flow.loops[flow.innermost[block]] for value in inner.values()]
@@ -118,7 +118,7 @@ def _walks(access: Value, header: Block, shapes: Shapes) -> bool:
     return False
 
 
-def _refuse_walks(flow: Flow, shapes: Shapes) -> None:
+def _refuse_walks(flow: ControlFlow, shapes: Shapes) -> None:
     """A thread that adds up its own row reads memory in order. A warp of them reads it in 32 places."""
     as_warp = as_threads = 0.0
     walk = None

@@ -33,7 +33,7 @@ def predecessors(blocks: Iterable[Block]) -> dict[Block, list[Block]]:
     return found
 
 
-class Flow:
+class ControlFlow:
     """`order` is topological but for each loop's one back edge, and keeps a loop's blocks together."""
 
     def __init__(self, entry: Block) -> None:
@@ -110,7 +110,7 @@ class Flow:
 class Schedule:
     """What follows from the branches on which lanes may disagree."""
 
-    def __init__(self, flow: Flow, divergent: Collection[Block]) -> None:
+    def __init__(self, flow: ControlFlow, divergent: Collection[Block]) -> None:
         self.flow, self.divergent = flow, divergent
         # The blocks at which other lanes may be waiting while this one runs.
         self.pending: dict[Block, set[Block]] = {block: set() for block in flow.order}

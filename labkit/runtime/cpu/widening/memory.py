@@ -102,7 +102,7 @@ def distances_of(code: Warp, pointer: Value) -> tuple[str, str] | None:
     return start.base, distances
 
 
-class _Access:
+class _LoadOrStore:
     def __init__(self, code: Warp, value: Value) -> None:
         self.code, self.value, self.pointer = code, value, value.args[-1]
         self.is_load = value.op == "load"
@@ -311,7 +311,7 @@ def access(code: Warp, value: Value) -> str:
     kind = value.type if value.op == "load" else value.args[0].type
     if value.flags or not is_scalar(kind) or (kind[0] == "i" and kind not in ("i8", "i16", "i32", "i64")):
         return code.lane_by_lane(value)
-    return _Access(code, value).emit()
+    return _LoadOrStore(code, value).emit()
 
 
 def fill(code: Warp, value: Value) -> None:

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 
 from labkit.runtime.cpu.state import Wait, kind_of_wait
-from labkit.runtime.cpu.widening.flow import Flow, blocks_from, predecessors
+from labkit.runtime.cpu.widening.flow import ControlFlow, blocks_from, predecessors
 from labkit.runtime.cpu.widening.graph import Block, Value, constant
 
 
-def prepare(entry: Block) -> Flow:
+def prepare(entry: Block) -> ControlFlow:
     _end_blocks_at_waits(entry)
     for block in blocks_from(entry):
         _make_guard(block)
@@ -19,9 +19,9 @@ def prepare(entry: Block) -> Flow:
         block.successors = [None if _only_returns(target) else target for target in block.successors]
         if block.successors == [None, None]:
             block.condition, block.successors = None, [None]
-    _drop_needless_yields(Flow(entry))
+    _drop_needless_yields(ControlFlow(entry))
     _join_chains(entry)
-    flow = Flow(entry)
+    flow = ControlFlow(entry)
     for header in reversed(flow.order):
         if header in flow.loops:
             _hoist(flow, header)
@@ -95,7 +95,7 @@ def _is_retried(poll: Value) -> bool:
     return bool(expected and expected.op == "phi" and any(poll in arg.args for arg in expected.args))
 
 
-def _drop_needless_yields(flow: Flow) -> None:
+def _drop_needless_yields(flow: ControlFlow) -> None:
     """A loop can be waiting for another thread only if it looks at what its atomics find."""
     used = {value for block in flow.order for value in block.reads()}
     for block in flow.order:
@@ -138,7 +138,7 @@ def _join_chains(entry: Block) -> None:
     _replace(blocks, replacements)
 
 
-def _hoist(flow: Flow, header: Block) -> None:
+def _hoist(flow: ControlFlow, header: Block) -> None:
     """Take loads that never change out of a loop. LLVM cannot, since each follows a bounds check.
 
     The start of the first iteration is copied in front of the loop, so errors come in the same order.

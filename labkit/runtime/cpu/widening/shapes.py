@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from labkit.runtime.cpu.state import Wait, kind_of_wait
 from labkit.runtime.cpu.warps import LANES
-from labkit.runtime.cpu.widening.flow import Flow, Schedule
+from labkit.runtime.cpu.widening.flow import ControlFlow, Schedule
 from labkit.runtime.cpu.widening.graph import Block, Value, bits_of, is_scalar, signed
 
 Pattern = tuple[int, ...]
@@ -113,7 +113,7 @@ def _either(shapes: Iterable[Shape]) -> Shape:
 class Shapes:
     """The shape of every value, and the `schedule` that follows from those of the branches."""
 
-    def __init__(self, flow: Flow, given: Mapping[Value | str, Affine]) -> None:
+    def __init__(self, flow: ControlFlow, given: Mapping[Value | str, Affine]) -> None:
         """`given` has the shapes of parameters, by name, and of local arrays."""
         self._given = given
         self._known: dict[Value, Shape] = {}

@@ -20,7 +20,7 @@ _FOLDS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")
 _IDENTITIES = {"add": 0, "or": 0, "xor": 0, "mul": 1, "and": -1}
 _SUFFIXES = {"half": "f16", "bfloat": "bf16", "float": "f32", "double": "f64", "ptr": "p0"}
 
-Typed = tuple[str, str]
+Argument = tuple[str, str]
 
 
 def suffix(kind: str) -> str:
@@ -80,7 +80,7 @@ class Writer:
             self._buffers[number] = self.variable(f"[{16 * LANES} x i8], align 64")
         return self._buffers[number]
 
-    def call(self, result: str, callee: str, *args: Typed, flags: str = "") -> str:
+    def call(self, result: str, callee: str, *args: Argument, flags: str = "") -> str:
         self.declarations.setdefault(
             callee, f"declare {result} {callee}({', '.join(arg[0] for arg in args)})"
         )

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from llvmlite import ir
 
 from labkit.runtime.cpu.builtins.elementary import algebra, exponentials, logarithms, trigonometry
-from labkit.runtime.cpu.builtins.elementary.numbers import DOUBLE, SINGLE, Number
+from labkit.runtime.cpu.builtins.elementary.numbers import DOUBLE, SINGLE, Term
 from labkit.runtime.cpu.machine_code import has_feature
 
-FORMULAS: dict[str, Callable[..., Number]] = {
+FORMULAS: dict[str, Callable[..., Term]] = {
     name: getattr(module, name)
     for module, names in [
         (algebra, "fmod mod hypot"),
@@ -38,5 +38,5 @@ def emit(builder: ir.IRBuilder, name: str, *values: ir.Value) -> ir.Value:
         function.linkage = "internal"
         function.attributes.add("alwaysinline")
         body = ir.IRBuilder(function.append_basic_block())
-        body.ret(FORMULAS[name](*(Number(body, precision, argument) for argument in function.args)).value)
+        body.ret(FORMULAS[name](*(Term(body, precision, argument) for argument in function.args)).value)
     return builder.call(builder.module.globals[symbol], values)

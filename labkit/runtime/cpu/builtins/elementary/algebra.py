@@ -2,10 +2,10 @@
 
 import math
 
-from labkit.runtime.cpu.builtins.elementary.numbers import Number, branch, fma, where
+from labkit.runtime.cpu.builtins.elementary.numbers import Term, branch, fma, where
 
 
-def fmod(x: Number, y: Number) -> Number:
+def fmod(x: Term, y: Term) -> Term:
     """It is exact while the quotient's whole part fits in a float. The C library does the rest."""
     size, divisor = abs(x), abs(y)
     quotient = (size / divisor).intrinsic("trunc")
@@ -15,13 +15,13 @@ def fmod(x: Number, y: Number) -> Number:
     return branch(~fits, lambda: x.from_c_library("fmod", y), lambda: left.with_sign_of(x))
 
 
-def mod(x: Number, y: Number) -> Number:
+def mod(x: Term, y: Term) -> Term:
     """Python's `%`, whose result has the divisor's sign."""
     left = fmod(x, y)
     return where(left.equals(0), left.with_sign_of(y), where((left < 0) ^ (y < 0), left + y, left))
 
 
-def hypot(x: Number, y: Number) -> Number:
+def hypot(x: Term, y: Term) -> Term:
     x, y = abs(x), abs(y)
     # Very large and very small sides are scaled, so that their squares neither overflow nor vanish.
     edge, factor = (2.0 ** int(share * x.format.bias) for share in (0.45, 0.7))

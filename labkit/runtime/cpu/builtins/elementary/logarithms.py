@@ -13,8 +13,8 @@ from labkit.runtime.cpu.builtins.elementary.exponentials import LN2, exp_of_pair
 from labkit.runtime.cpu.builtins.elementary.numbers import (
     DOUBLE,
     SINGLE,
-    Number,
     Pair,
+    Term,
     branch,
     fma,
     ordered_sum,
@@ -24,7 +24,7 @@ from labkit.runtime.cpu.builtins.elementary.numbers import (
 _LN10 = Fraction(Context(prec=40).ln(10))
 
 
-def _split(x: Number) -> tuple[Number, Number]:
+def _split(x: Term) -> tuple[Term, Term]:
     """k and f."""
     places, bias = x.format.fraction_bits, x.format.bias
     is_subnormal, least = x < 2.0 ** (1 - bias), x.like(math.sqrt(0.5)).bits
@@ -35,12 +35,12 @@ def _split(x: Number) -> tuple[Number, Number]:
     return k, ((bits & (2**places - 1)) + least).as_float - 1
 
 
-def _twice_atanh_argument(f: Number) -> Pair:
+def _twice_atanh_argument(f: Term) -> Pair:
     """log(1 + f) = 2 atanh(s / 2) = s + s^3 / 12 + ..., for this s."""
     return Pair(f) / ordered_sum(1, 0.5 * f)
 
 
-def _log_near_one(f: Number) -> Pair:
+def _log_near_one(f: Term) -> Pair:
     if f.format is SINGLE:  # Few enough terms that a division would not pay.
         return Pair(f, f * f * f.polynomial("log"))
     s = _twice_atanh_argument(f)
@@ -48,41 +48,41 @@ def _log_near_one(f: Number) -> Pair:
     return s.plus_small(s.high * square * fma(square, square.polynomial("atanh"), 1 / 12))
 
 
-def _or_special(x: Number, value: Number) -> Number:
+def _or_special(x: Term, value: Term) -> Term:
     special = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), value, special)
 
 
-def _natural(k: Number, rest: Pair) -> Number:
+def _natural(k: Term, rest: Pair) -> Term:
     high, low = k.parts(LN2, 2)
     return fma(k, high, rest.high + fma(k, low, rest.low or 0))
 
 
-def log(x: Number) -> Number:
+def log(x: Term) -> Term:
     k, f = _split(x)
     return _or_special(x, _natural(k, _log_near_one(f)))
 
 
-def log1p(x: Number) -> Number:
+def log1p(x: Term) -> Term:
     whole = Pair(x) + Pair(x.like(1))
     k, f = _split(whole.high)
     value = _natural(k, _log_near_one(f).plus_small(whole.low and whole.low / whole.high))
     return where(x.equals(0), x, _or_special(whole.high, value))
 
 
-def log2(x: Number) -> Number:
+def log2(x: Term) -> Term:
     k, f = _split(x)
     rest = _log_near_one(f).normalised * x.constant(1 / LN2)
     return _or_special(x, ordered_sum(k, rest.high).plus_small(rest.low).rounded)
 
 
-def log10(x: Number) -> Number:
+def log10(x: Term) -> Term:
     k, f = _split(x)
     rest = _log_near_one(f).normalised * x.constant(1 / _LN10)
     return _or_special(x, (Pair(k) * x.constant(LN2 / _LN10) + rest).rounded)
 
 
-def _single_power(size: Number, y: Number) -> Number:
+def _single_power(size: Term, y: Term) -> Term:
     k, f = _split(size)
     k, f = _or_special(size, k).converted(DOUBLE), f.converted(DOUBLE)
     s = f / fma(f, 0.5, 1)
@@ -91,7 +91,7 @@ def _single_power(size: Number, y: Number) -> Number:
     return exp_to_single(fma(k, float(LN2), rest) * y.converted(DOUBLE))
 
 
-def _double_power(size: Number, y: Number) -> Number:
+def _double_power(size: Term, y: Term) -> Term:
     k, f = _split(size)
     s = _twice_atanh_argument(f).normalised
     square, twelfth = s * s, y.constant(Fraction(1, 12))
@@ -100,7 +100,7 @@ def _double_power(size: Number, y: Number) -> Number:
     return exp_of_pair(Pair(_or_special(size, logarithm.high), logarithm.low) * Pair(y))
 
 
-def _any_power(x: Number, y: Number) -> Number:
+def _any_power(x: Term, y: Term) -> Term:
     """e^(y log x). The product may reach 745, so the logarithm needs ten bits more than the result has."""
     value = (_single_power if x.format is SINGLE else _double_power)(abs(x), y)
     is_whole, half = y.intrinsic("trunc").equals(y), 0.5 * y
@@ -109,7 +109,7 @@ def _any_power(x: Number, y: Number) -> Number:
     return where(y.equals(0) | x.equals(1) | (x.equals(-1) & abs(y).equals(math.inf)), 1, value)
 
 
-def _root(x: Number) -> Number:
+def _root(x: Term) -> Term:
     return where(x.equals(-math.inf), math.inf, abs(x.intrinsic("sqrt")))
 
 
@@ -123,10 +123,10 @@ _COMMON_POWERS = {
 }
 
 
-def pow(x: Number, y: Number) -> Number:
+def pow(x: Term, y: Term) -> Term:
     """The exponent is usually a constant, and then LLVM keeps only its own formula."""
 
-    def common() -> Number:
+    def common() -> Term:
         value = x
         for exponent, formula in _COMMON_POWERS.items():
             value = where(y.equals(exponent), formula(x), value)

@@ -26,37 +26,37 @@ class Format(NamedTuple):
 SINGLE = Format("f32", ir.FloatType(), ir.IntType(32), np.float32, 23, 127)
 DOUBLE = Format("f64", ir.DoubleType(), ir.IntType(64), np.float64, 52, 1023)
 
-Operand: TypeAlias = "Number | float"
+Operand: TypeAlias = "Term | float"
 
 
-def _instruction(on_floats: str, on_integers: str = "") -> Callable[[Number, Operand], Number]:
-    def emit(self: Number, other: Operand) -> Number:
+def _instruction(on_floats: str, on_integers: str = "") -> Callable[[Term, Operand], Term]:
+    def emit(self: Term, other: Operand) -> Term:
         method = getattr(self.builder, on_floats if self.value.type == self.format.real else on_integers)
         return self.holding(method(self.value, self.like(other).value))
 
     return emit
 
 
-def _comparison(operator: str) -> Callable[[Number, Operand], Number]:
-    def emit(self: Number, other: Operand) -> Number:
+def _comparison(operator: str) -> Callable[[Term, Operand], Term]:
+    def emit(self: Term, other: Operand) -> Term:
         return self.holding(self.builder.fcmp_ordered(operator, self.value, self.like(other).value))
 
     return emit
 
 
 @dataclass(frozen=True)
-class Number:
+class Term:
     """A float, its bits, or a comparison's result. Each operation rounds once, and none is reordered."""
 
     builder: ir.IRBuilder
     format: Format
     value: ir.Value
 
-    def holding(self, value: ir.Value) -> Number:
-        return Number(self.builder, self.format, value)
+    def holding(self, value: ir.Value) -> Term:
+        return Term(self.builder, self.format, value)
 
-    def like(self, other: Operand) -> Number:
-        return other if isinstance(other, Number) else self.holding(self.value.type(other))
+    def like(self, other: Operand) -> Term:
+        return other if isinstance(other, Term) else self.holding(self.value.type(other))
 
     __add__ = __radd__ = _instruction("fadd", "add")
     __sub__ = _instruction("fsub", "sub")
@@ -67,60 +67,60 @@ class Number:
     # Each is false for a NaN.
     __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
 
-    def __rsub__(self, other: float) -> Number:
+    def __rsub__(self, other: float) -> Term:
         return self.like(other) - self
 
-    def __rtruediv__(self, other: float) -> Number:
+    def __rtruediv__(self, other: float) -> Term:
         return self.like(other) / self
 
-    def __neg__(self) -> Number:
+    def __neg__(self) -> Term:
         return self.holding(self.builder.fneg(self.value))
 
-    def __invert__(self) -> Number:
+    def __invert__(self) -> Term:
         return self.holding(self.builder.not_(self.value))
 
-    def __abs__(self) -> Number:
+    def __abs__(self) -> Term:
         return self.intrinsic("fabs")
 
-    def _call(self, name: str, others: tuple[Operand, ...], *attributes: str) -> Number:
+    def _call(self, name: str, others: tuple[Operand, ...], *attributes: str) -> Term:
         values = [self.like(each).value for each in (self, *others)]
         kind = ir.FunctionType(self.value.type, [value.type for value in values])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         function.attributes.update(attributes)
         return self.holding(self.builder.call(function, values))
 
-    def intrinsic(self, name: str, *others: Operand) -> Number:
+    def intrinsic(self, name: str, *others: Operand) -> Term:
         return self._call(f"llvm.{name}.{self.format.name}", others)
 
-    def from_c_library(self, name: str, *others: Operand) -> Number:
+    def from_c_library(self, name: str, *others: Operand) -> Term:
         # Taken for a builtin, the call could be lifted out of its branch and run for every thread.
         return self._call(name + "f" * (self.format is SINGLE), others, "nobuiltin", "nounwind", "readnone")
 
-    def with_sign_of(self, other: Number) -> Number:
+    def with_sign_of(self, other: Term) -> Term:
         return self.intrinsic("copysign", other)
 
-    def at_most(self, limit: float) -> Number:
+    def at_most(self, limit: float) -> Term:
         """A NaN stays one."""
         return where(self > limit, limit, self)
 
     @property
-    def bits(self) -> Number:
+    def bits(self) -> Term:
         return self.holding(self.builder.bitcast(self.value, self.format.integer))
 
     @property
-    def as_float(self) -> Number:
+    def as_float(self) -> Term:
         return self.holding(self.builder.bitcast(self.value, self.format.real))
 
-    def converted(self, target: Format) -> Number:
+    def converted(self, target: Format) -> Term:
         convert = self.builder.fpext if target is DOUBLE else self.builder.fptrunc
-        return Number(self.builder, target, convert(self.value, target.real))
+        return Term(self.builder, target, convert(self.value, target.real))
 
-    def has_bit(self, position: int) -> Number:
+    def has_bit(self, position: int) -> Term:
         masked = (self.bits & (1 << position)).value
         return self.holding(self.builder.icmp_unsigned("!=", masked, masked.type(0)))
 
     @property
-    def has_sign(self) -> Number:
+    def has_sign(self) -> Term:
         return self.has_bit(self.format.integer.width - 1)
 
     def parts(self, exact: Fraction, count: int) -> list[float]:
@@ -138,11 +138,11 @@ class Number:
         """Adding this rounds to a whole number, and leaves that number in the sum's last bits."""
         return 1.5 * 2.0**self.format.fraction_bits
 
-    def nearest_whole(self, factor: float) -> Number:
+    def nearest_whole(self, factor: float) -> Term:
         """The whole number that is nearest to this one times `factor`."""
         return fma(self, factor, self.rounder) - self.rounder
 
-    def polynomial(self, name: str, enough_for: Format | None = None) -> Number:
+    def polynomial(self, name: str, enough_for: Format | None = None) -> Term:
         *lower, top = POLYNOMIALS[name, (enough_for or self.format).name]
         total = self.like(top)
         for coefficient in reversed(lower):
@@ -150,17 +150,17 @@ class Number:
         return total
 
 
-def fma(a: Number, b: Operand, c: Operand) -> Number:
+def fma(a: Term, b: Operand, c: Operand) -> Term:
     return a.intrinsic("fma", b, c)
 
 
-def where(condition: Number, chosen: Operand, otherwise: Operand) -> Number:
+def where(condition: Term, chosen: Operand, otherwise: Operand) -> Term:
     model = condition.holding(condition.format.real(0))
     values = (model.like(each).value for each in (chosen, otherwise))
     return condition.holding(condition.builder.select(condition.value, *values))
 
 
-def branch(rare: Number, then: Callable[[], Number], otherwise: Callable[[], Number]) -> Number:
+def branch(rare: Term, then: Callable[[], Term], otherwise: Callable[[], Term]) -> Term:
     """Like `where`, but a side that no thread takes costs nothing."""
     builder, results = rare.builder, []
     with builder.if_else(rare.value, likely=False) as sides:
@@ -180,18 +180,18 @@ class Pair:
     A factor's or a divisor's `low` must be about as small as its `high`'s last place: see `normalised`.
     """
 
-    high: Number
-    low: Number | None = None
+    high: Term
+    low: Term | None = None
 
     @property
-    def rounded(self) -> Number:
+    def rounded(self) -> Term:
         return self.high if self.low is None else self.high + self.low
 
     @property
     def normalised(self) -> Pair:
         return self if self.low is None else ordered_sum(self.high, self.low)
 
-    def plus_small(self, term: Number | None) -> Pair:
+    def plus_small(self, term: Term | None) -> Pair:
         return self if term is None else Pair(self.high, term if self.low is None else self.low + term)
 
     def __neg__(self) -> Pair:
@@ -220,13 +220,13 @@ class Pair:
         return Pair(quotient, inverse * (left if other.low is None else fma(-quotient, other.low, left)))
 
 
-def ordered_sum(larger: Operand, smaller: Number) -> Pair:
+def ordered_sum(larger: Operand, smaller: Term) -> Pair:
     """An exact sum in half the steps of `Pair`'s. `larger` may also be zero."""
     total = larger + smaller
     return Pair(total, (larger - total) + smaller)
 
 
-def either(condition: Number, chosen: Pair, otherwise: Pair) -> Pair:
+def either(condition: Term, chosen: Pair, otherwise: Pair) -> Pair:
     return Pair(
         where(condition, chosen.high, otherwise.high), where(condition, chosen.low or 0, otherwise.low or 0)
     )
