@@ -73,6 +73,3 @@ def backwards(setup: Setup) -> Iterator[Contest]:
         yield _backward_alone(case, setup)
         for count in (case.size // 10, case.size):
             yield _both_ways(case, setup.past_cache(count), setup)
-
-
-GROUPS = {"cooperation": [backwards]}

@@ -16,37 +16,12 @@ from torch import Tensor
 from labkit.bench.contest import LABKIT, Contest, Setup
 from labkit.runtime import launch
 from labkit.wiring import Op, covering, op
+from labkit.workloads.lookup import backward_kernel, lookup_kernel
 
 BY_HAND, WARP = "by hand", "Warp"
 ZERO, HALF, ONE = np.float32(0), np.float32(0.5), np.float32(1)
 
-
-@cuda.jit(device=True, inline="always")
-def locate(x, size):
-    position = min(max(x, 0.0), 1.0) * (size - 1)
-    left = max(0, min(int(position), size - 2))
-    return left, position - left
-
-
-@op(outputs=lambda table, x: torch.empty_like(x))
-@cuda.jit
-def lookup(table, x, out):
-    """The lessons' lookup."""
-    i = cuda.grid(1)
-    if i < x.size:
-        left, weight = locate(x[i], table.size)
-        out[i] = (1 - weight) * table[left] + weight * table[left + 1]
-
-
-@cuda.jit
-def lookup_by_hand(table, x, grad, grad_table, grad_x):
-    i = cuda.grid(1)
-    if i < x.size:
-        left, weight = locate(x[i], table.size)
-        cuda.atomic.add(grad_table, left, (1 - weight) * grad[i])
-        cuda.atomic.add(grad_table, left + 1, weight * grad[i])
-        slope = (table[left + 1] - table[left]) * (table.size - 1)
-        grad_x[i] = slope * grad[i] if 0 <= x[i] <= 1 else 0
+lookup = op(outputs=lambda table, x: torch.empty_like(x))(lookup_kernel)
 
 
 @cuda.jit(device=True, inline="always")
@@ -131,9 +106,6 @@ def _away_from_knots(count: int, cells: int, *axes: int) -> Tensor:
 
 def backwards(setup: Setup) -> Iterator[Contest]:
     table, x = torch.randn(1025), _away_from_knots(setup.past_cache(2**21), 1024)
-    yield _contest(setup, "the lookup", lookup, lookup_by_hand, [table, x])
+    yield _contest(setup, "the lookup", lookup, backward_kernel, [table, x])
     points, grid = 2 * _away_from_knots(setup.past_cache(2**18), 63, 3) - 1, torch.randn(64, 64, 64, 2)
     yield _contest(setup, "a plain encoder", encoder, encoder_by_hand, [points, grid])
-
-
-GROUPS = {"derivatives": [backwards]}

@@ -117,15 +117,3 @@ def ensemble(setup: Setup) -> Iterator[Contest]:
     contest = Contest(name, len(members), "encoders")
     contest.add(LABKIT, torch.vmap(encode), *stacked)
     yield contest.add("looped Function", lambda: torch.stack([encode(*member) for member in members]))
-
-
-GROUPS = {
-    "encode": [headline],
-    "pages": [huge_pages],
-    "half": [half_precision],
-    "shapes": [other_shapes],
-    "loops": [ensemble],
-    "forum": [forum],
-}
-NEEDED_BYTES = {"encode": 3e9, "pages": 3e9, "forum": 16e9}
-GPU_ONLY = {"forum"}

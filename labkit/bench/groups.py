@@ -1,36 +1,41 @@
-"""The benchmark's groups, gathered from the modules named `*_contests` in this folder.
+"""The benchmark's groups of contests, by the names that `labkit bench` takes."""
 
-Each declares `GROUPS`, from a group's name to the functions that yield its contests. It may also declare
-`NEEDED_BYTES`, the free memory that a group needs at full size, and `GPU_ONLY`, the groups that a CPU runs
-only when they are named. Several modules may add to one group.
-"""
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import importlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-
+from labkit.bench import cooperating_contests, derivative_contests, own_kernel_contests, race_contests
+from labkit.bench import encoder_contests as encoders
+from labkit.bench import launch_contests as launches
+from labkit.bench import ragged_contests as ragged
+from labkit.bench import scaling_contests as scaling
+from labkit.bench import table_contests as tables
+from labkit.bench import warp_contests as warps
+from labkit.bench import wiring_contests as wiring
 from labkit.bench.contest import Contest, Setup
 
 
-@dataclass
-class Group:
-    contests: list[Callable[[Setup], Iterator[Contest]]] = field(default_factory=list)
-    needed_bytes: float = 0
-    gpu_only: bool = False
+class ContestGroup(NamedTuple):
+    contests: Sequence[Callable[[Setup], Iterator[Contest]]]
+    needed_bytes: float = 0  # Of free memory, at full size.
+    gpu_only: bool = False  # A CPU runs it only when it is named.
 
 
-def _gather() -> dict[str, Group]:
-    groups: dict[str, Group] = {}
-    for path in sorted(Path(__file__).parent.glob("*_contests.py")):
-        module = importlib.import_module(f"labkit.bench.{path.stem}")
-        for name, contests in module.GROUPS.items():
-            group = groups.setdefault(name, Group())
-            group.contests += contests
-            group.needed_bytes = max(group.needed_bytes, getattr(module, "NEEDED_BYTES", {}).get(name, 0))
-            group.gpu_only |= name in getattr(module, "GPU_ONLY", ())
-    return groups
-
-
-# "startup" has no contests: it times a second process.
-GROUPS = _gather() | {"startup": Group()}
+GROUPS = {
+    "cooperation": ContestGroup([cooperating_contests.backwards]),
+    "derivatives": ContestGroup([derivative_contests.backwards]),
+    "encode": ContestGroup([encoders.headline], 3e9),
+    "pages": ContestGroup([encoders.huge_pages], 3e9),
+    "half": ContestGroup([encoders.half_precision]),
+    "shapes": ContestGroup([encoders.other_shapes]),
+    "loops": ContestGroup([encoders.ensemble, ragged.against_loops, tables.against_loops]),
+    "forum": ContestGroup([encoders.forum], 16e9, gpu_only=True),
+    "launch": ContestGroup([launches.elementwise, launches.matmul, launches.reductions, launches.wavefront]),
+    "ragged_op": ContestGroup([own_kernel_contests.against_loop_and_padding]),
+    "race": ContestGroup([race_contests.races]),
+    "ragged": ContestGroup([ragged.against_pair_list, ragged.against_reductions, ragged.against_repeats]),
+    "scaling": ContestGroup([scaling.tenfold], 2e9),
+    "piecewise": ContestGroup([tables.against_search]),
+    "warps": ContestGroup([warps.coalescing, warps.divergence, warps.batches]),
+    "op": ContestGroup([wiring.generated_rule, wiring.small_calls]),
+    "startup": ContestGroup([]),  # It times a second process.
+}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from labkit.bench import launch_kernels as kernels
 from labkit.bench.contest import EAGER, LABKIT, Contest, Setup
+from labkit.bench.cooperating_ops import soft_dtw
 from labkit.runtime import cpu_backend, launch
 from labkit.wiring import covering
 
@@ -89,11 +90,7 @@ def reductions(setup: Setup) -> Iterator[Contest]:
 def wavefront(setup: Setup) -> Iterator[Contest]:
     if setup.device.type == "cpu":
         pairs, size = setup.sized(64), 128
-        costs, table = torch.rand(pairs, size, size), torch.full((pairs, size + 1, size + 1), 1e4)
-        table[:, 0, 0] = 0
+        table = soft_dtw.outputs(costs := torch.rand(pairs, size, size))
         contest = Contest(f"launch, soft-DTW wavefront, {pairs} x {size} x {size}", costs.numel(), "cells")
-        contest.add(LABKIT, after_launch, kernels.soft_dtw, pairs, size, costs, table.clone())
+        contest.add(LABKIT, after_launch, soft_dtw.kernel, pairs, size, costs, table.clone())
         yield _add_by_hand(contest, kernels.soft_dtw_by_hand, costs, table)
-
-
-GROUPS = {"launch": [elementwise, matmul, reductions, wavefront]}

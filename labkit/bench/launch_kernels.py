@@ -94,18 +94,6 @@ def _soft_minimum(a: float, b: float, c: float) -> float:
     return least - math.log(math.exp(least - a) + math.exp(least - b) + math.exp(least - c))
 
 
-@cuda.jit
-def soft_dtw(costs: Floats, table: Floats) -> None:
-    """A block for each pair of sequences and a thread for each row, moving along the anti-diagonals."""
-    pair, i, size = cuda.blockIdx.x, cuda.threadIdx.x, costs.shape[1]
-    for diagonal in range(2 * size - 1):
-        j = diagonal - i
-        if 0 <= j < size:
-            before = _soft_minimum(table[pair, i, j], table[pair, i, j + 1], table[pair, i + 1, j])
-            table[pair, i + 1, j + 1] = costs[pair, i, j] + before
-        cuda.syncthreads()
-
-
 @numba.njit(parallel=True)
 def soft_dtw_by_hand(costs: Floats, table: Floats) -> Floats:
     for pair in numba.prange(costs.shape[0]):

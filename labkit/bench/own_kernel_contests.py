@@ -3,6 +3,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from labkit.batching import ragged_vmap
 from labkit.bench.contest import COMPILED, LABKIT, Contest, Setup, compiled
+from labkit.bench.ragged_contests import molecule_inputs, one_by_one
 from labkit.wiring import op
-from labkit.workloads.molecules import clusters
 
 ONE, TWO = np.float32(1), np.float32(2)
 
@@ -31,10 +32,6 @@ def morse(atoms, energy):
         cuda.atomic.add(energy, 0, own)
 
 
-def _loop(atoms: Tensor, offsets: Tensor) -> Tensor:
-    return torch.stack([morse(molecule) for molecule in atoms.split(offsets.diff().tolist())])
-
-
 def _padded(atoms: Tensor, rows: Tensor, is_atom: Tensor) -> Tensor:
     """`rows` and `is_atom` are `(molecules, most atoms)`, and are built beforehand."""
     padded, place = atoms[rows], torch.arange(rows.shape[1], device=rows.device)
@@ -51,7 +48,7 @@ def _with_gradient(energies: Callable[..., Tensor], atoms: Tensor, *others: Tens
 
 
 def against_loop_and_padding(setup: Setup) -> Iterator[Contest]:
-    atoms, offsets = (tensor.to(setup.device) for tensor in clusters(setup.sized(2048), skew=0.5))
+    atoms, offsets = molecule_inputs(setup, setup.sized(2048))
     lengths = offsets.diff()
     place = torch.arange(int(lengths.max()), device=setup.device)
     is_atom = place < lengths[:, None]
@@ -59,10 +56,7 @@ def against_loop_and_padding(setup: Setup) -> Iterator[Contest]:
     name = f"ragged_vmap(op), {len(lengths):,} molecules of up to {len(place)} atoms, and backward"
     contest, atoms = Contest(name, len(lengths), "molecules"), atoms.requires_grad_()
     contest.add(LABKIT, _with_gradient, ragged_vmap(morse), atoms, offsets)
-    contest.add("loop", _with_gradient, _loop, atoms, offsets)
+    contest.add("loop", _with_gradient, partial(one_by_one, morse), atoms, offsets)
     if setup.compile:
         contest.add(f"{COMPILED}, padded", _with_gradient, compiled(_padded), atoms, rows, is_atom)
     yield contest
-
-
-GROUPS = {"ragged_op": [against_loop_and_padding]}

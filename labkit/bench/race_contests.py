@@ -184,6 +184,3 @@ def races(setup: Setup) -> Iterator[Contest]:
             contest.outliers = 0.005 if isinstance(race.in_torch, Repeated) else 0
             contest.add(LABKIT, after_launch, race.kernel, race.blocks, race.threads, *race.inputs, race.out)
             yield _with_baseline(setup, contest, race)
-
-
-GROUPS = {"race": [races]}

@@ -1,6 +1,6 @@
 """The ragged ops against pair lists, torch's own reductions, and the per-molecule loop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -93,8 +93,8 @@ def _molecule_energy(atoms: Tensor) -> Tensor:
     return 4 * (s * (s - 1)).sum()
 
 
-def _loop(positions: Tensor, offsets: Tensor) -> Tensor:
-    return torch.stack([_molecule_energy(atoms) for atoms in positions.split(offsets.diff().tolist())])
+def one_by_one(energy: Callable[[Tensor], Tensor], positions: Tensor, offsets: Tensor) -> Tensor:
+    return torch.stack([energy(atoms) for atoms in positions.split(offsets.diff().tolist())])
 
 
 def against_loops(setup: Setup) -> Iterator[Contest]:
@@ -105,7 +105,4 @@ def against_loops(setup: Setup) -> Iterator[Contest]:
     ]:
         count = len(args[1]) - 1
         contest = Contest(name.format(count), count, "molecules")
-        yield contest.add(LABKIT, function, *args).add("loop", _loop, *args)
-
-
-GROUPS = {"ragged": [against_pair_list, against_reductions, against_repeats], "loops": [against_loops]}
+        yield contest.add(LABKIT, function, *args).add("loop", one_by_one, _molecule_energy, *args)

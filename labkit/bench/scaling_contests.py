@@ -31,7 +31,3 @@ def tenfold(setup: Setup) -> Iterator[Contest]:
     yield _tenfold(ops.piecewise, "samples", table_inputs(setup, setup.sized(2**20)), 2)
     yield _tenfold(ops.segment_reduce, "rows", segment_inputs(setup, setup.sized(2**16)), 1, ragged=True)
     yield _tenfold(ops.pair_energy, "atoms", molecule_inputs(setup, setup.sized(2048)), 1, ragged=True)
-
-
-GROUPS = {"scaling": [tenfold]}
-NEEDED_BYTES = {"scaling": 2e9}

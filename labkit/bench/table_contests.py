@@ -15,8 +15,8 @@ ROW_SPACING = 1.5
 BRANCHES = [torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.exp, torch.square, torch.abs, torch.erf]
 
 
-def table_inputs(setup: Setup, samples: int) -> list[Tensor]:
-    count, knots = samples, (0.5 + torch.rand(LABELS, KNOTS)).cumsum(1)
+def table_inputs(setup: Setup, count: int) -> list[Tensor]:
+    knots = (0.5 + torch.rand(LABELS, KNOTS)).cumsum(1)
     knots = knots / knots[:, -1:]
     values = torch.sin(6 * knots + torch.randn(LABELS, 1))
     return [t.to(setup.device) for t in (torch.rand(count), torch.randint(LABELS, (count,)), knots, values)]
@@ -63,6 +63,3 @@ def against_loops(setup: Setup) -> Iterator[Contest]:
     yield contest.add(
         "loop", lambda: torch.stack([BRANCHES[k](s) for s, k in zip(x, picks.tolist(), strict=True)])
     )
-
-
-GROUPS = {"piecewise": [against_search], "loops": [against_loops]}

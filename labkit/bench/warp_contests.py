@@ -86,6 +86,3 @@ def batches(setup: Setup) -> Iterator[Contest]:
                 partial(call, *whole), partial(torch.reshape, shape=(-1, length))
             )
             yield contest
-
-
-GROUPS = {"warps": [coalescing, divergence, batches]}

@@ -44,7 +44,7 @@ def backward(name: str, inputs: list[Tensor], grad: Tensor) -> Entry:
     def arrays(*tensors: Tensor) -> list[wp.array]:
         return [wp.from_torch(tensor, requires_grad=False) for tensor in tensors]
 
-    kernel, out = {"lookup": lookup, "encoder": encoder}[name], torch.empty_like(grad)
+    kernel, out = {"lookup_kernel": lookup, "encoder": encoder}[name], torch.empty_like(grad)
 
     def gradients() -> list[Tensor]:
         found = [torch.zeros_like(tensor) for tensor in inputs]

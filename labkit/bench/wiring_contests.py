@@ -11,10 +11,11 @@ from torch import Tensor
 
 from labkit import ops
 from labkit.bench.contest import LABKIT, Contest, Entry, Setup, total_bytes
-from labkit.bench.derivative_contests import locate, lookup
+from labkit.bench.derivative_contests import lookup
 from labkit.runtime import launch
 from labkit.wiring import covering
 from labkit.workloads.encoders import encoder_parameters
+from labkit.workloads.lookup import locate
 from labkit_kernels import encode, pair_energy, piecewise, segment_reduce
 
 
@@ -87,6 +88,3 @@ def small_calls(setup: Setup) -> Iterator[Contest]:
     call, sums = (ops.segment_reduce, x[:, None], offsets), pair[:, None]
     kernel = segment_reduce.segment_reduce
     yield _against_launch("segment_reduce", call, kernel, (*call[1:], segment_reduce.SUM, sums), lambda: sums)
-
-
-GROUPS = {"op": [generated_rule, small_calls]}

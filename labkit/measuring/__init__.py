@@ -5,7 +5,7 @@ from labkit.measuring.forecast import Forecast
 from labkit.measuring.measurement import Measurement, measure
 from labkit.measuring.memory import peak_bytes
 from labkit.measuring.tensors import bytes_in, fresh_gradients
-from labkit.measuring.timing import Stopwatch, Timing, host_seconds, kernel_seconds, time_interleaved
+from labkit.measuring.timing import Stopwatch, Timing, host_seconds, kernel_seconds
 from labkit.measuring.units import format_bytes, format_count, format_seconds
 
 __all__ = [
@@ -27,5 +27,4 @@ __all__ = [
     "memory_bandwidth",
     "peak_bytes",
     "result_and_device",
-    "time_interleaved",
 ]

@@ -12,7 +12,7 @@ from labkit.base.numba_internals.gpu_use import watch_gpu_use
 from labkit.base.trees import named_leaves
 from labkit.measuring.gpu_activity import gpu_events
 from labkit.measuring.tensors import tensors_used
-from labkit.measuring.timing import time_interleaved
+from labkit.measuring.timing import time_call
 
 # Larger than the last-level cache of most CPUs and GPUs.
 BANDWIDTH_BUFFER_BYTES = 128 * 2**20
@@ -78,7 +78,7 @@ def memory_bandwidth(device: torch.device | str = "cpu") -> float:
 def _copy_bandwidth(device: torch.device, threads: int) -> float:
     count = min(BANDWIDTH_BUFFER_BYTES, free_memory(device) // 8) // 4
     source = torch.ones(count, dtype=torch.float32, device=device)
-    target = torch.empty_like(source)
-    timing = time_interleaved({"copy": lambda: target.copy_(source)}, device=device, min_seconds=0.3)["copy"]
+    target = source.clone()  # Its pages are in place before the first timed copy.
+    timing = time_call(lambda: target.copy_(source), device, min_seconds=0.3)
     # Other work on the machine only slows a copy, so the fastest sample is nearest the hardware's limit.
     return 2 * source.nbytes / min(timing.samples)

@@ -9,7 +9,7 @@ import torch
 from labkit.measuring.devices import result_and_device
 from labkit.measuring.memory import peak_bytes
 from labkit.measuring.tensors import fresh_gradients
-from labkit.measuring.timing import Timing, host_seconds, kernel_seconds, time_interleaved
+from labkit.measuring.timing import Timing, host_seconds, kernel_seconds, time_call
 from labkit.measuring.units import format_bytes, format_seconds
 from labkit.runtime import count_launches
 
@@ -65,6 +65,6 @@ def measure(fn: Callable[..., object], *args: object, min_seconds: float = 0.2) 
         call()
         with count_launches() as launches:
             device = result_and_device(call, fn, args)[1]
-        timing = time_interleaved({"fn": call}, device=device, min_seconds=min_seconds, warm_up=0)["fn"]
+        timing = time_call(call, device, min_seconds)
         split = kernel_seconds(call, device), host_seconds(call, device)
     return Measurement(timing.samples, peak_bytes(fn, *args, device=device), launches.count, device, *split)

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -106,23 +106,9 @@ class Stopwatch:
         return Timing(tuple(self._samples))
 
 
-def time_interleaved(
-    calls: Mapping[str, Callable[[], object]],
-    *,
-    device: torch.device | str = "cpu",
-    min_seconds: float = 0.2,
-    min_samples: int = MIN_SAMPLES,
-    warm_up: int = 2,
-) -> dict[str, Timing]:
-    """Time calls in turn, so that a change in the machine's load falls on all of them alike.
-
-    Each runs `warm_up` times untimed, then until it has `min_samples` samples and `min_seconds` in total.
-    """
-    for call in calls.values():
-        for _ in range(warm_up):
-            call()
-    watches = {name: Stopwatch(call, torch.device(device)) for name, call in calls.items()}
-    while waiting := [watch for watch in watches.values() if not watch.has_enough(min_seconds, min_samples)]:
-        for watch in waiting:
-            watch.sample()
-    return {name: watch.timing for name, watch in watches.items()}
+def time_call(call: Callable[[], object], device: torch.device, min_seconds: float) -> Timing:
+    """Time a call that is already warm, until there are `MIN_SAMPLES` samples and `min_seconds` in total."""
+    watch = Stopwatch(call, device)
+    while not watch.has_enough(min_seconds):
+        watch.sample()
+    return watch.timing

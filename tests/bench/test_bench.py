@@ -9,7 +9,7 @@ import torch
 import labkit
 from labkit.bench import command, main
 from labkit.bench.contest import LABKIT, Contest, Setup
-from labkit.bench.groups import Group
+from labkit.bench.groups import ContestGroup
 from labkit.bench.ragged_contests import against_pair_list
 from labkit.bench.results import load_run
 from labkit.bench.running import ResultsDiffer, agreeing, run_contest
@@ -174,7 +174,7 @@ def test_the_file_is_always_whole_and_a_missing_package_skips_its_contests(tmp_p
             found.append([contest["name"] for contest in load_run(tmp_path / "run.json")["contests"]])
             yield Contest(name, 1, "calls").add(LABKIT, torch.ones, 3)
 
-    monkeypatch.setitem(command.GROUPS, "tiny", Group([against_pair_list, contests]))
+    monkeypatch.setitem(command.GROUPS, "tiny", ContestGroup([against_pair_list, contests]))
     monkeypatch.setitem(sys.modules, "ase.cluster", None)
     monkeypatch.setattr(molecules, "_icosahedron", molecules._icosahedron.__wrapped__)
     monkeypatch.setattr(command, "memory_bandwidth", lambda device: 1e9)

@@ -10,14 +10,7 @@ import pytest
 import torch
 
 from labkit import measure
-from labkit.measuring import (
-    Timing,
-    device_label,
-    kernel_seconds,
-    memory_bandwidth,
-    result_and_device,
-    time_interleaved,
-)
+from labkit.measuring import Timing, device_label, kernel_seconds, memory_bandwidth, result_and_device
 from labkit.measuring import devices as devices_module
 from labkit.measuring import timing as timing_module
 from labkit.measuring.units import format_bytes, format_count, format_seconds
@@ -51,14 +44,6 @@ def test_quick_calls_are_repeated_within_a_sample(clock):
     cost = measure(clock.work, 1e-6, min_seconds=0.02)
     assert cost.seconds == pytest.approx(1e-6)
     assert 5 <= len(cost.samples) <= 20
-
-
-def test_interleaved_calls_alternate(clock):
-    order = []
-    calls = {name: lambda n=name, s=s: (order.append(n), clock.work(s)) for name, s in (("a", 1), ("b", 2))}
-    timings = time_interleaved(calls, min_samples=3, warm_up=1)
-    assert "".join(order) == "abababab"
-    assert {name: timing.seconds for name, timing in timings.items()} == {"a": 1, "b": 2}
 
 
 def test_quartiles_match_numpy():
@@ -138,7 +123,7 @@ def test_bandwidth_counts_reads_and_writes_within_free_memory_and_is_cached(monk
     timed = []
     monkeypatch.setattr(devices_module, "available_memory", lambda: 8000)
     monkeypatch.setattr(
-        devices_module, "time_interleaved", lambda calls, **_: timed.append(1) or {"copy": Timing((4.0, 2.0))}
+        devices_module, "time_call", lambda *_, **__: timed.append(1) or Timing((4.0, 2.0))
     )
     devices_module._copy_bandwidth.cache_clear()
     try:
