@@ -15,7 +15,7 @@ from labkit.base.machine import usable_cores
 from labkit.bench import tables
 from labkit.bench.contest import Contest, Setup
 from labkit.bench.groups import GROUPS
-from labkit.bench.results import Record, new_run, save_run
+from labkit.bench.results import JsonObject, new_run, save_run
 from labkit.bench.running import ResultsDiffer, flops_per_second, run_contest, seconds_to_first_result
 from labkit.measuring import device_label, format_bytes, format_seconds, free_memory, memory_bandwidth
 
@@ -51,7 +51,7 @@ def _available(group: str, contests: Iterator[Contest]) -> Iterator[Contest]:
         tqdm.write(f"Part of {group} is skipped: {error}.")
 
 
-def _run_groups(groups: list[str], setup: Setup, record: Record, path: Path) -> None:
+def _run_groups(groups: list[str], setup: Setup, record: JsonObject, path: Path) -> None:
     for group in (progress := tqdm(groups, unit="group", leave=False, disable=None)):
         progress.set_description(group)
         if (needed := GROUPS[group].needed_bytes / setup.shrink) > free_memory(setup.device):

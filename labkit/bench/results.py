@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 # A run, or a part of one, as JSON holds it.
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 FORMAT, VERSION = "labkit-bench", 1
 MAX_FILE_BYTES = 2**22
@@ -19,7 +19,7 @@ MAX_FILE_BYTES = 2**22
 _PACKAGES = ("vmap-labkit", "torch", "numba", "numba-cuda", "numpy", "jax")
 
 
-def new_run(label: str, hardware: Record) -> Record:
+def new_run(label: str, hardware: JsonObject) -> JsonObject:
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -35,7 +35,7 @@ def new_run(label: str, hardware: Record) -> Record:
     }
 
 
-def save_run(run: Record, path: Path) -> None:
+def save_run(run: JsonObject, path: Path) -> None:
     """Replace the file in one step, so that it is whole however the process ends."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
@@ -49,7 +49,7 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and 0 < value < math.inf
 
 
-def _is_complete(contest: Record) -> bool:
+def _is_complete(contest: JsonObject) -> bool:
     return (
         all(isinstance(contest[key], str) for key in ("group", "name", "unit"))
         and _is_positive(contest["items"])
@@ -58,7 +58,7 @@ def _is_complete(contest: Record) -> bool:
     )
 
 
-def load_run(path: str | Path) -> Record:
+def load_run(path: str | Path) -> JsonObject:
     path = Path(path).expanduser()
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise ValueError(f"{path} has {size:,} bytes, but a saved run has at most {MAX_FILE_BYTES:,}.")

@@ -11,7 +11,7 @@ import torch
 from labkit.base.comparing import compare
 from labkit.base.explaining import explain
 from labkit.bench.contest import LABKIT, Contest
-from labkit.bench.results import Record
+from labkit.bench.results import JsonObject
 from labkit.measuring import Stopwatch, host_seconds, kernel_seconds, memory_bandwidth, peak_bytes
 
 ROUNDS = 5
@@ -65,7 +65,7 @@ def agreeing(contest: Contest) -> tuple[list[str], dict[str, str]]:
     return names, failures
 
 
-def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> Record:
+def run_contest(contest: Contest, device: torch.device, seconds_each: float) -> JsonObject:
     names, failures = agreeing(contest)
     watches = {name: Stopwatch(contest.entries[name].call, device) for name in names}
     # A turn is a burst of samples, not one. Each library's idle threads spin for a moment after its turn,

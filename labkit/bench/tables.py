@@ -2,7 +2,7 @@
 
 import statistics
 
-from labkit.bench.results import Record
+from labkit.bench.results import JsonObject
 from labkit.measuring import format_bytes, format_seconds
 
 _ROW = "  {:<22}{:>10}{:>9}{:>11}{:>13}{:>11}{:>12}"
@@ -14,7 +14,7 @@ LEGEND = (
 )
 
 
-def heading(run: Record) -> str:
+def heading(run: JsonObject) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     bandwidth = format_bytes(run["hardware"]["bytes_per_second"])
     columns = _ROW.format("", "median", "spread", "ratio", "peak", "bandwidth", "arithmetic")
@@ -28,7 +28,7 @@ def _time(seconds: float) -> str:
     return format_seconds(seconds).replace("µ", "u")
 
 
-def contest_table(contest: Record) -> str:
+def contest_table(contest: JsonObject) -> str:
     lines = [contest["name"]]
     own = contest["variants"][0]["seconds"]
     for variant in contest["variants"]:
@@ -51,7 +51,7 @@ def contest_table(contest: Record) -> str:
     return "\n".join(lines)
 
 
-def summary(contests: list[Record]) -> str:
+def summary(contests: list[JsonObject]) -> str:
     """The ratios of each contest's first baseline, taken together."""
     pairs = [contest["variants"][:2] for contest in contests if len(contest["variants"]) > 1]
     if not (ratios := [baseline["seconds"] / own["seconds"] for own, baseline in pairs]):

@@ -32,7 +32,7 @@ _SMALL_VALUE_TOLERANCE = 1e-3
 
 
 @dataclass
-class Trial:
+class OracleTrial:
     """What `function` gave on some inputs, beside what `oracle` gives.
 
     `floor` is the size of the terms behind results that may cancel to zero.
@@ -75,11 +75,11 @@ class Trial:
         return _noise(self, finest=torch.float32)
 
     @cached_property
-    def in_float64(self) -> "Trial | None":
+    def in_float64(self) -> "OracleTrial | None":
         """The same trial in float64, if both functions take it."""
         with suppress(Exception):
             inputs = [map_buffer(Tensor.double, t) if t.is_floating_point() else t for t in self.inputs]
-            trial = Trial(self.function, self.oracle, inputs, self.function(*inputs), self.floor)
+            trial = OracleTrial(self.function, self.oracle, inputs, self.function(*inputs), self.floor)
             if same_shapes(trial.got, self.expected) and same_shapes(trial.expected, self.expected):
                 return trial
         return None
@@ -91,7 +91,7 @@ class Trial:
         return finite_part((got - expected).abs() - tolerance * expected.abs())
 
 
-def hidden_difference(trials: Sequence[Trial], names: Sequence[str]) -> Comparison | None:
+def hidden_difference(trials: Sequence[OracleTrial], names: Sequence[str]) -> Comparison | None:
     """A small element that is wrong in most trials. One trial alone may meet it as it crosses zero."""
     for index, result in enumerate(trials[0].expected):
         if not result.is_floating_point() or not _most([trial.gap(index) > 0 for trial in trials]).any():
@@ -115,7 +115,7 @@ def _one_result(function: TensorFunction, index: int, *tensors: Tensor) -> Tenso
     return function(*tensors)[index : index + 1]
 
 
-def _wrong_and_small(trial: Trial, index: int, wider: Trial | None) -> Tensor:
+def _wrong_and_small(trial: OracleTrial, index: int, wider: OracleTrial | None) -> Tensor:
     """The elements whose gap is not rounding: it outlasts the inputs' noise, and a change to float64."""
     expected, noise = finite_part(trial.expected[index]), 16 * trial.float32_noise[index]
     # Formulas hold constants near 1, whose rounding is all that is left far out in a tail.
@@ -144,7 +144,7 @@ def _in_wrong_slice(marks: Tensor) -> Tensor:
     return found
 
 
-def _noise(trial: Trial, finest: torch.dtype) -> list[Tensor]:
+def _noise(trial: OracleTrial, finest: torch.dtype) -> list[Tensor]:
     """How far each element moves when the inputs move in their last bit: its conditioning, measured."""
     noise = [torch.zeros_like(as_float64(tensor)) for tensor in trial.expected]
     generator = torch.Generator().manual_seed(0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from labkit.base.comparing import identical
 from labkit.base.trees import tensors_in
-from labkit.checking.agreement import Trial
+from labkit.checking.agreement import OracleTrial
 from labkit.checking.autodiff import as_leaves, gradient_of, vjp, weights_for
 from labkit.checking.counterexample import Counterexample
 from labkit.checking.differences import FiniteDifferences, generic_points, random_direction
@@ -216,6 +216,6 @@ def gradient_strides(subject: Subject) -> None:
 def _forward_is_right(subject: Subject, strided: Tensors) -> bool:
     """Faults in forward belong to the check "input strides"."""
     with suppress(Exception):
-        trial = Trial(subject.call, subject.call, strided, subject.call(*strided))
+        trial = OracleTrial(subject.call, subject.call, strided, subject.call(*strided))
         return not trial.plain_difference([], same_dtype=True)
     return False

@@ -34,15 +34,15 @@ _ORDERING = {"threadfence", "threadfence_block", "threadfence_system", "cas", "c
 
 
 @dataclass(frozen=True)
-class Launch:
+class TracedLaunch:
     kernel: Any
     trace: Trace | None  # None if its arrays are too large to copy.
 
 
 @contextmanager
-def tracing(generated: bool = True) -> Iterator[list[Launch]]:
+def tracing(generated: bool = True) -> Iterator[list[TracedLaunch]]:
     """Trace the launches in the block as they happen. Ops run their CUDA source, as they would on a GPU."""
-    launches: list[Launch] = []
+    launches: list[TracedLaunch] = []
     seen: Counter[int] = Counter()
 
     def observe(kernel: Any, *args: Any, shared_bytes: int) -> None:
@@ -52,7 +52,7 @@ def tracing(generated: bool = True) -> Iterator[list[Launch]]:
             traced = None
             with suppress(TraceTooLong):
                 traced = trace(kernel, *args, shared_bytes=shared_bytes, outputs=(), truncate=True)
-            launches.append(Launch(kernel, traced))
+            launches.append(TracedLaunch(kernel, traced))
 
     with cpu_backend("source"), observe_launches(observe):
         yield launches
@@ -97,7 +97,7 @@ def _require_sound(
         raise Verdict("skipped", "inconclusive", doubt)
 
 
-def _judge(launch: Launch, call: str, remark: str) -> str:
+def _judge(launch: TracedLaunch, call: str, remark: str) -> str:
     """Raise for a fault, or return the reason why one may have been missed."""
     name, traced = launch.kernel.py_func.__name__, launch.trace
     faults = _faults(traced) if traced else []

@@ -6,7 +6,7 @@ from types import FunctionType
 import torch
 from torch import Tensor
 
-from labkit.checking.agreement import Trial, first_inaccurate
+from labkit.checking.agreement import OracleTrial, first_inaccurate
 from labkit.checking.autodiff import as_leaves, func_gradient_of, gradient_of, vjp, weights_for
 from labkit.checking.batches import batch, batch_size, vmapped
 from labkit.checking.counterexample import Counterexample
@@ -112,7 +112,9 @@ def second_order(subject: Subject) -> None:
     for text, route in routes.items():
         with subject.deferring_refusals(), errors_fail(None, text):
             results = route()
-            if judged and not Trial(route, partial(list, judged), [], results).plain_difference([], False):
+            if judged and not OracleTrial(route, partial(list, judged), [], results).plain_difference(
+                [], False
+            ):
                 continue
             for index, result in zip(indices, results, strict=True):
                 slopes = FiniteDifferences(first, point, second_weights, index, floor)

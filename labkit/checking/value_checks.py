@@ -9,7 +9,7 @@ from torch import Tensor
 from labkit.base.comparing import Comparison, identical
 from labkit.base.explaining import explain
 from labkit.base.trees import named_leaves, named_tensors
-from labkit.checking.agreement import Trial, first_inaccurate, hidden_difference
+from labkit.checking.agreement import OracleTrial, first_inaccurate, hidden_difference
 from labkit.checking.counterexample import Counterexample
 from labkit.checking.isolation import first_uninitialised, random_state
 from labkit.checking.subject import Subject, real_and_dense, require_small
@@ -48,7 +48,7 @@ def repeatable(subject: Subject) -> None:
     state = random_state(subject.device)
     for _ in range(3):
         # A trial of no inputs: measured noise would excuse the very thing sought here.
-        trial = Trial(run, lambda: subject.outputs, [], run())
+        trial = OracleTrial(run, lambda: subject.outputs, [], run())
         if comparison := trial.plain_difference(subject.output_names, same_dtype=True, slack=10):
             cause = "not-repeatable" if random_state(subject.device) == state else "random"
             evidence = "Two equal calls gave different results."
@@ -88,7 +88,7 @@ def reference(subject: Subject) -> None:
 
     def attempt(tensors: Tensors) -> Counterexample | None:
         trial, names = (
-            Trial(subject.call, oracle, tensors, subject.call(*copies(tensors))),
+            OracleTrial(subject.call, oracle, tensors, subject.call(*copies(tensors))),
             subject.output_names,
         )
         return shown_by(trial.plain_difference(names, same_dtype=False) or hidden_difference([trial], names))
@@ -97,11 +97,11 @@ def reference(subject: Subject) -> None:
         reproducer = Reproducer(inputs, attempt, lambda tensors: subject.call(*tensors))
         return wrong("wrong-values", comparison, subject.text(), "the reference" + remark, reproducer)
 
-    trials: list[Trial] = []
+    trials: list[OracleTrial] = []
     for inputs in (subject.inputs, *subject.samples):
         got = subject.call(*copies(inputs))
         try:
-            trials.append(Trial(subject.call, oracle, inputs, got))
+            trials.append(OracleTrial(subject.call, oracle, inputs, got))
         except Verdict:
             raise
         except Exception as error:

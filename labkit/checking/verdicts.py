@@ -11,7 +11,7 @@ from typing import NamedTuple
 from labkit.base.comparing import Comparison, Mismatch
 from labkit.base.explaining import explain
 from labkit.base.torch_internals import CUSTOM_OP_MODULES, MissingTorchName
-from labkit.checking.agreement import Trial
+from labkit.checking.agreement import OracleTrial
 from labkit.checking.causes import CAUSES
 from labkit.checking.counterexample import Counterexample
 from labkit.checking.report import Finding, Status
@@ -131,12 +131,12 @@ def require_same(
     """Fail with `cause` if `function` raises on `inputs`, or differs from `oracle`."""
 
     def attempt(tensors: Tensors) -> Counterexample | None:
-        return shown_by(Trial(function, oracle, tensors, function(*tensors), floor).difference(names))
+        return shown_by(OracleTrial(function, oracle, tensors, function(*tensors), floor).difference(names))
 
     is_compiled = cause.startswith("compile")  # Then each smaller shape would compile again.
     with errors_fail(None if is_compiled else cause, call):
         got = function(*inputs)
-    if comparison := Trial(function, oracle, inputs, got, floor).difference(names):
+    if comparison := OracleTrial(function, oracle, inputs, got, floor).difference(names):
         raise wrong(
             cause, comparison, call, reproducer=Reproducer(inputs, attempt, can_shrink=not is_compiled)
         )

@@ -1,11 +1,11 @@
-"""From facts to findings: what works, what does not, and the fix."""
+"""From facts to diagnoses: what works, what does not, and the fix."""
 
 import enum
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from labkit.cli.probing import CUDA_13_COMPILER, OPTIONAL, Facts
+from labkit.cli.probing import CUDA_13_COMPILER, OPTIONAL, SystemFacts
 
 _OLDEST_TORCH, _NEWEST_TORCH = (2, 11), (2, 13)
 _NUMPY = "numpy>=2.0,<2.6"
@@ -22,25 +22,25 @@ class Level(enum.Enum):
     FAILURE = "FAILED"  # The lessons cannot run.
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     level: Level
     topic: str
     text: str
     fix: str = ""
 
 
-def diagnose(facts: Facts) -> list[Finding]:
-    findings = list(_packages(facts))
+def diagnose(facts: SystemFacts) -> list[Diagnosis]:
+    diagnoses = list(_packages(facts))
     if facts.launched:
-        findings += [_cpu(facts), _gpu(facts), _nvidia_compiler(facts)]
-    return [*findings, _cxx(facts), *_optional_packages(facts)]
+        diagnoses += [_cpu(facts), _gpu(facts), _nvidia_compiler(facts)]
+    return [*diagnoses, _cxx(facts), *_optional_packages(facts)]
 
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _packages(facts: Facts) -> Iterator[Finding]:
+def _packages(facts: SystemFacts) -> Iterator[Diagnosis]:
     for name, fault in facts.import_faults.items():
         if name == "numba" and "NumPy" in fault:
             fix = f'NumPy {facts.versions.get("numpy")} does not suit it: pip install numba "{_NUMPY}"'
@@ -54,39 +54,39 @@ def _packages(facts: Facts) -> Iterator[Finding]:
             fix = "In its clone: pip install -c constraints.txt ."
         else:
             fix = f"pip install {'--force-reinstall ' * (name in facts.versions)}{name}"
-        yield Finding(Level.FAILURE, name, f"It does not import. {fault}", fix)
+        yield Diagnosis(Level.FAILURE, name, f"It does not import. {fault}", fix)
     if not facts.import_faults:
         names = [name for name in ("torch", "numba", "numba_cuda", "numpy") if name in facts.versions]
         listing = ", ".join(f"{name.replace('_', '-')} {facts.versions[name]}" for name in names)
-        yield Finding(Level.OK, "packages", listing)
+        yield Diagnosis(Level.OK, "packages", listing)
     yield from _torch(facts)
     if facts.torch_cuda and facts.torch_cuda[0] == 12 and (removal := _remove_cuda_13(facts)):
         text = "torch has CUDA 12, but CUDA 13's compiler is installed, and is found first."
-        yield Finding(Level.WARNING, "CUDA versions", text, removal + _install_compiler(12))
+        yield Diagnosis(Level.WARNING, "CUDA versions", text, removal + _install_compiler(12))
     if _release(facts.versions.get("numpy", "")) >= (2, 5) and "numba_cuda" in facts.versions:
         text = (
             "With 2.5 or newer, numba-cuda compiles for a GPU only once labkit's launch or ops are imported."
         )
-        yield Finding(
+        yield Diagnosis(
             Level.NOTE, "numpy", text, 'For programs that use numba.cuda alone: pip install "numpy<2.5"'
         )
 
 
-def _torch(facts: Facts) -> Iterator[Finding]:
+def _torch(facts: SystemFacts) -> Iterator[Diagnosis]:
     version = facts.versions.get("torch", "")
     fix = 'pip install "torch>={}.{},<{}.{}"'.format(*_OLDEST_TORCH, _NEWEST_TORCH[0], _NEWEST_TORCH[1] + 1)
     if facts.missing_torch_names:
         names = ", ".join(facts.missing_torch_names)
         text = f"{version} lacks private names that the kit uses, so what needs them will fail: {names}"
-        yield Finding(Level.WARNING, "torch", text, fix)
+        yield Diagnosis(Level.WARNING, "torch", text, fix)
     elif () < _release(version) < _OLDEST_TORCH:
-        yield Finding(Level.WARNING, "torch", f"{version} is older than the kit supports.", fix)
+        yield Diagnosis(Level.WARNING, "torch", f"{version} is older than the kit supports.", fix)
     elif _release(version) > _NEWEST_TORCH:
         text = "{} is untested: the newest tested is {}.{}.".format(version, *_NEWEST_TORCH)
-        yield Finding(Level.NOTE, "torch", text, f"If something fails: {fix}")
+        yield Diagnosis(Level.NOTE, "torch", text, f"If something fails: {fix}")
 
 
-def _remove_cuda_13(facts: Facts) -> str:
+def _remove_cuda_13(facts: SystemFacts) -> str:
     names = [name for name in CUDA_13_COMPILER if name in facts.versions]
     return f"pip uninstall {' '.join(names)}\n" if names else ""
 
@@ -96,28 +96,28 @@ def _install_compiler(cuda: int) -> str:
     return f'pip install torch "numba-cuda[cu{cuda}]" "cuda-core[minimal-sysctk{cuda}]"'
 
 
-def _cpu(facts: Facts) -> Finding:
+def _cpu(facts: SystemFacts) -> Diagnosis:
     if facts.cpu_fault:
         fix = f'pip install --upgrade numba "{_NUMPY}"'
-        return Finding(Level.FAILURE, "CPU kernel", f"The launch failed. {facts.cpu_fault}", fix)
-    return Finding(
+        return Diagnosis(Level.FAILURE, "CPU kernel", f"The launch failed. {facts.cpu_fault}", fix)
+    return Diagnosis(
         Level.OK, "CPU kernel", "A @cuda.jit kernel compiled for the CPU and gave the right result."
     )
 
 
-def why_no_gpu(facts: Facts) -> Finding:
-    def finding(level: Level, text: str, fix: str = "") -> Finding:
-        return Finding(level, "GPU", text, fix)
+def why_no_gpu(facts: SystemFacts) -> Diagnosis:
+    def diagnosis(level: Level, text: str, fix: str = "") -> Diagnosis:
+        return Diagnosis(level, "GPU", text, fix)
 
     if facts.platform == "darwin":
-        return finding(Level.NOTE, "macOS has no CUDA.")
+        return diagnosis(Level.NOTE, "macOS has no CUDA.")
     if facts.driver_cuda is None:
         fix = "The lessons need none. If this machine has an NVIDIA GPU, install its driver and restart."
-        return finding(Level.NOTE, "There is no NVIDIA driver.", fix)
+        return diagnosis(Level.NOTE, "There is no NVIDIA driver.", fix)
     driver = "CUDA {}.{}".format(*facts.driver_cuda)
     major = min(facts.driver_cuda[0], max(_TORCH_BUILDS))
     if major not in _TORCH_BUILDS:
-        return finding(Level.WARNING, f"The driver stops at {driver}.", "Update the NVIDIA driver.")
+        return diagnosis(Level.WARNING, f"The driver stops at {driver}.", "Update the NVIDIA driver.")
     version = facts.versions["torch"].partition("+")[0]
     reinstall = (
         f"{_remove_cuda_13(facts) if major == 12 else ''}pip uninstall torch\n"
@@ -125,66 +125,66 @@ def why_no_gpu(facts: Facts) -> Finding:
         f"{_install_compiler(major)}"
     )
     if facts.torch_cuda is None:
-        return finding(Level.WARNING, f"The driver has {driver}, but this torch has no CUDA.", reinstall)
+        return diagnosis(Level.WARNING, f"The driver has {driver}, but this torch has no CUDA.", reinstall)
     if facts.torch_cuda[0] > facts.driver_cuda[0]:
         text = "torch is built for CUDA {}.{}, but the driver stops at {}.".format(*facts.torch_cuda, driver)
-        return finding(Level.WARNING, text, f"Update the NVIDIA driver, or:\n{reinstall}")
+        return diagnosis(Level.WARNING, text, f"Update the NVIDIA driver, or:\n{reinstall}")
     if facts.visible_devices is not None:
         text = f"CUDA_VISIBLE_DEVICES={facts.visible_devices} leaves torch no GPU."
-        return finding(Level.NOTE, text, "Unset it to use one.")
+        return diagnosis(Level.NOTE, text, "Unset it to use one.")
     fix = "See whether nvidia-smi lists one. A Docker container needs --gpus all."
-    return finding(Level.WARNING, f"The driver has {driver}, but torch finds no GPU.", fix)
+    return diagnosis(Level.WARNING, f"The driver has {driver}, but torch finds no GPU.", fix)
 
 
-def _compiler_fix(facts: Facts) -> str:
+def _compiler_fix(facts: SystemFacts) -> str:
     cuda = facts.torch_cuda[0] if facts.torch_cuda else 13
     return (_remove_cuda_13(facts) if cuda == 12 else "") + _install_compiler(cuda)
 
 
-def _gpu(facts: Facts) -> Finding:
+def _gpu(facts: SystemFacts) -> Diagnosis:
     if facts.gpu is None:
         return why_no_gpu(facts)
     if facts.gpu_fault is None:
-        return Finding(Level.OK, "GPU", f"The same kernel gave the right result on {facts.gpu}.")
+        return Diagnosis(Level.OK, "GPU", f"The same kernel gave the right result on {facts.gpu}.")
     if facts.torch_cuda is None:
         fix = "numba.cuda runs on NVIDIA GPUs only, and this torch is built for another kind."
     else:
         fix = f"NVIDIA's compiler must match torch's CUDA {facts.torch_cuda[0]}:\n{_compiler_fix(facts)}"
     text = f"torch sees {facts.gpu}, but the launch failed. {facts.gpu_fault}"
-    return Finding(Level.FAILURE, "GPU", text, f"{fix}\n{_USE_THE_CPU}")
+    return Diagnosis(Level.FAILURE, "GPU", text, f"{fix}\n{_USE_THE_CPU}")
 
 
-def _nvidia_compiler(facts: Facts) -> Finding:
+def _nvidia_compiler(facts: SystemFacts) -> Diagnosis:
     topic, loss = "CUDA compiler", "inspect_kernel shows memory sectors, but no registers or instructions."
     if facts.nvidia_compiler_fault is None:
-        return Finding(Level.OK, topic, "NVIDIA's compiler made a cubin.")
+        return Diagnosis(Level.OK, topic, "NVIDIA's compiler made a cubin.")
     if facts.platform == "darwin":
-        return Finding(Level.NOTE, topic, f"There is none for macOS, so {loss}")
+        return Diagnosis(Level.NOTE, topic, f"There is none for macOS, so {loss}")
     cause = facts.nvidia_compiler_fault if "numba_cuda" in facts.versions else "numba-cuda is not installed."
-    return Finding(Level.NOTE, topic, f"Without it, {loss}\n{cause}", _compiler_fix(facts))
+    return Diagnosis(Level.NOTE, topic, f"Without it, {loss}\n{cause}", _compiler_fix(facts))
 
 
-def _cxx(facts: Facts) -> Finding:
+def _cxx(facts: SystemFacts) -> Diagnosis:
     topic, loss = "C++ compiler", "so torch.compile cannot build CPU code."
     if not facts.has_cxx:
         fix = {
             "darwin": "xcode-select --install",
             "win32": "Install Visual Studio's C++ Build Tools, and start from their x64 command prompt.",
         }.get(facts.platform, "Install g++, for example: sudo apt install g++")
-        return Finding(Level.NOTE, topic, f"{facts.cxx} is not on PATH, {loss}", fix)
+        return Diagnosis(Level.NOTE, topic, f"{facts.cxx} is not on PATH, {loss}", fix)
     if not facts.has_python_headers:
         fix = "Install Python's headers, for example: sudo apt install python3-dev"
-        return Finding(Level.NOTE, topic, f"Python.h is missing, {loss}", fix)
-    return Finding(Level.OK, topic, f"torch.compile has {facts.cxx}.")
+        return Diagnosis(Level.NOTE, topic, f"Python.h is missing, {loss}", fix)
+    return Diagnosis(Level.OK, topic, f"torch.compile has {facts.cxx}.")
 
 
-def _optional_packages(facts: Facts) -> Iterator[Finding]:
+def _optional_packages(facts: SystemFacts) -> Iterator[Diagnosis]:
     for topic, (names, loss) in OPTIONAL.items():
         if missing := [name for name in names if name not in facts.versions]:
             text = f"Without {' and '.join(missing)}, {loss}."
-            yield Finding(Level.WARNING, topic, text, f"pip install {' '.join(missing)}\n{_RESTART}")
+            yield Diagnosis(Level.WARNING, topic, text, f"pip install {' '.join(missing)}\n{_RESTART}")
         elif topic == "widgets" and () < _release(facts.versions["ipywidgets"]) < (8, 1):
             text = f"ipywidgets {facts.versions['ipywidgets']} is older than the kit supports."
-            yield Finding(Level.WARNING, topic, text, f'pip install "ipywidgets>=8.1"\n{_RESTART}')
+            yield Diagnosis(Level.WARNING, topic, text, f'pip install "ipywidgets>=8.1"\n{_RESTART}')
         else:
-            yield Finding(Level.OK, topic, f"{names[0]} {facts.versions[names[0]]}")
+            yield Diagnosis(Level.OK, topic, f"{names[0]} {facts.versions[names[0]]}")

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from labkit import __version__
-from labkit.cli.diagnosing import Finding, Level, diagnose, why_no_gpu
-from labkit.cli.probing import Facts, gather
+from labkit.cli.diagnosing import Diagnosis, Level, diagnose, why_no_gpu
+from labkit.cli.probing import SystemFacts, gather
 
 _MARGIN = 24
 
@@ -21,12 +21,12 @@ def main(argv: Sequence[str]) -> int:
     print(f"labkit {__version__}, Python {platform.python_version()} at {sys.executable}")
     print(_machine(), end="\n\n", flush=True)
     facts = gather()
-    findings = diagnose(facts)
-    for finding in findings:
-        print(_format(finding))
-    if any("pip " in finding.fix for finding in findings):
+    diagnoses = diagnose(facts)
+    for diagnosis in diagnoses:
+        print(_format(diagnosis))
+    if any("pip " in diagnosis.fix for diagnosis in diagnoses):
         print(f"\n`pip` means: {sys.executable} -m pip")
-    failed = any(finding.level is Level.FAILURE for finding in findings)
+    failed = any(diagnosis.level is Level.FAILURE for diagnosis in diagnoses)
     print("\nThe lessons cannot run until each FAILED line is fixed." if failed else f"\n{_back_end(facts)}")
     return int(failed)
 
@@ -42,12 +42,14 @@ def _machine() -> str:
     return f"{system}, {machine.cpu_name()}; usable cores: {cores}; free memory: {free / 1e9:.1f} GB"
 
 
-def _format(finding: Finding) -> str:
-    text = finding.text + ("\nFix: " + finding.fix.replace("\n", "\n     ") if finding.fix else "")
-    return f"{finding.level.value:9}{finding.topic}".ljust(_MARGIN) + text.replace("\n", "\n" + " " * _MARGIN)
+def _format(diagnosis: Diagnosis) -> str:
+    text = diagnosis.text + ("\nFix: " + diagnosis.fix.replace("\n", "\n     ") if diagnosis.fix else "")
+    return f"{diagnosis.level.value:9}{diagnosis.topic}".ljust(_MARGIN) + text.replace(
+        "\n", "\n" + " " * _MARGIN
+    )
 
 
-def _back_end(facts: Facts) -> str:
+def _back_end(facts: SystemFacts) -> str:
     if facts.gpu:
         return f"Back end: CUDA on {facts.gpu}, for CUDA tensors. CPU tensors use the compiled CPU back end."
     return f"Back end: compiled CPU. {why_no_gpu(facts).text}"

@@ -35,7 +35,7 @@ CUDA_13_COMPILER = (
 
 
 @dataclass
-class Facts:
+class SystemFacts:
     """A fault is an error's type and message, and None where nothing went wrong."""
 
     platform: str
@@ -55,8 +55,8 @@ class Facts:
     has_python_headers: bool = False
 
 
-def gather() -> Facts:
-    facts = Facts(sys.platform, driver_cuda=driver_cuda())
+def gather() -> SystemFacts:
+    facts = SystemFacts(sys.platform, driver_cuda=driver_cuda())
     facts.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
     # The compiler that torch.compile calls for CPU tensors.
     facts.cxx = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
@@ -91,7 +91,7 @@ def _faults_in_the_kit() -> dict[str, str]:
     return {}
 
 
-def _try_kernels(facts: Facts) -> None:
+def _try_kernels(facts: SystemFacts) -> None:
     import torch
 
     from labkit.base import torch_internals

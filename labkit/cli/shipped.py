@@ -71,7 +71,7 @@ def create(path: Path, content: bytes) -> bool:
     return True
 
 
-class Copies(NamedTuple):
+class CopiedLessons(NamedTuple):
     new: list[Path]
     different: list[Path]
 
@@ -84,8 +84,8 @@ def holds_another_release(folder: Path) -> bool:
         return any((folder / name).is_file() and differs(folder / name, each) for name, each in shipped)
 
 
-def copy_lessons(folder: Path) -> Copies:
-    copies = Copies([], [])
+def copy_lessons(folder: Path) -> CopiedLessons:
+    copies = CopiedLessons([], [])
     for name, content in shipped_files().items():
         if create(folder / name, content):
             copies.new.append(name)

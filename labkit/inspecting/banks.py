@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from labkit.inspecting.display import Report, table
+from labkit.inspecting.display import TextReport, table
 from labkit.inspecting.records import Recording
 from labkit.inspecting.requests import Requests
 
@@ -16,7 +16,7 @@ class Conflicts(NamedTuple):
     worst: int  # The longest queue at one bank: 1 is free of conflicts, and 32 is a 32-way conflict.
 
 
-class Banks(Requests, Report):
+class Banks(Requests, TextReport):
     """Shared-memory bank conflicts, counted from a trace."""
 
     def __init__(self, recording: Recording) -> None:

@@ -19,7 +19,7 @@ from numba import cuda
 from labkit.base.numba_internals.functions import Jitted, is_jitable, jit_option, python_function
 from labkit.inspecting import ptx as ptx_text
 from labkit.inspecting.copies import kernel_function, named_arguments
-from labkit.inspecting.display import Report, counted
+from labkit.inspecting.display import TextReport, counted
 from labkit.kernel import copy_kernel, first_reading, forget_reading, jit_like
 
 HOW_TO_GET_THE_COMPILER = (
@@ -40,7 +40,7 @@ class Float64Line(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class CompileReport(Report):
+class CompileReport(TextReport):
     """What NVIDIA's compiler made of a kernel. Instructions are counted in the PTX, not as executed."""
 
     kernel: str
@@ -94,7 +94,7 @@ def compile_report(kernel: Jitted, args: Sequence[Any], cc: tuple[int, int] = (8
         "fastmath": jit_option(kernel, "fastmath"),
         "launch_bounds": jit_option(kernel, "launch_bounds") or None,
     }
-    copies = _Copies(frozen := first_reading(kernel).kernel)
+    copies = _NumberedCopy(frozen := first_reading(kernel).kernel)
     try:
         ptx = _to_ptx(copies.kernel, signature, cc, options)
     except Exception:
@@ -167,7 +167,7 @@ def _numba_type(value: object) -> numba.types.Type:
     return numba.types.Array(element, value.ndim, layout)
 
 
-class _Copies:
+class _NumberedCopy:
     """The kernel over fresh device functions that carry line numbers, leaving the user's own untouched."""
 
     def __init__(self, kernel: Jitted) -> None:

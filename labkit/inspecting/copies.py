@@ -18,7 +18,7 @@ from labkit.runtime import host_arguments
 MAX_BYTES = 256 * 2**20
 
 
-class Copies(NamedTuple):
+class ArgumentCopies(NamedTuple):
     args: list[Any]
     arrays: dict[str, np.ndarray]  # By name. One in a tuple is called "pair[0]".
     addresses: list[int]  # Where a GPU might have put each array's first element.
@@ -68,7 +68,7 @@ def _on_cpu(arg: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
     return arg
 
 
-def copy_arguments(named: list[tuple[str, Any]]) -> Copies:
+def copy_arguments(named: list[tuple[str, Any]]) -> ArgumentCopies:
     leaves: dict[str, Any] = {}
     _map_leaves(leaves.__setitem__, named)
     placed = _copy_together({name: leaf for name, leaf in leaves.items() if isinstance(leaf, np.ndarray)})
@@ -77,7 +77,7 @@ def copy_arguments(named: list[tuple[str, Any]]) -> Copies:
     args = _map_leaves(
         lambda name, leaf: arrays.get(name, leaf.copy() if type(leaf) is np.void else leaf), named
     )
-    return Copies(args, arrays, [address for _, address in placed.values()])
+    return ArgumentCopies(args, arrays, [address for _, address in placed.values()])
 
 
 def _copy_together(arrays: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray, int]]:

@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 
 
-class Report:
+class TextReport:
     """Shows its `repr` in a terminal, and the same text, wrapped, in a notebook."""
 
     def _repr_html_(self) -> str:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from labkit.inspecting.display import Report, counted, table
+from labkit.inspecting.display import TextReport, counted, table
 from labkit.inspecting.records import WARP_SIZE, Recording
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Branches(NamedTuple):
         return 1 - self.divergent / max(self.branches, 1)
 
 
-class Divergence(Report):
+class Divergence(TextReport):
     """Warp divergence, counted from a trace. A warp whose threads disagree runs both ways, in turn."""
 
     def __init__(self, recording: Recording) -> None:

@@ -11,9 +11,9 @@ from labkit.inspecting import compiling
 from labkit.inspecting.banks import Banks
 from labkit.inspecting.compiling import CompileReport
 from labkit.inspecting.copies import named_arguments
-from labkit.inspecting.display import Report
+from labkit.inspecting.display import TextReport
 from labkit.inspecting.divergence import Divergence
-from labkit.inspecting.launches import Launch, launch_of
+from labkit.inspecting.launches import KernelLaunch, launch_of
 from labkit.inspecting.occupancy import MULTIPROCESSORS, Occupancy, occupancy
 from labkit.inspecting.problems import DoesNotCompile
 from labkit.inspecting.records import TraceTooLong
@@ -24,7 +24,7 @@ from labkit.runtime import CompileError, widening_report
 from labkit.wiring import Op
 
 
-class Missing(Report):
+class Missing(TextReport):
     """Takes the place of a part that could not be made. It is false, and shows why."""
 
     def __init__(self, why: str) -> None:
@@ -41,8 +41,8 @@ class Missing(Report):
 
 
 @dataclass(frozen=True, repr=False)
-class Inspection(Report):
-    _launch: Launch
+class Inspection(TextReport):
+    _launch: KernelLaunch
     trace: Trace | Missing
     compiled: CompileReport | Missing
     occupancy: Occupancy | Missing

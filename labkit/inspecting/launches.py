@@ -15,7 +15,7 @@ from labkit.wiring import Op
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
     kernel: Jitted
     blocks: tuple[int, int, int]
     threads: tuple[int, int, int]
@@ -27,7 +27,7 @@ class Launch(NamedTuple):
 
 def launch_of(
     target: Jitted | Op, args: Sequence[Any], keywords: dict[str, Any], shared_bytes: int
-) -> Launch:
+) -> KernelLaunch:
     """`args` are an op's inputs, or a kernel's blocks, threads and arguments."""
     if isinstance(target, Op):
         if shared_bytes:
@@ -44,7 +44,7 @@ def launch_of(
             for position, (arg, other) in enumerate(zip(plan.args, zeroed, strict=True))
             if isinstance(arg, torch.Tensor) and arg.data_ptr() != other.data_ptr()
         }
-        return Launch(
+        return KernelLaunch(
             plan.kernel, *launch_shape(plan.blocks, plan.threads), plan.args, plan.shared_bytes, unset
         )
     kernel_function(target)
@@ -53,7 +53,7 @@ def launch_of(
         raise TypeError(
             f"After a kernel come blocks, threads and its arguments, by position, but got {given}."
         )
-    return Launch(target, *launch_shape(*args[:2]), tuple(args[2:]), shared_bytes)
+    return KernelLaunch(target, *launch_shape(*args[:2]), tuple(args[2:]), shared_bytes)
 
 
 class _FillEmpty(TorchFunctionMode):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from labkit.inspecting.display import Report, counted
+from labkit.inspecting.display import TextReport, counted
 from labkit.inspecting.records import WARP_SIZE
 
 
@@ -32,7 +32,7 @@ _QUARTERS, _REGISTERS_A_QUARTER, _REGISTER_UNIT = 4, 16_384, 256
 
 
 @dataclass(frozen=True, repr=False)
-class Occupancy(Report):
+class Occupancy(TextReport):
     """What fits on one multiprocessor at once. It is a limit, worked out and not measured."""
 
     blocks: int

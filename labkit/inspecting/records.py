@@ -13,7 +13,7 @@ from labkit.runtime import Access as LoggedAccess
 from labkit.runtime import Record, Site, Sync
 
 Dim3 = tuple[int, int, int]
-Threads = TypeVar("Threads", int, np.ndarray)
+ThreadOrArray = TypeVar("ThreadOrArray", int, np.ndarray)
 KINDS = ("load", "store", "atomic")
 WARP_SIZE = 32
 # Each allocation gets its own range of pretend addresses, aligned as cudaMalloc's are (to 256 bytes or more).
@@ -158,12 +158,12 @@ class Recording:
         value = "" if access.value is None else f" = {shown(access.value)}"
         return f"{verb} {self.element_name(access.array, access.element)}{value}"
 
-    def warp(self, thread: Threads) -> Threads:
+    def warp(self, thread: ThreadOrArray) -> ThreadOrArray:
         """The warp's number in the launch, for a thread or an array of them. Warps do not span blocks."""
         block, within = divmod(thread, self.block_size)
         return block * -(-self.block_size // WARP_SIZE) + within // WARP_SIZE
 
-    def lane(self, thread: Threads) -> Threads:
+    def lane(self, thread: ThreadOrArray) -> ThreadOrArray:
         return thread % self.block_size % WARP_SIZE
 
     def name(self, thread: int) -> str:

@@ -11,7 +11,7 @@ BANKS, BANK_BYTES = 32, 4
 
 
 @dataclass(frozen=True)
-class Request:
+class WarpRequest:
     """What the threads of one warp ask for when they reach one expression, in the same turn of each loop."""
 
     warp: int
@@ -77,11 +77,11 @@ class Requests:
                 visits[access.thread, place] += 1
                 grouped[recording.warp(access.thread), place, visits[access.thread, place]].append(access)
         self.requests = [
-            Request(key[0], accesses, [recording.lane(access.thread) for access in accesses])
+            WarpRequest(key[0], accesses, [recording.lane(access.thread) for access in accesses])
             for key, accesses in grouped.items()
         ]
 
-    def _select(self, array: str | None, kind: str | None) -> list[Request]:
+    def _select(self, array: str | None, kind: str | None) -> list[WarpRequest]:
         self._recording.check_selection(self._memory, array, kind)
         return [
             request
@@ -89,7 +89,7 @@ class Requests:
             if array in (None, request.accesses[0].array) and kind in (None, request.accesses[0].kind)
         ]
 
-    def _select_some(self, array: str | None, kind: str | None) -> list[Request]:
+    def _select_some(self, array: str | None, kind: str | None) -> list[WarpRequest]:
         if chosen := self._select(array, kind):
             return chosen
         raise ValueError(

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from labkit.inspecting.display import Report, table
+from labkit.inspecting.display import TextReport, table
 from labkit.inspecting.records import Recording
 from labkit.inspecting.requests import SECTOR_BYTES, Requests
 
@@ -29,7 +29,7 @@ class Traffic(NamedTuple):
         return self.bytes_used / self.bytes_touched if self.sectors else 1.0
 
 
-class Sectors(Requests, Report):
+class Sectors(Requests, TextReport):
     """Global-memory traffic, counted from a trace. Caches are not modelled, and nothing is timed."""
 
     def __init__(self, recording: Recording) -> None:

@@ -12,11 +12,11 @@ from labkit.base.numba_internals.functions import Jitted
 from labkit.inspecting import problems
 from labkit.inspecting.banks import Banks
 from labkit.inspecting.convergence import absent_lane_problem, convergence_problems
-from labkit.inspecting.copies import Copies, copy_arguments, named_arguments
-from labkit.inspecting.display import Report, counted
+from labkit.inspecting.copies import ArgumentCopies, copy_arguments, named_arguments
+from labkit.inspecting.display import TextReport, counted
 from labkit.inspecting.divergence import Divergence
 from labkit.inspecting.history import History
-from labkit.inspecting.launches import Launch, launch_of
+from labkit.inspecting.launches import KernelLaunch, launch_of
 from labkit.inspecting.problems import Problem
 from labkit.inspecting.records import Recording, TraceTooLong
 from labkit.inspecting.sectors import Sectors
@@ -35,7 +35,7 @@ _OTHER_BITS = 0x5555_5555_5555_5555  # Large and finite, as a float or an intege
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Counts(Report):
+class Counts(TextReport):
     """How many accesses each thread made."""
 
     per_thread: np.ndarray
@@ -52,11 +52,11 @@ class Counts(Report):
         return f"{self.total:,} in all, and at most {self.most:,} by one thread"
 
 
-class Trace(Report):
+class Trace(TextReport):
     """One traced launch: its `problems`, its `accesses`, and its `arrays` as the kernel left them."""
 
     def __init__(
-        self, recording: Recording, before: Copies | None, after: Copies, found: list[Problem]
+        self, recording: Recording, before: ArgumentCopies | None, after: ArgumentCopies, found: list[Problem]
     ) -> None:
         self._recording, self._before = recording, before
         self.accesses, self.arrays, self.problems = recording.accesses, after.arrays, found
@@ -198,7 +198,7 @@ class Trace(Report):
 
 
 def trace(
-    kernel: Jitted | Op | Launch,
+    kernel: Jitted | Op | KernelLaunch,
     /,
     *args: Any,
     outputs: Iterable[str] | None = None,
@@ -230,7 +230,7 @@ def trace(
     >>> result.counts("x", "load")
     4 in all, and at most 1 by one thread
     """
-    launch = kernel if isinstance(kernel, Launch) else launch_of(kernel, args, inputs, shared_bytes)
+    launch = kernel if isinstance(kernel, KernelLaunch) else launch_of(kernel, args, inputs, shared_bytes)
     shape, function = (launch.blocks, launch.threads), launch.kernel.py_func
     named = named_arguments(function, launch.args)
     copies = copy_arguments(named)

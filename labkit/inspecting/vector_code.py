@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from labkit.inspecting.display import Report, table
+from labkit.inspecting.display import TextReport, table
 from labkit.runtime import Site
 
 
 @dataclass(frozen=True, repr=False)
-class VectorCode(Report):
+class VectorCode(TextReport):
     kernel: str
     refusal: str | None  # Why the whole kernel runs thread by thread, if it does.
     lane_by_lane: list[tuple[Site, str]]  # Each line that was not widened, and why.

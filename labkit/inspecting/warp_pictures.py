@@ -14,13 +14,13 @@ from matplotlib.ticker import MaxNLocator
 from labkit.inspecting.display import counted
 from labkit.inspecting.picture import COLOURS, FAULT, INK, MUTED, UNUSED, add_legend, picture
 from labkit.inspecting.records import WARP_SIZE
-from labkit.inspecting.requests import BANKS, SECTOR_BYTES, Request
+from labkit.inspecting.requests import BANKS, SECTOR_BYTES, WarpRequest
 
 _CAPTION: dict[str, Any] = {"ha": "center", "fontsize": 10, "color": MUTED, "parse_math": False}
 _WAYS = {"did not come to this test": UNUSED, "went the other": "#cc79a7", "went one way": "#56b4e9"}
 
 
-def draw_sectors(request: Request) -> Figure:
+def draw_sectors(request: WarpRequest) -> Figure:
     first, sectors = request.accesses[0], request.sectors
     colour, touched = COLOURS[first.kind], len(sectors) * SECTOR_BYTES
     title = (
@@ -67,7 +67,7 @@ def draw_sectors(request: Request) -> Figure:
     return figure
 
 
-def draw_banks(request: Request) -> Figure:
+def draw_banks(request: WarpRequest) -> Figure:
     first, passes = request.accesses[0], sum(request.passes)
     cost = counted(request.conflicts, "conflict") if request.conflicts else "no conflict"
     title = f"One warp's {first.kind} on {first.array}: {passes} pass{'es' * (passes > 1)}, {cost} (counted)"
@@ -108,7 +108,7 @@ def draw_branches(title: str, ways: np.ndarray, sites: Sequence[Any]) -> Figure:
     return figure
 
 
-def _caption(request: Request) -> str:
+def _caption(request: WarpRequest) -> str:
     return textwrap.shorten(f"warp {request.warp}, at {request.accesses[0].site}", 96, placeholder=" ...")
 
 

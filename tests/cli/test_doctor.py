@@ -7,7 +7,7 @@ import pytest
 
 import labkit.runtime
 from labkit.cli import doctor, main, probing
-from labkit.cli.probing import Facts
+from labkit.cli.probing import SystemFacts
 
 VERSIONS = {
     "numpy": "2.4.6",
@@ -25,7 +25,7 @@ VERSIONS = {
     "ipywidgets": "8.1.9",
     "jupyterlab_widgets": "3.0.17",
 }
-HEALTHY = Facts(
+HEALTHY = SystemFacts(
     "linux",
     VERSIONS,
     driver_cuda=(13, 0),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labkit.inspecting.copies import Copies
+from labkit.inspecting.copies import ArgumentCopies
 from labkit.inspecting.records import Access, Recording
 
 
@@ -15,7 +15,7 @@ class Cell(NamedTuple):
 
 
 class Replay:
-    def __init__(self, recording: Recording, before: Copies) -> None:
+    def __init__(self, recording: Recording, before: ArgumentCopies) -> None:
         self._recording, self._before = recording, before.arrays
         self._addresses = dict(zip(before.arrays, before.addresses, strict=True))
         self._writes = [access for access in recording.accesses if access.kind != "load"]
