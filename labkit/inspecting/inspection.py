@@ -18,7 +18,7 @@ from labkit.inspecting.occupancy import MULTIPROCESSORS, Occupancy, occupancy
 from labkit.inspecting.problems import DoesNotCompile
 from labkit.inspecting.records import TraceTooLong
 from labkit.inspecting.sectors import Sectors
-from labkit.inspecting.tracing import Trace, trace
+from labkit.inspecting.tracing import Trace, trace_launch
 from labkit.inspecting.vector_code import VectorCode
 from labkit.runtime import CompileError, widening_report
 from labkit.wiring import Op
@@ -83,6 +83,8 @@ class Inspection(TextReport):
 
 def inspect_kernel(
     kernel: Jitted | Op,
+    blocks: Any = ...,
+    threads: Any = ...,
     /,
     *args: Any,
     cc: tuple[int, int] = (8, 0),
@@ -107,10 +109,10 @@ def inspect_kernel(
     (0.5, 2)
     """
     compiling.validate_capability(cc)
-    launch = launch_of(kernel, args, inputs, shared_bytes)
+    launch = launch_of(kernel, (blocks, threads, *args), inputs, shared_bytes)
     traced: Trace | Missing
     try:
-        traced = trace(launch, outputs=outputs)
+        traced = trace_launch(launch, outputs)
     except TraceTooLong as limit:
         traced = Missing(f"No trace was made. {limit}")
     if not compiling.compiler_available():

@@ -28,7 +28,8 @@ class KernelLaunch(NamedTuple):
 def launch_of(
     target: Jitted | Op, args: Sequence[Any], keywords: dict[str, Any], shared_bytes: int
 ) -> KernelLaunch:
-    """`args` are an op's inputs, or a kernel's blocks, threads and arguments."""
+    """`args` are an op's inputs, or a kernel's blocks, threads and arguments. `...` is one left out."""
+    args = [arg for arg in args if arg is not ...]
     if isinstance(target, Op):
         if shared_bytes:
             raise TypeError("An op's `grid` gives its shared_bytes, so leave them out here.")
@@ -48,6 +49,7 @@ def launch_of(
             plan.kernel, *launch_shape(plan.blocks, plan.threads), plan.args, plan.shared_bytes, unset
         )
     kernel_function(target)
+    args += [keywords.pop(name) for name in ("blocks", "threads")[len(args) :] if name in keywords]
     if len(args) < 2 or keywords:
         given = f"the keywords {list(keywords)}" if keywords else "no threads"
         raise TypeError(

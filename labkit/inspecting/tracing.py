@@ -198,7 +198,9 @@ class Trace(TextReport):
 
 
 def trace(
-    kernel: Jitted | Op | KernelLaunch,
+    kernel: Jitted | Op,
+    blocks: Any = ...,
+    threads: Any = ...,
     /,
     *args: Any,
     outputs: Iterable[str] | None = None,
@@ -230,7 +232,16 @@ def trace(
     >>> result.counts("x", "load")
     4 in all, and at most 1 by one thread
     """
-    launch = kernel if isinstance(kernel, KernelLaunch) else launch_of(kernel, args, inputs, shared_bytes)
+    launch = launch_of(kernel, (blocks, threads, *args), inputs, shared_bytes)
+    return trace_launch(launch, outputs, history_block, truncate)
+
+
+def trace_launch(
+    launch: KernelLaunch,
+    outputs: Iterable[str] | None,
+    history_block: int | None = None,
+    truncate: bool = False,
+) -> Trace:
     shape, function = (launch.blocks, launch.threads), launch.kernel.py_func
     named = named_arguments(function, launch.args)
     copies = copy_arguments(named)

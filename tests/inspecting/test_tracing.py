@@ -238,6 +238,11 @@ def test_an_ops_input_may_have_the_name_of_a_launchs():
     assert labkit.trace(echo, torch.ones(1), blocks=5, kernel=7).arrays["out"].tolist() == [7, 5, 3]
 
 
+def test_a_kernel_with_no_arguments_takes_its_grid_by_name():
+    traced = labkit.trace(cuda.jit(lambda: None), threads=4, blocks=2)
+    assert (traced.blocks, traced.threads) == ((2, 1, 1), (4, 1, 1))
+
+
 @pytest.mark.gpu
 def test_cuda_tensors_keep_their_strides():
     x = torch.arange(16.0, device="cuda")[::2]

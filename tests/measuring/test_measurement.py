@@ -122,9 +122,7 @@ def test_bad_arguments_are_named():
 def test_bandwidth_counts_reads_and_writes_within_free_memory_and_is_cached(monkeypatch):
     timed = []
     monkeypatch.setattr(devices_module, "available_memory", lambda: 8000)
-    monkeypatch.setattr(
-        devices_module, "time_call", lambda *_, **__: timed.append(1) or Timing((4.0, 2.0))
-    )
+    monkeypatch.setattr(devices_module, "time_call", lambda *_, **__: timed.append(1) or Timing((4.0, 2.0)))
     devices_module._copy_bandwidth.cache_clear()
     try:
         assert [memory_bandwidth(), memory_bandwidth("cpu"), len(timed)] == [1000, 1000, 1]
