@@ -29,19 +29,20 @@ def test_a_missing_barrier_is_found_across_a_reload_and_leaves_a_still_picture(l
     write_notebook(folder / "stepper.ipynb", KERNEL, STEP)
     lab.open("stepper.ipynb")
     lab.run_all()
-    page = lab.cell(1).locator(".lk-page:visible")
+    page = lab.cell(1).locator(".lk-stepper .lk-page")
 
     def shows(*texts):
         for text in texts:
             page.get_by_text(text).wait_for()
+        # The still picture is hidden once both the widget and its style sheet have come.
+        lab.cell(1).locator(".lk-page:not(.lk-stepper *)").wait_for(state="hidden")
 
     shows("thread 1 of block 0", "out[1] was last written here", "wrote out[1] = nan")
-    assert page.count() == 1 and page.locator(".lk-grid .lk-inactive").count() == 2
+    assert page.locator(".lk-grid .lk-inactive").count() == 2
     lab.click(1, "◀ line")
     shows("read tile[6] = nan")
     lab.save()
     lab.reload()
-    lab.cell(1).locator(".lk-stepper .lk-page").wait_for()  # Until then, the still picture shows.
     page.get_by_title("tile[6] is not set").click()
     shows("thread 6 of block 0", "tile[6] had not been written yet", "wrote tile[6] = 16.0")
     assert "tile[t] = x[t]" in page.locator(".lk-line.lk-current").inner_text()
