@@ -15,12 +15,15 @@ from labkit.runtime import notices
         (Frontend.SCRIPT, 60, None),
     ],
 )
-def test_a_long_compile_says_so(monkeypatch, capsys, frontend, patience, stream):
+def test_a_long_compile_says_so_once_for_each_kernel(monkeypatch, capsys, frontend, patience, stream):
     monkeypatch.setattr(notices, "current_frontend", lambda: frontend)
     monkeypatch.setattr(notices, "PATIENCE_SECONDS", patience)
+    monkeypatch.setattr(notices, "_silent_until", {})
     before = set(threading.enumerate())
-    with notices.compiling_notice("lookup"):
-        for timer in set(threading.enumerate()) - before:
-            timer.join(0 if patience else None)
-    said = {name for name, text in capsys.readouterr()._asdict().items() if "compiling lookup" in text}
-    assert said == {stream} - {None} and set(threading.enumerate()) <= before
+    for kernel in "lookup", "scan", "lookup":
+        with notices.compiling_notice(kernel):
+            for timer in set(threading.enumerate()) - before:
+                timer.join(0 if patience else None)
+    for name, text in capsys.readouterr()._asdict().items():
+        assert text.count("compiling lookup") == text.count("compiling scan") == (name == stream)
+    assert set(threading.enumerate()) <= before

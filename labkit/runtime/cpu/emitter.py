@@ -121,12 +121,17 @@ class Emitter(ABC):
         return self.unit.site(self.path, self.own_site() if self.hooks else self.users_site())
 
     def assigned_name(self) -> str | None:
-        """The variable that the statement's result ends up in, if it has one."""
-        target = self.statement.target
-        for statement in self.typed.form.blocks[self.label].find_insts(ir.Assign):
-            if target.is_temp and isinstance(statement.value, ir.Var) and statement.value.name == target.name:
-                target = statement.target
-        return None if target.is_temp else target.unversioned_name
+        """The variable that the statement's result ends up in, if it has one, or its place in a tuple."""
+        paths: dict[str, tuple[int, ...]] = {}  # By temporary, the indices that lead to the result.
+        for statement in self.typed.statements():
+            if not isinstance(statement, ir.Assign):
+                continue
+            if (path := () if statement is self.statement else _path_in(statement.value, paths)) is None:
+                continue
+            if not statement.target.is_temp:
+                return statement.target.unversioned_name + "".join(f"[{index}]" for index in path)
+            paths[statement.target.name] = path
+        return None
 
     def cast(self, value: Value, source: types.Type, target: types.Type) -> Value:
         return self.context.cast(self.builder, value, source, target)
@@ -181,3 +186,18 @@ class Emitter(ABC):
 def emitter_of(builder: IRBuilder) -> Emitter | None:
     """None while numba compiles a helper of its own."""
     return getattr(builder, "emitter", None)
+
+
+def _path_in(value: object, paths: dict[str, tuple[int, ...]]) -> tuple[int, ...] | None:
+    """Where a copy, a new tuple or an unpacked one holds what `paths` lead to."""
+    if isinstance(value, ir.Var):
+        return paths.get(value.name)
+    if not isinstance(value, ir.Expr):
+        return None
+    if value.op == "build_tuple":
+        return next(
+            ((n, *paths[item.name]) for n, item in enumerate(value.items) if item.name in paths), None
+        )
+    if value.op in ("exhaust_iter", "static_getitem") and (path := paths.get(value.value.name)):
+        return path if value.op == "exhaust_iter" else path[1:] if path[0] == value.index else None
+    return None
