@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from labkit.base.numba_internals.compiler import control_flow, ir
-from labkit.base.numba_internals.functions import overloads_of, plain_form, python_function
+from labkit.base.numba_internals.forms import plain_form
+from labkit.base.numba_internals.functions import overloads_of, python_function
 from labkit.kernel.copying import is_compilers
 from labkit.kernel.cuda_names import cuda_path
 from labkit.kernel.formulas import Limit, Test, combined, mixed, negation

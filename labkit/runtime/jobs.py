@@ -13,7 +13,8 @@ import torch
 
 from labkit.base.disk_cache import disk_cache
 from labkit.base.numba_internals.caching import file_builds
-from labkit.base.numba_internals.functions import Jitted, jit_options
+from labkit.base.numba_internals.functions import Jitted, jit_option, jit_options
+from labkit.base.numba_internals.njit import Pipeline
 from labkit.kernel import copy_kernel
 from labkit.runtime.backends import chosen_backend
 from labkit.runtime.workers import run_ranges
@@ -31,8 +32,8 @@ def tuned(original: Jitted) -> Jitted:
     """One of the library's `@njit` functions, able to call device functions, and cached on disk."""
 
     def for_the_cpu(jitted: object, function: FunctionType) -> Jitted:
-        options = jit_options(jitted)
-        return cpu_helper(function) if options.get("device") else numba.jit(function, **options)
+        options = jit_options(cpu_helper(function) if jit_option(jitted, "device") else jitted)
+        return numba.jit(function, pipeline_class=Pipeline, **options)
 
     kernel = copy_kernel(original, wrap=for_the_cpu)
     if cache := disk_cache():

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import inspect
 import itertools
 import pickle
@@ -19,25 +20,20 @@ from numba.core import (
     errors,
     fastmathpass,
     funcdesc,
-    imputils,
     ir,
     targetconfig,
-    typed_passes,
     typing,
-    untyped_passes,
 )
 from numba.core.analysis import compute_cfg_from_blocks as control_flow
 from numba.core.callconv import CPUCallConv, Status
 from numba.core.codegen import CodeLibrary
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import PassManager
-from numba.core.cpu import CPUContext
 from numba.core.datamodel import default_manager
 from numba.core.datamodel.manager import DataModelManager
 from numba.core.errors import ForceLiteralArg, NumbaError, TypingError, UnsupportedBytecodeError
 from numba.core.ir_utils import build_definitions
-from numba.core.lowering import Lower, _VarArgItem
+from numba.core.lowering import _VarArgItem
 from numba.core.pythonapi import PythonAPI
 from numba.core.registry import cpu_target
 from numba.core.typeinfer import TypeInferer
@@ -47,11 +43,15 @@ from numba.core.typing.templates import Signature
 from numba.core.utils import OPERATORS_TO_BUILTINS
 from numba.np.arrayobj import populate_array
 
+from labkit.base.numba_internals import forms
+from labkit.base.numba_internals.forms import strip_phis
+from labkit.base.numba_internals.lowering import CPUContext, Lower, resolve_call
+
 __all__ = [
     "OPERATORS_TO_BUILTINS", "CPUCallConv", "CPUContext", "CodeLibrary", "CompileResult", "DataModelManager",
     "ForceLiteralArg", "Lower", "NumbaError", "PythonAPI", "Signature", "Status", "TypeInferer",
     "TypingError", "UnsupportedBytecodeError", "build_definitions", "cgutils", "control_flow", "ir",
-    "parse_dtype", "populate_array",
+    "parse_dtype", "populate_array", "resolve_call", "strip_phis",
 ]  # fmt: skip
 
 # An array's fields in generated code: data, shape, strides and so on.
@@ -68,9 +68,20 @@ def cpu_target_context() -> CPUContext:
     return cpu_target.target_context
 
 
-def compiling() -> contextlib.AbstractContextManager:
-    """The lock that all of numba's compiling holds."""
-    return global_compiler_lock
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Holds the lock that all of numba's compiling does, and puts off garbage collection.
+
+    A function's code is many small objects that die together. Python would scan them again and again.
+    """
+    with global_compiler_lock:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 def kernel_flags() -> compiler.Flags:
@@ -82,35 +93,19 @@ def kernel_flags() -> compiler.Flags:
 
 @contextlib.contextmanager
 def generating(context: CPUContext, library: CodeLibrary) -> Iterator[None]:
-    cpu_typing_context().refresh()
-    cpu_target_context().refresh()
+    cpu_target_context().refresh()  # And with it the typing context.
     with targetconfig.ConfigStack().enter(kernel_flags()), context.push_code_library(library):
         yield
 
 
-_UNTYPED_PASSES = """
-    TranslateByteCode FixupArgs IRProcessing InlineClosureLikes RewriteSemanticConstants
-    DeadBranchPrune GenericRewrites RewriteDynamicRaises MakeFunctionToJitFunction DeadBranchPrune
-    LiteralUnroll ReconstructSSA DeadBranchPrune LiteralPropagationSubPipelinePass
-"""
-
-
 def untyped_form(context: TypingContext, function: FunctionType, args: Sequence[types.Type]) -> ir.FunctionIR:
-    """numba's intermediate form of a function. It comes from bytecode, so no source file is needed."""
     if getattr(function.__globals__.get("literal_unroll"), "__module__", "").startswith("numba.cuda"):
         namespace = function.__globals__ | {"literal_unroll": numba.literal_unroll}
         function = FunctionType(
             function.__code__, namespace, None, function.__defaults__, function.__closure__
         )
     state = compiler.Compiler(context, cpu_target_context(), None, args, None, kernel_flags(), {}).state
-    state.func_id = compiler.bytecode.FunctionIdentity.from_function(function)
-    state.bc = compiler.bytecode.ByteCode(state.func_id)
-    passes = PassManager("labkit")
-    for name in _UNTYPED_PASSES.split():
-        passes.add_pass(getattr(untyped_passes, name))
-    passes.finalize()
-    passes.run(state)
-    return state.func_ir
+    return forms.untyped_form(state, function)
 
 
 @contextlib.contextmanager
@@ -144,10 +139,6 @@ def propagate(inferer: TypeInferer) -> list[tuple[int, Exception]]:
 def known_return_types(inferer: TypeInferer) -> list[types.Type]:
     variables = (inferer.typevars[variable.name] for variable in inferer._get_return_vars())
     return [variable.getone() for variable in variables if variable.defined]
-
-
-def strip_phis(form: ir.FunctionIR) -> None:
-    typed_passes.PreLowerStripPhis().run_pass(compiler.StateDict(func_ir=form, typemap=None))
 
 
 def fold_argument_types(
@@ -221,20 +212,26 @@ def call_with(
     kind: types.Type,
     extra: Value,
     values: Sequence[Value],
-) -> tuple[Status, Value]:
-    """Call by numba's convention, with the pointer `extra` as the parameter that is meant for exceptions."""
+) -> tuple[Value, Value, Value]:
+    """Call by numba's convention, with the pointer `extra` as the parameter that is meant for exceptions.
+
+    Returns the code that the function gave, whether that is a failure, and the result.
+    """
     place, exceptions = (parameter.type for parameter in function.args[:2])
     result = cgutils.alloca_once_value(builder, cgutils.get_null_value(place.pointee))
     packed = context.get_arg_packer(args).as_arguments(builder, values)
     code = builder.call(function, [result, builder.bitcast(extra, exceptions), *packed])
-    status = context.call_conv._get_return_status(builder, code, cgutils.get_null_value(exceptions.pointee))
-    return status, context.get_returned_value(builder, kind, builder.load(result))
-
-
-def returned_value(
-    context: CPUContext, builder: IRBuilder, kind: types.Type, status: Status, result: Value
-) -> Value:
-    return imputils.fix_returning_optional(context, builder, Signature(kind, (), None), status, result)
+    value = context.get_returned_value(builder, kind, builder.load(result))
+    is_some, is_other = (
+        builder.icmp_signed("!=", code, ok) for ok in (callconv.RETCODE_NONE, callconv.RETCODE_OK)
+    )
+    if isinstance(kind, types.Optional):
+        value = builder.select(
+            is_some,
+            context.make_optional_value(builder, kind.type, value),
+            context.make_optional_none(builder, kind.type),
+        )
+    return code, builder.and_(is_some, is_other), value
 
 
 def allow(function: Function, flags: list[str]) -> None:

@@ -9,12 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numba.core import (
-    errors,
     sigutils,
 )
-from numba.core.compiler import run_frontend
 from numba.core.registry import cpu_target
-from numba.core.ssa import reconstruct_ssa
 from numba.core.typing import templates
 from numba.core.typing.templates import Signature
 
@@ -97,14 +94,6 @@ def overload_like(original: FunctionType, function: FunctionType, change: Callab
 
 def jit_options(jitted: object) -> dict[str, Any]:
     return dict(getattr(jitted, "targetoptions", {}))
-
-
-def plain_form(function: FunctionType) -> Any:
-    """numba's intermediate form of a function, in SSA and with no types. None if it cannot be read."""
-    try:
-        return reconstruct_ssa(run_frontend(function, inline_closures=True))
-    except (errors.NumbaError, errors.UnsupportedBytecodeError):
-        return None
 
 
 def cuda_has(namespace: str, name: str) -> bool:

@@ -49,10 +49,11 @@ def checked(
     flat = isinstance(array_type, types.NumpyFlatType)
     if flat:
         array_type, value = array_type.array_type, context.make_helper(builder, array_type, value).array
-    array = code.array(array_type, value)
-    shape = [array.nitems] if flat else cgutils.unpack_tuple(builder, array.shape, array_type.ndim)
+    sizes = context.array_field(builder, array_type, value, "nitems" if flat else "shape")
+    shape = [sizes] if flat else cgutils.unpack_tuple(builder, sizes, array_type.ndim)
     axes = list(_axes(code, shape, index_type, index, wraps=not flat))
     if code.hooks:
+        array = code.array(array_type, value)
         return code.hooks.index(Indexing(action, name, array, shape, flat, axes), result_type, perform)
     for axis in axes:
         with builder.if_then(axis.outside, likely=False):

@@ -76,6 +76,7 @@ class Typing:
     def __init__(self) -> None:
         self._numba = internals.cpu_typing_context()
         self._typed: dict[tuple, Typed | Complaint] = {}
+        self._signatures: dict[tuple, Signature] = {}  # Inference asks about each call in every round.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._numba, name)
@@ -140,6 +141,17 @@ class Typing:
     def resolve_function_type(
         self, function: types.Type, args: Sequence[types.Type], kws: dict[str, types.Type]
     ) -> Signature:
+        if (key := (function, tuple(args), *kws.items())) in self._signatures:
+            return self._signatures[key]
+        signature = self._resolve(function, args, kws)
+        # The result of a recursive call may still widen.
+        if not (isinstance(signature, DeviceCall) and signature.callee.inferer):
+            self._signatures[key] = signature
+        return signature
+
+    def _resolve(
+        self, function: types.Type, args: Sequence[types.Type], kws: dict[str, types.Type]
+    ) -> Signature:
         if isinstance(function, DeviceFunction):
             return self._call(function.source, args, kws)
         if isinstance(function, Named) and function.name in BUILTINS:
@@ -157,7 +169,7 @@ class Typing:
         if key in OPERATORS and not kws and (signature := OPERATORS[key](*map(types.unliteral, args))):
             return signature
         try:
-            signature, error = self._numba.resolve_function_type(function, args, kws), None
+            signature, error = internals.resolve_call(function, args, kws), None
         except TypingError as caught:
             signature, error = None, caught
         if signature is None:

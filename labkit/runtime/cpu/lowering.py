@@ -50,12 +50,12 @@ def call_lowered(
 ) -> Value:
     """Call a function of `lower`'s. If it fails or suspends, so does the caller."""
     builder = thread.builder
-    status, result = internals.call_with(
+    code, failed, result = internals.call_with(
         context, builder, function, typed.args, typed.result, thread.pointer, values
     )
-    with builder.if_then(status.is_error, likely=False):
-        builder.ret(status.code)
-    return internals.returned_value(context, builder, typed.result, status, result)
+    with builder.if_then(failed, likely=False):
+        builder.ret(code)
+    return result
 
 
 class Lowering(internals.Lower, Emitter):

@@ -7,7 +7,7 @@ from llvmlite import ir
 from llvmlite.ir import IRBuilder, Value
 from numba import types
 
-from labkit.base.numba_internals.compiler import Signature, cgutils, variable_name
+from labkit.base.numba_internals.compiler import Signature, variable_name
 from labkit.runtime.cpu.accesses import checked
 from labkit.runtime.cpu.builtins.table import BUILTINS, builtin, concrete
 from labkit.runtime.cpu.complaints import Complaint, described, listed
@@ -89,14 +89,8 @@ def _at_element(
     array, index = kinds[:2]
 
     def generate(code: Emitter, values: Value, position: Value, *numbers: Value) -> Value:
-        builder, context = code.builder, code.context
-
         def perform() -> Value:
-            indices = (
-                [position] if index == types.int64 else cgutils.unpack_tuple(builder, position, array.ndim)
-            )
-            view = code.array(array, values)
-            pointer = cgutils.get_item_pointer(context, builder, array, view, indices, wraparound=True)
+            pointer = code.context.element_pointer(code.builder, array, values, index, position)
             return act(code, pointer, *numbers)
 
         name = variable_name(code.operands(code.statement.value)[0])
