@@ -24,6 +24,7 @@ from labkit.checking.tensors import (
     finite_part,
     map_buffer,
     same_shapes,
+    seeded,
     typical_size,
 )
 
@@ -47,22 +48,29 @@ class OracleTrial:
     def __post_init__(self) -> None:
         self.got, self.expected = list(self.got), list(self.oracle(*copies(self.inputs)))
         self.dtype = coarsest([*self.inputs, *self.got, *self.expected])
+        self.tolerance = max(default_tolerance(self.dtype), _FINEST_TOLERANCE)
+
+    @cached_property
+    def is_plainly_right(self) -> bool:
+        """Whether each element is close with no allowance for rounding. Most are, and it is quick to see."""
+        return len(self.got) == len(self.expected) and all(
+            _is_close(*pair, self.tolerance / 2) for pair in zip(self.got, self.expected, strict=True)
+        )
 
     def difference(self, names: Sequence[str]) -> Comparison | None:
         return self.plain_difference(names, same_dtype=True) or hidden_difference([self], names)
 
     def plain_difference(self, names: Sequence[str], same_dtype: bool, slack: float = 1) -> Comparison | None:
         """A difference that is large beside the typical element."""
+        if self.is_plainly_right:
+            return None
         if len(self.got) != len(self.expected):
             counts = f"{len(self.got)} output tensors instead of {len(self.expected)}"
             return Comparison(torch.inf, f"there are {counts}")
-        tolerance = max(default_tolerance(self.dtype), _FINEST_TOLERANCE)
-        terms = max(self.floor, typical_size(self.expected))
-        rounding = terms * min(16 * torch.finfo(self.dtype).eps, tolerance)
-        margins = [slack * tolerance * typical_size([result]) + rounding for result in self.expected]
-        compared = partial(
-            compare, self.got, self.expected, slack * tolerance, names=names, same_dtype=same_dtype
-        )
+        terms, tolerance = max(self.floor, typical_size(self.expected)), slack * self.tolerance
+        rounding = terms * min(16 * torch.finfo(self.dtype).eps, self.tolerance)
+        margins = [tolerance * typical_size([result]) + rounding for result in self.expected]
+        compared = partial(compare, self.got, self.expected, tolerance, names=names, same_dtype=same_dtype)
         if (comparison := compared(margin=margins)).detail:
             noise = _noise(self, finest=torch.float64)
             comparison = compared(
@@ -87,12 +95,21 @@ class OracleTrial:
     def gap(self, index: int) -> Tensor:
         """By how much each element of one result misses a tolerance that is relative to itself alone."""
         got, expected = as_float64(self.got[index]), as_float64(self.expected[index])
-        tolerance = max(_SMALL_VALUE_TOLERANCE, default_tolerance(self.dtype))
+        tolerance = max(_SMALL_VALUE_TOLERANCE, self.tolerance)
         return finite_part((got - expected).abs() - tolerance * expected.abs())
+
+
+def _is_close(got: Tensor, expected: Tensor, tolerance: float) -> bool:
+    kinds = [(t.shape, t.dtype, t.device) for t in (got, expected) if t.layout == torch.strided]
+    if len(kinds) < 2 or kinds[0] != kinds[1]:
+        return False
+    return got.equal(expected) or (got.is_floating_point() and got.allclose(expected, tolerance, atol=0))
 
 
 def hidden_difference(trials: Sequence[OracleTrial], names: Sequence[str]) -> Comparison | None:
     """A small element that is wrong in most trials. One trial alone may meet it as it crosses zero."""
+    if all(trial.is_plainly_right for trial in trials):
+        return None
     for index, result in enumerate(trials[0].expected):
         if not result.is_floating_point() or not _most([trial.gap(index) > 0 for trial in trials]).any():
             continue
@@ -147,7 +164,7 @@ def _in_wrong_slice(marks: Tensor) -> Tensor:
 def _noise(trial: OracleTrial, finest: torch.dtype) -> list[Tensor]:
     """How far each element moves when the inputs move in their last bit: its conditioning, measured."""
     noise = [torch.zeros_like(as_float64(tensor)) for tensor in trial.expected]
-    generator = torch.Generator().manual_seed(0)
+    generator = seeded(0)
     for turn in range(32):
         # A sum that cancels rounds to one of a few values, and can land on the same one many times in a row.
         if turn >= 8 and all(most.any() for most in noise):
@@ -168,7 +185,7 @@ def computes_in_float64(function: TensorFunction, inputs: Tensors, indices: Sequ
     """Whether results follow a change that float32 would round away, in the inputs at `indices` or in all."""
 
     def results(step: float) -> Tensors:
-        generator, moved = torch.Generator().manual_seed(0), copies(inputs)
+        generator, moved = seeded(0), copies(inputs)
         for tensor in filter(torch.is_floating_point, [moved[index] for index in indices] or moved):
             tensor += tensor * step * torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
         return function(*moved)

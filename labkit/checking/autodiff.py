@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from labkit.checking.tensors import TensorFunction, Tensors
+from labkit.checking.tensors import TensorFunction, Tensors, seeded
 
 
 def weights_for(outputs: Tensors, seed: int = 0) -> list[Tensor]:
     """Random incoming gradients, zero where an output is NaN or infinite (an empty segment's mean, say)."""
-    generator = torch.Generator().manual_seed(100 + seed)
+    generator = seeded(100 + seed)
     weights = []
     for output in outputs:
         # Exact in every floating type, never tiny, and never 1.

@@ -16,19 +16,18 @@ import torch
 from torch import Tensor
 
 from labkit.checking.agreement import computes_in_float64
-from labkit.checking.subject import Subject
 from labkit.checking.tensors import (
     TensorFunction,
     Tensors,
     as_float64,
-    cast,
     coarsest,
     copies,
     finite_part,
     replaced,
     same_shapes,
+    seeded,
 )
-from labkit.checking.variation import is_symmetric, nudge, spread
+from labkit.checking.variation import is_symmetric, spread
 
 # Steps, as fractions of an argument's spread. The first usually settles the matter.
 _STEPS = {
@@ -67,40 +66,28 @@ class Judgement:
         return f"along one direction, got {self.claim:.6g} and expected {self.slope:.6g}"
 
 
-def generic_points(subject: Subject) -> list[list[Tensor]]:
-    """Inputs near the given ones and near a varied sample, in float64 if possible, and off any exact kink."""
-    generator = torch.Generator().manual_seed(0)
-    points = []
-    for start in (subject.inputs, subject.samples[0]):
-        point = cast(start, torch.float64) if subject.takes_float64 else list(start)
-        for index in subject.floats:
-            for size in (2e-2, 1e-3, 1e-5):
-                moved = replaced(point, {index: nudge(point[index], size, generator)})
-                if subject.accepts(moved):
-                    point = moved
-                    break
-        points.append(point)
-    return points
+class Directions:
+    """Those in which a tensor may be moved. Their size is the tensor's spread."""
 
+    def __init__(self, tensor: Tensor) -> None:
+        self._scale = as_float64(tensor).isfinite().double() * spread(tensor)
+        self.is_symmetric = is_symmetric(tensor)
 
-def random_direction(tensor: Tensor, seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    direction = torch.randn(tensor.shape, generator=generator, dtype=torch.float64, device="cpu")
-    return admissible(direction, tensor)
+    def nearest(self, direction: Tensor) -> Tensor:
+        # Functions of a symmetric matrix may read one triangle, and spread the gradient over both.
+        return ((direction + direction.mT) / 2 if self.is_symmetric else direction) * self._scale
 
+    def random(self, seed: int) -> Tensor:
+        return self.nearest(self._scale.new_empty(self._scale.shape).normal_(generator=seeded(seed)))
 
-def _single_elements(tensor: Tensor) -> Iterator[Tensor]:
-    """Directions that cross far fewer kinks than a random one."""
-    count = tensor.numel()
-    picks = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
-    for position in sorted({0, count - 1, *picks[:_SINGLE_ELEMENTS].tolist()}):
-        yield admissible((torch.arange(count, device="cpu") == position).double().view(tensor.shape), tensor)
-
-
-def admissible(direction: Tensor, tensor: Tensor) -> Tensor:
-    # Functions of a symmetric matrix may read one triangle, and spread the gradient over both.
-    direction = (direction + direction.mT) / 2 if is_symmetric(tensor) else direction
-    return direction * spread(tensor) * as_float64(tensor).isfinite()
+    def single_elements(self) -> Iterator[Tensor]:
+        """These cross far fewer kinks than a random one."""
+        count = self._scale.numel()
+        picks = torch.randperm(count, generator=seeded(0), device="cpu")
+        for position in sorted({0, count - 1, *picks[:_SINGLE_ELEMENTS].tolist()}):
+            yield self.nearest(
+                (torch.arange(count, device="cpu") == position).double().view(self._scale.shape)
+            )
 
 
 class FiniteDifferences:
@@ -115,7 +102,9 @@ class FiniteDifferences:
         self.function, self.point, self.weights = function, point, weights
         self.index, self.floor = index, floor
         self.results = function(*copies(point))
-        self.centre = _flat(self.results)
+        self.centre, self._flat_weights = _flat(self.results), _flat(weights)
+        self._start, self._is_finite = as_float64(point[index]), self.centre.isfinite()
+        self.directions = Directions(point[index])
         self.dtype = coarsest([*point, *self.results])
         if self.dtype == torch.float64 and not computes_in_float64(function, point, [index]):
             self.dtype = torch.float32
@@ -130,10 +119,16 @@ class FiniteDifferences:
         unseen = (self.whole or self).faintest_slope if faint else 0.0
         estimates = []
         for step in _STEPS.get(self.dtype, _COARSE_STEPS):
-            if estimate := self._estimate(direction, step, size):
-                if abs(estimate.slope - claim) <= tolerance * size + unseen:
-                    return Judgement(right=True)
-                estimates.append(estimate)
+            ahead, behind = self._change(step * direction), self._change(-step * direction)
+            if ahead is None or behind is None:
+                continue
+            ahead, behind = self._flat_weights * ahead / step, self._flat_weights * behind / step
+            slope = float((ahead - behind).sum()) / 2
+            if abs(slope - claim) <= tolerance * size + unseen:
+                return Judgement(right=True)
+            error = self._error(ahead, behind, direction, step, size)
+            if math.isfinite(slope + error):
+                estimates.append(_Estimate(step, slope, error))
         if (best := _best_of(estimates)) is None:
             return Judgement()
         error, slope = best
@@ -147,23 +142,23 @@ class FiniteDifferences:
         return Judgement(wrong=True, claim=claim, slope=slope)
 
     def judge_tangents(self, direction: Tensor, tangents: Tensors) -> Judgement:
-        terms = finite_part(_flat(tangents) * _flat(self.weights))
+        terms = finite_part(_flat(tangents) * self._flat_weights)
         return self.judge(direction, float(terms.sum()), float(terms.norm()))
 
     def judge_gradient(self, gradient: Tensor) -> Judgement:
         """Test a gradient along two random directions, then in single elements and in its faint parts."""
-        tensor, gradient = self.point[self.index], as_float64(gradient)
-        sizes = finite_part(gradient).abs()
-        cases = [(random_direction(tensor, seed), False) for seed in (1, 2)]
+        values, is_finite = finite_part(gradient), as_float64(gradient).isfinite()
+        sizes = values.abs()
+        cases = [(self.directions.random(seed), False) for seed in (1, 2)]
         if self.whole is None:
-            cases += [(direction, False) for direction in _single_elements(tensor)]
+            cases += [(direction, False) for direction in self.directions.single_elements()]
             for mask in _fainter_and_fainter(sizes, 1e-2) if self.faintest_slope else ():
-                cases.append((cases[0][0] * (mask & mask.mT if is_symmetric(tensor) else mask), True))
+                cases.append((cases[0][0] * (mask & mask.mT if self.directions.is_symmetric else mask), True))
         right = False
         for direction, faint in cases:
-            if not gradient[direction != 0].isfinite().all():
+            if not is_finite[direction != 0].all():
                 continue
-            terms = finite_part(gradient) * direction
+            terms = values * direction
             typical = 0.0 if faint else float(sizes.mean() * direction.abs().max())
             judgement = self.judge(direction, float(terms.sum()), max(float(terms.norm()), typical), faint)
             if judgement.wrong:
@@ -175,7 +170,7 @@ class FiniteDifferences:
         """The same sum, over only those results that this input moves far less than it moves others."""
         moves = torch.zeros_like(self.centre)
         for seed in (1, 2, 3):
-            change = self._change(random_direction(self.point[self.index], seed) * 1e-2)
+            change = self._change(self.directions.random(seed) * 1e-2)
             moves = moves if change is None else moves.maximum(finite_part(change).abs())
         counts = [result.numel() for result in self.results]
         # In float32, rounding spoils single elements, but whole columns and results still stand out.
@@ -187,13 +182,13 @@ class FiniteDifferences:
 
     def part(self, weights: Tensors, faint: bool = True) -> "FiniteDifferences":
         part = copy.copy(self)
-        part.whole, part.weights = self if faint else None, weights
+        part.whole, part.weights, part._flat_weights = self if faint else None, weights, _flat(weights)
         return part
 
     @cached_property
     def faintest_slope(self) -> float:
         """The least slope that shows through rounding, or 0 unless the function is float64 throughout."""
-        direction, weights = random_direction(self.point[self.index], 1), _flat(self.weights)
+        direction, weights = self.directions.random(1), self._flat_weights
         change = self._change(1e-6 * direction)
         if change is None or self.dtype != torch.float64:
             return 0.0
@@ -202,31 +197,25 @@ class FiniteDifferences:
 
     def _change(self, step: Tensor) -> Tensor | None:
         """How each result changes with a step, unless that leaves the function's domain."""
-        moved = (as_float64(self.point[self.index]) + step).to(self.point[self.index])
+        moved = (self._start + step).to(self.point[self.index])
         try:
             results = self.function(*copies(replaced(self.point, {self.index: moved})))
         except Exception:
             return None
         if not same_shapes(results, self.results):
             return None
-        return torch.where(self.centre.isfinite(), _flat(results) - self.centre, 0.0)
+        return torch.where(self._is_finite, _flat(results) - self.centre, 0.0)
 
-    def _estimate(self, direction: Tensor, step: float, size: float) -> _Estimate | None:
-        ahead, behind = self._change(step * direction), self._change(-step * direction)
-        if ahead is None or behind is None:
-            return None
-        weights = _flat(self.weights)
-        ahead, behind = weights * ahead / step, weights * behind / step
-        slope = float((ahead - behind).sum()) / 2
+    def _error(self, ahead: Tensor, behind: Tensor, direction: Tensor, step: float, size: float) -> float:
+        """How far off the slope may be, given the terms of the two one-sided ones."""
         eps = torch.finfo(self.dtype).eps
-        terms = finite_part(weights * self.centre)
+        terms = finite_part(self._flat_weights * self.centre)
         touched = (ahead != 0) | (behind != 0)
         rounded_results = eps * float((terms[touched] if touched.any() else terms).norm()) / step
         moved_part = finite_part(self.point[self.index])[direction != 0]
         rounded_step = size * eps * float(moved_part.norm() / direction.norm().clamp(min=1e-300)) / step
         bend = max(float((ahead + behind).norm()), abs(float((ahead + behind).sum()))) / 2
-        error = bend + rounded_results + rounded_step
-        return _Estimate(step, slope, error) if math.isfinite(slope + error) else None
+        return bend + rounded_results + rounded_step
 
 
 def _fainter_and_fainter(sizes: Tensor, ratio: float) -> Iterator[Tensor]:

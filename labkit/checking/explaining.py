@@ -23,11 +23,11 @@ def counterexample(subject: Subject, reproducer: Reproducer) -> Counterexample |
     with suppress(Exception):  # The finding stands, however far the explanation gets.
         if (example := reproducer.attempt(inputs)) is None:
             return None
-        kind = _kind(example.mismatch)
+        kind, attempt = _kind(example.mismatch), reproducer.quick_attempt or reproducer.attempt
 
         def fails_alike(tensors: Tensors) -> bool:
             fixed = set(range(len(subject.inputs))) - set(subject.free)
-            found = all(identical(tensors[i], inputs[i]) for i in fixed) and reproducer.attempt(tensors)
+            found = all(identical(tensors[i], inputs[i]) for i in fixed) and attempt(tensors)
             return isinstance(found, Counterexample) and _kind(found.mismatch) == kind
 
         if reproducer.can_shrink:

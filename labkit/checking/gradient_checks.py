@@ -12,7 +12,7 @@ from labkit.base.trees import tensors_in
 from labkit.checking.agreement import OracleTrial
 from labkit.checking.autodiff import as_leaves, gradient_of, vjp, weights_for
 from labkit.checking.counterexample import Counterexample
-from labkit.checking.differences import FiniteDifferences, generic_points, random_direction
+from labkit.checking.differences import FiniteDifferences
 from labkit.checking.locating import gradient_mismatch
 from labkit.checking.naming import named_gradients
 from labkit.checking.shrinking import truncated
@@ -91,9 +91,8 @@ def _reject_nan_gradients(subject: Subject) -> None:
             if not (bad := gradient.isnan().cpu()).any():
                 continue
             # At the edge of a domain, as for sqrt at 0, there is no slope to expect.
-            direction = random_direction(inputs[index], 0) * bad
             slopes = FiniteDifferences(subject.smooth, inputs, weights_for(outputs), index)
-            if slopes.judge(direction, torch.nan, 0.0).wrong:
+            if slopes.judge(slopes.directions.random(0) * bad, torch.nan, 0.0).wrong:
                 evidence = f"The output is finite, but {name} has NaNs."
                 raise Verdict("fail", "nan-gradient", evidence, _text(subject))
 
@@ -140,7 +139,7 @@ def _other_calls(subject: Subject) -> Iterator[tuple[object, ...]]:
 
 def finite_differences(subject: Subject) -> None:
     confirmed = False
-    for point in generic_points(subject):
+    for point in subject.generic_points:
         weights = weights_for(subject.smooth(*copies(point)))
         try:
             gradients = gradient_of(subject.smooth, subject.floats, weights)(*copies(point))
@@ -148,6 +147,7 @@ def finite_differences(subject: Subject) -> None:
             if not subject.takes_float64:
                 raise
             subject.takes_float64 = False  # Only forward does.
+            del subject.generic_points
             return finite_differences(subject)
         for position, (index, gradient) in enumerate(zip(subject.floats, gradients, strict=True)):
             slopes = FiniteDifferences(subject.smooth, point, weights, index)
@@ -178,13 +178,13 @@ def _reproducer(subject: Subject, point: Tensors, index: int) -> Reproducer:
         gradients = gradient_of(subject.smooth, subject.floats, weights)(*copies(tensors))
         return weights, gradients[subject.floats.index(index)]
 
-    def attempt(tensors: Tensors) -> Counterexample | None:
+    def attempt(tensors: Tensors, first_only: bool = False) -> Counterexample | None:
         weights, gradient = run(tensors)
         slopes = FiniteDifferences(subject.smooth, tensors, weights, index)
-        mismatch = gradient_mismatch(slopes, gradient, subject.gradient_names([index])[0])
+        mismatch = gradient_mismatch(slopes, gradient, subject.gradient_names([index])[0], first_only)
         return Counterexample(mismatch, named_gradients(weights)) if mismatch else None
 
-    return Reproducer(point, attempt, run)
+    return Reproducer(point, attempt, run, quick_attempt=partial(attempt, first_only=True))
 
 
 def _one_gradient_at_a_time(subject: Subject) -> None:

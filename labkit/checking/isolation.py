@@ -1,5 +1,6 @@
 """The global state that an audit runs in, and puts back."""
 
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterator
@@ -39,7 +40,11 @@ def isolated(device: torch.device) -> Iterator[None]:
 
 def random_state(device: torch.device) -> list[object]:
     """A value that changes whenever one of the global generators is used."""
-    state: list[object] = [torch.get_rng_state().tolist(), random.getstate(), repr(np.random.get_state())]
+    state: list[object] = [
+        torch.get_rng_state().tolist(),
+        random.getstate(),
+        pickle.dumps(np.random.get_state()),
+    ]
     if device.type != "cpu":
         state.append(torch.get_device_module(device).get_rng_state(device).tolist())
     return state

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from labkit.base.comparing import Mismatch
-from labkit.checking.differences import FiniteDifferences, Judgement, admissible, random_direction
+from labkit.checking.differences import FiniteDifferences, Judgement
 from labkit.checking.tensors import Tensors, as_float64, finite_part, replaced
 
 _MAX_WRONG, _MAX_JUDGEMENTS = 24, 200
@@ -17,23 +17,24 @@ _SMALLEST_GROUP = 16
 Judge = Callable[[Tensor], Judgement]
 
 
-def gradient_mismatch(slopes: FiniteDifferences, gradient: Tensor, name: str) -> Mismatch | None:
-    tensor, values = slopes.point[slopes.index], finite_part(gradient)
-    mixture = random_direction(tensor, 1)
+def gradient_mismatch(
+    slopes: FiniteDifferences, gradient: Tensor, name: str, first_only: bool = False
+) -> Mismatch | None:
+    values, mixture = finite_part(gradient), slopes.directions.random(1)
 
     def judge(mask: Tensor) -> Judgement:
         is_single = int(mask.sum()) == 1
-        direction = admissible(mask.double(), tensor) if is_single else mixture * mask
+        direction = slopes.directions.nearest(mask.double()) if is_single else mixture * mask
         terms, faint = values * direction, bool(slopes.faintest_slope)
         typical = 0.0 if faint else float(values.abs().mean() * direction.abs().max())
         found = slopes.judge(direction, float(terms.sum()), max(float(terms.norm()), typical), faint)
         return found.divided(float(direction.sum())) if found.wrong and is_single else found
 
-    return _search(name, as_float64(gradient), judge)
+    return _search(name, as_float64(gradient), judge, first_only)
 
 
 def tangent_mismatch(
-    slopes: FiniteDifferences, direction: Tensor, tangents: Tensors, names: Sequence[str]
+    slopes: FiniteDifferences, direction: Tensor, tangents: Tensors, names: Sequence[str], first_only: bool
 ) -> Mismatch | None:
     zeros = [torch.zeros_like(weight) for weight in slopes.weights]
 
@@ -43,17 +44,20 @@ def tangent_mismatch(
         part = slopes.part(replaced(zeros, {output: chosen}), faint=bool(slopes.faintest_slope))
         return part.judge_tangents(direction, tangents)
 
-    found = (_search(names[n], as_float64(tangent), partial(judge, n)) for n, tangent in enumerate(tangents))
+    found = (
+        _search(names[n], as_float64(tangent), partial(judge, n), first_only)
+        for n, tangent in enumerate(tangents)
+    )
     return next(filter(None, found), None)
 
 
-def _search(name: str, got: Tensor, judge: Judge) -> Mismatch | None:
+def _search(name: str, got: Tensor, judge: Judge, first_only: bool) -> Mismatch | None:
     """Elements that are not shown to be wrong are expected as they are."""
     expected, wrong = got.contiguous().clone(), torch.zeros(got.shape, dtype=torch.bool)
     positions = torch.arange(got.numel()).view(got.shape)
     groups = [range(got.numel())]
     for _ in range(_MAX_JUDGEMENTS):
-        if not groups or wrong.sum() >= _MAX_WRONG:
+        if not groups or wrong.sum() >= (1 if first_only else _MAX_WRONG):
             break
         group = groups.pop()
         mask = (positions >= group.start) & (positions < group.stop)

@@ -13,8 +13,8 @@ from labkit.base.torch_internals import CustomCodeDetector
 from labkit.base.trees import map_tensors, named_tensors, tensors_in
 from labkit.checking.autodiff import gradient_of
 from labkit.checking.naming import argument_names, function_name, value_text
-from labkit.checking.tensors import TensorFunction, Tensors, cast, copies, replaced, same_shapes
-from labkit.checking.variation import describes_segments, variations
+from labkit.checking.tensors import TensorFunction, Tensors, cast, copies, replaced, same_shapes, seeded
+from labkit.checking.variation import describes_segments, nudge, variations
 from labkit.checking.verdicts import BadCall, Verdict
 
 MAX_ELEMENTS = 1_000_000
@@ -97,7 +97,8 @@ class Subject:
         )
 
     def call(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return real_and_dense(tensors_in(self.fn(*self.arguments(tensors))))
+        result = self.fn(*self.arguments(tensors))
+        return real_and_dense([result] if isinstance(result, Tensor) else tensors_in(result))
 
     def smooth(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """`call`, with only the outputs that carry gradients."""
@@ -143,10 +144,11 @@ class Subject:
         for index in self.free:
             given = self.inputs[index]
             for vary in variations(given.cpu()):
-                generator = torch.Generator().manual_seed(index)
+                generator = seeded(index)
                 changes = [{index: vary(given.cpu(), generator).to(given.device)} for _ in samples]
                 together = list(map(replaced, samples, changes))
-                if all(map(self.accepts, [replaced(self.inputs, change) for change in changes] + together)):
+                alone = [replaced(self.inputs, change) for change in changes if index != self.free[0]]
+                if all(map(self.accepts, alone + together)):
                     samples = together
                     break
             if given.numel() and all(identical(sample[index], samples[0][index]) for sample in samples):
@@ -162,6 +164,21 @@ class Subject:
             for output in self.call(*copies(inputs))
             if output.is_floating_point()
         )
+
+    @cached_property
+    def generic_points(self) -> list[list[Tensor]]:
+        """Inputs near the given ones and near a varied sample, in float64 if possible, and off any kink."""
+        generator, points = seeded(0), []
+        for start in (self.inputs, self.samples[0]):
+            point = cast(start, torch.float64) if self.takes_float64 else list(start)
+            for index in self.floats:
+                for size in (2e-2, 1e-3, 1e-5):
+                    moved = replaced(point, {index: nudge(point[index], size, generator)})
+                    if self.accepts(moved):
+                        point = moved
+                        break
+            points.append(point)
+        return points
 
     @cached_property
     def is_plain_torch(self) -> bool:

@@ -11,6 +11,10 @@ Tensors = Sequence[Tensor]
 TensorFunction = Callable[..., Tensors]
 
 
+def seeded(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
+
+
 def copies(tensors: Tensors) -> list[Tensor]:
     return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
 

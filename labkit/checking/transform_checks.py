@@ -10,7 +10,7 @@ from labkit.checking.agreement import OracleTrial, first_inaccurate
 from labkit.checking.autodiff import as_leaves, func_gradient_of, gradient_of, vjp, weights_for
 from labkit.checking.batches import batch, batch_size, vmapped
 from labkit.checking.counterexample import Counterexample
-from labkit.checking.differences import FiniteDifferences, generic_points, random_direction
+from labkit.checking.differences import Directions, FiniteDifferences
 from labkit.checking.locating import gradient_mismatch, tangent_mismatch
 from labkit.checking.shrinking import truncated
 from labkit.checking.subject import Subject
@@ -46,12 +46,12 @@ def _derivative(subject: Subject, order: int, index: int, direction: Tensor) -> 
 
 
 def _judge_tangents(subject: Subject, order: int) -> None:
-    point = generic_points(subject)[-1]
+    point = subject.generic_points[-1]
     weights = weights_for(subject.smooth(*point))
     name = f"jvp({subject.name})" if order == 1 else f"jvp(jvp({subject.name}))"
     for index in subject.floats:
         text = f"{subject.text(name, point)} along {subject.names[index]}"
-        direction = random_direction(point[index], 1)
+        direction = Directions(point[index]).random(1)
         function = _derivative(subject, order, index, direction)
         with subject.deferring_refusals(), errors_fail(None, text):
             tangents = _tangents(function, index, direction)(*copies(point))
@@ -61,17 +61,20 @@ def _judge_tangents(subject: Subject, order: int) -> None:
                     fault = "wrong" if any(map(torch.any, tangents)) else "zero"
                     cause = "nested-jvp" if order == 2 else "wrong-jvp" if fault == "wrong" else "jvp-zeros"
                     evidence = f"Compared with finite differences, the tangent is {fault}."
-                    reproducer = Reproducer(point, partial(_wrong_tangent, subject, order, index))
+                    attempt = partial(_wrong_tangent, subject, order, index)
+                    reproducer = Reproducer(point, attempt, quick_attempt=partial(attempt, first_only=True))
                     raise Verdict("fail", cause, evidence, text, judgement.detail, reproducer=reproducer)
 
 
-def _wrong_tangent(subject: Subject, order: int, index: int, point: Tensors) -> Counterexample | None:
-    direction = truncated(random_direction(point[index], 1), 2)
+def _wrong_tangent(
+    subject: Subject, order: int, index: int, point: Tensors, first_only: bool = False
+) -> Counterexample | None:
+    direction = truncated(Directions(point[index]).random(1), 2)
     function = _derivative(subject, order, index, direction)
     tangents = _tangents(function, index, direction)(*copies(point))
     slopes = FiniteDifferences(function, point, weights_for(tangents), index)
     names = [f"the tangent of {subject.output_names[output]}" for output in subject.smooth_outputs]
-    mismatch = tangent_mismatch(slopes, direction, tangents, names)
+    mismatch = tangent_mismatch(slopes, direction, tangents, names, first_only)
     return Counterexample(mismatch, {f"d_{subject.names[index]}": direction}) if mismatch else None
 
 
@@ -80,7 +83,7 @@ forward_mode_twice = partial(_judge_tangents, order=2)
 
 
 def second_order(subject: Subject) -> None:
-    function, indices, point = subject.smooth, subject.floats, generic_points(subject)[-1]
+    function, indices, point = subject.smooth, subject.floats, subject.generic_points[-1]
     outputs = function(*point)
     weights, scale = weights_for(outputs), typical_size(outputs) or 1.0
 

@@ -57,12 +57,14 @@ class Reproducer(NamedTuple):
     """How to show a wrong value again: `attempt(inputs)` gives a counterexample, or None if it is right.
 
     `inputs` may end with incoming gradients. `run` makes the wrong result, so that its launch can be traced.
+    `quick_attempt` stops at the first wrong element, where finding the others is costly.
     """
 
     inputs: Tensors
     attempt: Callable[[Tensors], Counterexample | None]
     run: Callable[[Tensors], object] | None = None
     can_shrink: bool = True
+    quick_attempt: Callable[[Tensors], Counterexample | None] | None = None
 
 
 def already_shown(inputs: Tensors, mismatch: Mismatch | None) -> Reproducer | None:
