@@ -57,8 +57,8 @@ class OracleTrial:
             _is_close(*pair, self.tolerance / 2) for pair in zip(self.got, self.expected, strict=True)
         )
 
-    def difference(self, names: Sequence[str]) -> Comparison | None:
-        return self.plain_difference(names, same_dtype=True) or hidden_difference([self], names)
+    def difference(self, names: Sequence[str], same_dtype: bool = True) -> Comparison | None:
+        return self.plain_difference(names, same_dtype) or hidden_difference([self], names)
 
     def plain_difference(self, names: Sequence[str], same_dtype: bool, slack: float = 1) -> Comparison | None:
         """A difference that is large beside the typical element."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -75,9 +74,9 @@ _RULE_FAULTS |= {"backward-rule", "nested-jvp"}
 
 
 def check(
-    fn: Callable[..., Any],
-    *args: Any,
-    reference: Callable[..., Any] | None = None,
+    fn: Callable[..., object],
+    *args: object,
+    reference: Callable[..., object] | None = None,
     fixed: int | str | Iterable[int | str] = (),
     only: str | Iterable[str] | None = None,
     skip: str | Iterable[str] = (),

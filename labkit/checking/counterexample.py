@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from labkit.base.comparing import Mismatch, number_text
-from labkit.checking.mismatch_picture import mismatch_html
+from labkit.checking.mismatch_picture import MismatchPicture
 from labkit.checking.naming import html_text, value_text
 from labkit.inspecting import Trace
 
@@ -83,20 +83,9 @@ class Counterexample:
         text = f'<div style="white-space:pre-wrap">{html_text(repr(self))}</div>'
         return f'<div class="tex2jax_ignore mathjax_ignore">{text}{self.picture()._repr_html_()}</div>'
 
-    def picture(self) -> "Picture":
+    def picture(self) -> MismatchPicture:
         """Got against expected, without the words."""
-        return Picture(mismatch_html(self.mismatch, self.inputs))
-
-
-@dataclass(frozen=True, repr=False)
-class Picture:
-    html: str
-
-    def __repr__(self) -> str:
-        return "<Got against expected>"
-
-    def _repr_html_(self) -> str:
-        return self.html
+        return MismatchPicture(self.mismatch, self.inputs)
 
 
 def _input_text(name: str, value: object, mismatch: Mismatch) -> str:

@@ -26,6 +26,7 @@ from labkit.checking.value_checks import (
 )
 from labkit.checking.variation import one_value_expanded, strided_views
 from labkit.checking.verdicts import Reproducer, Verdict, errors_fail, require_same, skipped
+from labkit.runtime import count_launches
 
 
 def _text(subject: Subject, inputs: Tensors | None = None) -> str:
@@ -64,7 +65,9 @@ def _run_backward(subject: Subject) -> None:
     watched = [*weights, *inputs, *outputs]
     names = ["the incoming gradient"] * len(weights) + subject.names + ["the output"] * len(outputs)
     before = copies(watched)
-    found = torch.autograd.grad(outputs, [inputs[i] for i in subject.floats], weights, allow_unused=True)
+    with count_launches() as launches:
+        found = torch.autograd.grad(outputs, [inputs[i] for i in subject.floats], weights, allow_unused=True)
+    subject.launches_kernels |= launches.count > 0
     subject.has_sparse_gradient = any(g is not None and g.layout != torch.strided for g in found)
     for name, old, new in zip(names, before, watched, strict=True):
         if not identical(old, new):

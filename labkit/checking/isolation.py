@@ -5,16 +5,13 @@ import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from labkit.base.torch_internals import vmap_fallback_is_quiet
 from labkit.checking.tensors import Tensors, same_shapes
-
-_ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+from labkit.inspecting import FillEmpty
 
 
 @contextmanager
@@ -61,12 +58,6 @@ def _empty_is_nan(enabled: bool) -> Iterator[None]:
         torch.set_deterministic_debug_mode(before)
 
 
-class _EmptyIsZero(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return result.zero_() if func in _ALLOCATORS else result
-
-
 def first_uninitialised(run: Callable[[], Tensors]) -> int | None:
     """Which of `run`'s results holds NaNs (or the largest integer) only because torch.empty does."""
     filled = run()
@@ -74,7 +65,7 @@ def first_uninitialised(run: Callable[[], Tensors]) -> int | None:
         return None
     # The mode does not reach into custom ops or backward. There, results that are
     # alive together cannot all get the block that a filled tensor has just freed.
-    with _empty_is_nan(False), _EmptyIsZero():
+    with _empty_is_nan(False), FillEmpty(torch.Tensor.zero_):
         attempts = [run() for _ in range(16)]
     for index, tensor in enumerate(filled):
         others = [attempt[index] for attempt in attempts if same_shapes(attempt, filled)]

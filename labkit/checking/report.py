@@ -4,7 +4,6 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from html import escape
 from typing import Literal
 
@@ -18,6 +17,7 @@ Status = Literal["pass", "fail", "unsupported", "skipped"]
 # Translucent backgrounds under the theme's own text colour read well on light and on dark.
 _TINTS = {"fail": "#e5393566", "unsupported": "#f0a00040", "pass": "#2e9e4f40", "skipped": "#88888830"}
 _CELL = "text-align:left;vertical-align:top;padding:3px 10px"
+_INDENT = " " * 13
 _SMALLEST = "The smallest case found:"
 # How a check is shown, where its name would claim more than it tries.
 TITLES = {"in_dims": "batch on axis 0"}
@@ -134,30 +134,26 @@ def _condensed(findings: tuple[Finding, ...]) -> Iterator[tuple[Status, str, Fin
 
 def _text(call: str, findings: tuple[Finding, ...], notes: tuple[str, ...]) -> str:
     lines = [_summary(findings), call, ""]
-    indent = " " * 13
     for status, names, finding in _condensed(findings):
         if status == "fail":
             lines += [
-                f"{'FAIL':<13}{names}: {finding.cause}",
-                _wrap(finding.message, indent, indent),
-                f"{indent}Call: {finding.call}",
-                *(
-                    [_wrap(f"{_SMALLEST}\n{finding.counterexample}", indent, indent)]
-                    if finding.counterexample
-                    else []
-                ),
-                _wrap(_pointer(finding), indent, indent),
+                f"{'FAIL':<{len(_INDENT)}}{names}: {finding.cause}",
+                _wrap(finding.message),
+                f"{_INDENT}Call: {finding.call}",
             ]
+            if finding.counterexample:
+                lines.append(_wrap(f"{_SMALLEST}\n{finding.counterexample}"))
+            lines.append(_wrap(_pointer(finding)))
         else:
             remark = f"{names}: {finding.message}" if finding.message else names
-            lines.append(_wrap(remark, f"{status:<13}", indent))
+            lines.append(_wrap(remark, status))
     return "\n".join([*lines, "", *notes] if notes else lines)
 
 
-def _wrap(text: str, first: str, rest: str) -> str:
-    fill = partial(textwrap.fill, subsequent_indent=rest, break_on_hyphens=False, break_long_words=False)
-    lines = enumerate(text.splitlines())
-    return "\n".join(fill(line, 100, initial_indent=rest if number else first) for number, line in lines)
+def _wrap(text: str, status: str = "") -> str:
+    """Indented, with `status` in the margin of its first line."""
+    wrapper = textwrap.TextWrapper(100, _INDENT, _INDENT, break_on_hyphens=False, break_long_words=False)
+    return status + "\n".join(map(wrapper.fill, text.splitlines()))[len(status) :]
 
 
 def _pointer(finding: Finding) -> str:

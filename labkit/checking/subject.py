@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,9 +38,9 @@ def real_and_dense(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
 class Subject:
     def __init__(
         self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        reference: Callable[..., Any] | None,
+        fn: Callable[..., object],
+        args: tuple[object, ...],
+        reference: Callable[..., object] | None,
         fixed: Sequence[int | str],
         differentiable: bool | None,
         backend: str,
@@ -88,7 +87,7 @@ class Subject:
             return False
         return True
 
-    def arguments(self, parts: Sequence[Any]) -> tuple[Any, ...]:
+    def arguments(self, parts: Sequence[object]) -> tuple[object, ...]:
         """The arguments as given, with `parts` in place of their tensors."""
         remaining = iter(parts)
         return tuple(

@@ -4,13 +4,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
-from labkit.base.numba_internals.functions import python_function
+from labkit.base.numba_internals.functions import Jitted, python_function
 from labkit.checking.autodiff import as_leaves, vjp, weights_for
 from labkit.checking.subject import Subject
 from labkit.checking.tensors import Tensors, copies
@@ -33,9 +32,8 @@ _LAUNCHES_OF_EACH_KERNEL, _MAX_PROBLEMS = 4, 3
 _ORDERING = {"threadfence", "threadfence_block", "threadfence_system", "cas", "compare_and_swap"}
 
 
-@dataclass(frozen=True)
-class TracedLaunch:
-    kernel: Any
+class TracedLaunch(NamedTuple):
+    kernel: Jitted
     trace: Trace | None  # None if its arrays are too large to copy.
 
 
@@ -45,7 +43,7 @@ def tracing(generated: bool = True) -> Iterator[list[TracedLaunch]]:
     launches: list[TracedLaunch] = []
     seen: Counter[int] = Counter()
 
-    def observe(kernel: Any, *args: Any, shared_bytes: int) -> None:
+    def observe(kernel: Jitted, *args: object, shared_bytes: int) -> None:
         seen[id(kernel)] += 1
         is_wanted = generated or not kernel.py_func.__code__.co_filename.startswith("<labkit")
         if is_wanted and seen[id(kernel)] <= _LAUNCHES_OF_EACH_KERNEL:
@@ -143,7 +141,7 @@ def _only_repeats_stores(traced: Trace, problem: Problem) -> bool:
     return True
 
 
-def _orders_itself(kernel: Any) -> bool:
+def _orders_itself(kernel: Jitted) -> bool:
     functions = (python_function(each) or each for each in (kernel, *read(kernel).functions))
     return any(_ORDERING.intersection(f.__code__.co_names) for f in functions if isinstance(f, FunctionType))
 

@@ -87,11 +87,8 @@ def reference(subject: Subject) -> None:
         return _paired(subject, function(*subject.arguments(tensors)))
 
     def attempt(tensors: Tensors) -> Counterexample | None:
-        trial, names = (
-            OracleTrial(subject.call, oracle, tensors, subject.call(*copies(tensors))),
-            subject.output_names,
-        )
-        return shown_by(trial.plain_difference(names, same_dtype=False) or hidden_difference([trial], names))
+        trial = OracleTrial(subject.call, oracle, tensors, subject.call(*copies(tensors)))
+        return shown_by(trial.difference(subject.output_names, same_dtype=False))
 
     def failure(comparison: Comparison, inputs: Tensors, remark: str = "") -> Verdict:
         reproducer = Reproducer(inputs, attempt, lambda tensors: subject.call(*tensors))

@@ -2,6 +2,7 @@
 
 from labkit.inspecting.compiling import compile_report, compiler_available, compiler_fault
 from labkit.inspecting.inspection import inspect_kernel
+from labkit.inspecting.launches import FillEmpty
 from labkit.inspecting.problems import Problem
 from labkit.inspecting.records import TraceTooLong
 from labkit.inspecting.requests import SECTOR_BYTES
@@ -10,6 +11,7 @@ from labkit.inspecting.tracing import Trace, trace
 
 __all__ = [
     "SECTOR_BYTES",
+    "FillEmpty",
     "Problem",
     "Sectors",
     "Trace",

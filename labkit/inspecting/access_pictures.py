@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -27,7 +28,7 @@ def draw_accesses(recording: Recording, problems: list[Problem], arrays: list[st
     touched: dict[tuple[str, str], set[tuple[int, int]]] = defaultdict(set)
     for access in recording.accesses:
         touched[access.array, access.kind].add((access.element, access.thread))
-    legend: dict[str, Any] = {}
+    legend: dict[str, Artist] = {}
     for panel, name in zip(panels, arrays, strict=False):
         by_kind = {kind: touched[name, kind] for kind in COLOURS if touched[name, kind]}
         legend |= _draw_array(panel, recording, name, by_kind, [p for p in problems if p.array == name])
@@ -41,7 +42,7 @@ def draw_accesses(recording: Recording, problems: list[Problem], arrays: list[st
 
 def _draw_array(
     panel: Axes, recording: Recording, name: str, by_kind: dict[str, set], problems: list[Problem]
-) -> dict[str, Any]:
+) -> dict[str, Artist]:
     """Draw one panel and return its legend entries."""
     shape, blocks = recording.shapes[name], math.prod(recording.blocks)
     size, threads = math.prod(shape), recording.thread_count
@@ -55,7 +56,7 @@ def _draw_array(
     faults = {b.fault for b in recording.log.bad_indices if b.memory.name == name}
     low, high = min([0, *(x for x, _ in bad)]), max([size - 1, 0, *(x for x, _ in bad)])
     side = min(9.0, max(2.4, 110 / max(high - low + 1, threads)))  # In points.
-    legend: dict[str, Any] = {}
+    legend: dict[str, Artist] = {}
 
     for problem in problems:
         label = "race" if problem.kind.endswith("race") else problem.kind
@@ -94,7 +95,7 @@ def _draw_array(
     return legend
 
 
-def _runs(elements: Any) -> list[tuple[float, int]]:
+def _runs(elements: Sequence[int]) -> list[tuple[float, int]]:
     """Sorted elements as (left edge, width) of each unbroken run."""
     parts = np.split(np.asarray(elements), np.flatnonzero(np.diff(elements) > 1) + 1)
     return [(part[0] - 0.5, len(part)) for part in parts]

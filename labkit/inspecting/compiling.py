@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -81,7 +81,7 @@ class CompileReport(TextReport):
         )
 
 
-def compile_report(kernel: Jitted, args: Sequence[Any], cc: tuple[int, int] = (8, 0)) -> CompileReport:
+def compile_report(kernel: Jitted, args: Sequence[object], cc: tuple[int, int] = (8, 0)) -> CompileReport:
     """Compile `kernel` for compute capability `cc`, with the types that a launch on `args` would give it."""
     function = kernel_function(kernel)
     signature = tuple(_numba_type(value) for _, value in named_arguments(function, args))
@@ -137,7 +137,7 @@ def compiler_fault() -> str | None:
     Only a real compilation tells: a system toolkit can be found and still be partial or too old.
     """
 
-    def probe(x: Any) -> None:
+    def probe(x: np.ndarray) -> None:
         x[0] = math.exp(x[0])
 
     try:
@@ -147,7 +147,7 @@ def compiler_fault() -> str | None:
     return None
 
 
-def validate_capability(cc: Any) -> None:
+def validate_capability(cc: object) -> None:
     if not (isinstance(cc, tuple) and len(cc) == 2 and all(type(part) is int for part in cc)):
         raise TypeError(f"cc must be a pair of ints such as (8, 0), but it is {cc!r}.")
 
@@ -217,13 +217,13 @@ def _pretend_device(cc: tuple[int, int]) -> Iterator[None]:
             cuda.dispatcher.get_current_device = real
 
 
-def _to_ptx(function: Callable, signature: tuple, cc: tuple[int, int], options: dict[str, Any]) -> str:
+def _to_ptx(function: Callable, signature: tuple, cc: tuple[int, int], options: dict[str, object]) -> str:
     with _pretend_device(cc):
         return cuda.compile_ptx(function, signature, lineinfo=True, cc=cc, **options)[0]
 
 
 def _libraries(
-    function: FunctionType, signature: tuple, cc: tuple[int, int], options: dict[str, Any]
+    function: FunctionType, signature: tuple, cc: tuple[int, int], options: dict[str, object]
 ) -> list[bytes]:
     """The C++ that a kernel calls, such as float16 arithmetic. With no driver it compiles only to LTO-IR."""
     with _pretend_device(cc):

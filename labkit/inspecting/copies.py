@@ -2,7 +2,7 @@
 
 import ctypes
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ MAX_BYTES = 256 * 2**20
 
 
 class ArgumentCopies(NamedTuple):
-    args: list[Any]
+    args: list[object]
     arrays: dict[str, np.ndarray]  # By name. One in a tuple is called "pair[0]".
     addresses: list[int]  # Where a GPU might have put each array's first element.
 
@@ -33,7 +33,7 @@ def kernel_function(kernel: object) -> FunctionType:
     return function
 
 
-def named_arguments(function: FunctionType, args: Sequence[Any]) -> list[tuple[str, Any]]:
+def named_arguments(function: FunctionType, args: Sequence[object]) -> list[tuple[str, object]]:
     """Each argument's name and its value, with arrays as NumPy's. CPU data is viewed, not copied."""
     spec = inspect.getfullargspec(function)
     names = spec.args + [f"{spec.varargs}[{i}]" for i in range(len(args) - len(spec.args)) if spec.varargs]
@@ -46,8 +46,8 @@ def named_arguments(function: FunctionType, args: Sequence[Any]) -> list[tuple[s
     return list(zip(names, host_arguments(function.__name__, on_cpu), strict=True))
 
 
-def _map_leaves(change: Callable[[str, Any], Any], named: Any) -> list[Any]:
-    def visit(name: str, value: Any) -> Any:
+def _map_leaves(change: Callable[[str, Any], object], named: Iterable[tuple[str, object]]) -> list[object]:
+    def visit(name: str, value: object) -> object:
         if not isinstance(value, tuple):
             return change(name, value)
         return getattr(value, "_make", tuple)(visit(f"{name}[{i}]", part) for i, part in enumerate(value))
@@ -55,7 +55,7 @@ def _map_leaves(change: Callable[[str, Any], Any], named: Any) -> list[Any]:
     return [visit(name, value) for name, value in named]
 
 
-def _on_cpu(arg: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
+def _on_cpu(arg: Any, storages: dict[int, torch.UntypedStorage]) -> object:
     if isinstance(arg, torch.Tensor) and arg.is_cuda:
         # The whole storage is moved, once, so that strides and aliasing survive.
         storage = arg.untyped_storage()
@@ -68,8 +68,8 @@ def _on_cpu(arg: Any, storages: dict[int, torch.UntypedStorage]) -> Any:
     return arg
 
 
-def copy_arguments(named: list[tuple[str, Any]]) -> ArgumentCopies:
-    leaves: dict[str, Any] = {}
+def copy_arguments(named: list[tuple[str, object]]) -> ArgumentCopies:
+    leaves: dict[str, object] = {}
     _map_leaves(leaves.__setitem__, named)
     placed = _copy_together({name: leaf for name, leaf in leaves.items() if isinstance(leaf, np.ndarray)})
     arrays = {name: array for name, (array, _) in placed.items()}
@@ -111,7 +111,7 @@ def _copy_together(arrays: dict[str, np.ndarray]) -> dict[str, tuple[np.ndarray,
 
 
 def _allocation_start(array: np.ndarray) -> int:
-    owner: Any = array
+    owner: object = array
     while (owner := getattr(owner, "base", None)) is not None:
         if isinstance(owner, torch.Tensor):
             return owner.untyped_storage().data_ptr()

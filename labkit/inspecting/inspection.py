@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from labkit.base.numba_internals.functions import Jitted
 from labkit.inspecting import compiling
@@ -83,14 +83,14 @@ class Inspection(TextReport):
 
 def inspect_kernel(
     kernel: Jitted | Op,
-    blocks: Any = ...,
-    threads: Any = ...,
+    blocks: object = ...,
+    threads: object = ...,
     /,
-    *args: Any,
+    *args: object,
     cc: tuple[int, int] = (8, 0),
     outputs: Iterable[str] | None = None,
     shared_bytes: int = 0,
-    **inputs: Any,
+    **inputs: object,
 ) -> Inspection:
     """Trace a launch and compile its kernel for compute capability `cc`. Neither needs a GPU.
 

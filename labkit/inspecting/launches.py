@@ -5,21 +5,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from labkit.base.numba_internals.functions import Jitted
 from labkit.inspecting.copies import kernel_function
+from labkit.inspecting.records import Dim3
 from labkit.runtime import launch_shape
 from labkit.wiring import Op
 
-_ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty)
+_ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
 
 
 class KernelLaunch(NamedTuple):
     kernel: Jitted
-    blocks: tuple[int, int, int]
-    threads: tuple[int, int, int]
-    args: Sequence[Any]
+    blocks: Dim3
+    threads: Dim3
+    args: Sequence[object]
     shared_bytes: int
     # Of an op, by argument: a flat mask of the elements that `outputs` left as `torch.empty` made them.
     unset: dict[int, np.ndarray] | None = None
@@ -33,21 +35,7 @@ def launch_of(
     if isinstance(target, Op):
         if shared_bytes:
             raise TypeError("An op's `grid` gives its shared_bytes, so leave them out here.")
-        with _FillEmpty(0xFF):  # NaN as a float, as in unset shared memory.
-            plan = target.plan(*args, **keywords)
-        with _FillEmpty(0):
-            zeroed = target.plan(*args, **keywords).args
-        unset = {
-            position: ((arg.isnan() if arg.is_floating_point() else arg != 0) & (other == 0))
-            .cpu()
-            .numpy()
-            .ravel()
-            for position, (arg, other) in enumerate(zip(plan.args, zeroed, strict=True))
-            if isinstance(arg, torch.Tensor) and arg.data_ptr() != other.data_ptr()
-        }
-        return KernelLaunch(
-            plan.kernel, *launch_shape(plan.blocks, plan.threads), plan.args, plan.shared_bytes, unset
-        )
+        return _planned(target, args, keywords)
     kernel_function(target)
     args += [keywords.pop(name) for name in ("blocks", "threads")[len(args) :] if name in keywords]
     if len(args) < 2 or keywords:
@@ -58,15 +46,33 @@ def launch_of(
     return KernelLaunch(target, *launch_shape(*args[:2]), tuple(args[2:]), shared_bytes)
 
 
-class _FillEmpty(TorchFunctionMode):
-    def __init__(self, byte: int) -> None:
+def _planned(op: Op, args: Sequence[object], keywords: dict[str, object]) -> KernelLaunch:
+    # All bits set is NaN as a float, as in unset shared memory.
+    with FillEmpty(lambda empty: empty.untyped_storage().fill_(1 if empty.dtype == torch.bool else 0xFF)):
+        plan = op.plan(*args, **keywords)
+    with FillEmpty(lambda empty: empty.untyped_storage().fill_(0)):
+        zeroed = op.plan(*args, **keywords).args
+    unset = {}
+    for position, (arg, other) in enumerate(zip(plan.args, zeroed, strict=True)):
+        if isinstance(arg, Tensor) and arg.data_ptr() != other.data_ptr():
+            is_filled = arg.isnan() if arg.is_floating_point() else arg != 0
+            unset[position] = (is_filled & (other == 0)).numpy(force=True).ravel()
+    return KernelLaunch(
+        plan.kernel, *launch_shape(plan.blocks, plan.threads), plan.args, plan.shared_bytes, unset
+    )
+
+
+class FillEmpty(TorchFunctionMode):
+    """Call `fill` on what `torch.empty` and its like return."""
+
+    def __init__(self, fill: Callable[[Any], object]) -> None:
         super().__init__()
-        self._byte = byte
+        self._fill = fill
 
     def __torch_function__(
         self, func: Callable, types: object, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func in _ALLOCATORS:
-            result.untyped_storage().fill_(1 if self._byte and result.dtype == torch.bool else self._byte)
+            self._fill(result)
         return result

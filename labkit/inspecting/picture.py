@@ -2,8 +2,10 @@
 
 import base64
 import io
+from collections.abc import Mapping
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 COLOURS = {"load": "#0072b2", "store": "#e69f00", "atomic": "#009e73"}
@@ -16,7 +18,7 @@ WIDTH = 7.5  # In inches. A notebook in a small window shrinks anything wider, a
 class Picture(Figure):
     """A figure that shows itself in a notebook without pyplot."""
 
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _repr_mimebundle_(self, **_: object) -> tuple[dict[str, str], dict[str, dict[str, int]]]:
         file = io.BytesIO()
         self.savefig(file, format="png", dpi=DOTS_PER_INCH, facecolor="white")
         data = {"image/png": base64.b64encode(file.getvalue()).decode(), "text/plain": repr(self)}
@@ -29,7 +31,7 @@ def picture(title: str, height: float, width: float = WIDTH) -> Picture:
     return figure
 
 
-def add_legend(figure: Figure, entries: dict[str, Any]) -> None:
+def add_legend(figure: Figure, entries: Mapping[str, Artist]) -> None:
     if entries:
         place: dict[str, Any] = {"loc": "outside lower center", "ncols": 6, "columnspacing": 1.2}
         figure.legend(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -199,15 +199,15 @@ class Trace(TextReport):
 
 def trace(
     kernel: Jitted | Op,
-    blocks: Any = ...,
-    threads: Any = ...,
+    blocks: object = ...,
+    threads: object = ...,
     /,
-    *args: Any,
+    *args: object,
     outputs: Iterable[str] | None = None,
     shared_bytes: int = 0,
     history_block: int | None = None,
     truncate: bool = False,
-    **inputs: Any,
+    **inputs: object,
 ) -> Trace:
     """Run a `@cuda.jit` kernel on the CPU, on copies of `args`, and look for bad indices, races and gaps.
 

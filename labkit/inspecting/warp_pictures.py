@@ -15,6 +15,7 @@ from labkit.inspecting.display import counted
 from labkit.inspecting.picture import COLOURS, FAULT, INK, MUTED, UNUSED, add_legend, picture
 from labkit.inspecting.records import WARP_SIZE
 from labkit.inspecting.requests import BANKS, SECTOR_BYTES, WarpRequest
+from labkit.runtime import Site
 
 _CAPTION: dict[str, Any] = {"ha": "center", "fontsize": 10, "color": MUTED, "parse_math": False}
 _WAYS = {"did not come to this test": UNUSED, "went the other": "#cc79a7", "went one way": "#56b4e9"}
@@ -91,7 +92,7 @@ def draw_banks(request: WarpRequest) -> Figure:
     return figure
 
 
-def draw_branches(title: str, ways: np.ndarray, sites: Sequence[Any]) -> Figure:
+def draw_branches(title: str, ways: np.ndarray, sites: Sequence[Site]) -> Figure:
     """`ways` has a row for each test and a column for each lane: 0 or 1, or -1 if the lane was not there."""
     figure = picture(title, 1.3 + 0.23 * len(ways))
     panel = figure.subplots()

@@ -7,18 +7,19 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from labkit.workloads.volume_files import SUFFIXES, are_three_sizes, read_voxels
 from labkit.workloads.voxels import Unusable, Voxels
 
+Number = int | np.floating
 # Voxels are scaled in pieces, so that no float64 copy of the whole volume is made.
 _PIECE_VOXELS = 2**20
 # A point that was computed to lie on the box's face may land this far outside it.
@@ -33,8 +34,8 @@ class Volume:
     """
 
     values: Tensor
-    low: Any
-    high: Any
+    low: Number
+    high: Number
     extent: tuple[float, ...] = (1.0, 1.0, 1.0)
     # For a sheared scan, which leans inside the box: from the box's coordinates to the voxels'.
     unshear: Tensor | None = None
@@ -57,7 +58,7 @@ def load_volume(
     path: str | os.PathLike,
     *,
     shape: Sequence[int] | None = None,
-    dtype: Any = None,
+    dtype: DTypeLike | torch.dtype | None = None,
     axes: str | None = None,
     voxel_size: Sequence[float] | None = None,
     nan: float | None = None,
@@ -157,7 +158,7 @@ def _box(voxels: Voxels) -> tuple[tuple[float, ...], Tensor | None]:
     return tuple((reach / reach.max()).tolist()), unshear
 
 
-def _to_unit_range(piece: np.ndarray, low: Any, high: Any) -> np.ndarray:
+def _to_unit_range(piece: np.ndarray, low: Number, high: Number) -> np.ndarray:
     if piece.dtype.kind != "f":
         # Unsigned subtraction wraps to the exact difference; float64 would round 64-bit integers first.
         return (piece.astype(np.uint64) - np.uint64(int(low) % 2**64)) / float(int(high) - int(low))

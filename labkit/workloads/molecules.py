@@ -62,11 +62,11 @@ def _icosahedron() -> np.ndarray:
     return positions[np.argsort(np.linalg.norm(positions, axis=1).round(6), kind="stable")]
 
 
-def clusters(count: int, skew: float, mean_atoms: float = 20, seed: int = 0) -> tuple[Tensor, Tensor]:
+def clusters(count: int, skew: float, mean_atoms: float = 20) -> tuple[Tensor, Tensor]:
     """`count` jittered cores of an icosahedral cluster, with log-normal sizes of 1 to 2,057 atoms.
 
     `skew` is the standard deviation of the logarithm of the size: at 0 all have `mean_atoms` atoms.
     """
-    random, atoms = np.random.default_rng(seed), _icosahedron()
+    random, atoms = np.random.default_rng(0), _icosahedron()
     sizes = random.lognormal(math.log(mean_atoms) - skew**2 / 2, skew, count).round().clip(1, len(atoms))
     return _pack([atoms[:n] + random.normal(0, 0.02, (n, 3)) for n in sizes.astype(int)], torch.float32)

@@ -2,19 +2,23 @@
 
 import gzip
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib import format as npy
+from numpy.typing import DTypeLike
 
 from labkit.workloads.voxels import Unusable, Voxels, require_usable
 
 SUFFIXES = ".npy, .nii, .nii.gz, .tif or .tiff"
 
 
-def read_voxels(path: Path, shape: Any, dtype: Any, axes: str | None) -> Voxels:
+def read_voxels(
+    path: Path, shape: Sequence[int] | None, dtype: DTypeLike | torch.dtype | None, axes: str | None
+) -> Voxels:
     with path.open("rb") as file:
         start = file.read(len(npy.MAGIC_PREFIX))
     if not start:
@@ -47,7 +51,7 @@ def _read_npy(path: Path, axes: str | None) -> Voxels:
     return Voxels(array).from_axes(axes or "ZYX")
 
 
-def _read_raw(path: Path, shape: Any, dtype: Any) -> Voxels:
+def _read_raw(path: Path, shape: Sequence[int] | None, dtype: DTypeLike | torch.dtype | None) -> Voxels:
     if shape is None or dtype is None:
         raise Unusable(
             f"does not end in {SUFFIXES}. If it holds raw voxels, pass both shape=(z, y, x) and dtype=. "
@@ -105,7 +109,7 @@ def _read_tiff(path: Path, axes: str | None) -> Voxels:
     return read_tiff(path, axes)
 
 
-def are_three_sizes(sizes: Any) -> bool:
+def are_three_sizes(sizes: object) -> bool:
     array = np.asarray(sizes)
     return array.shape == (3,) and array.dtype.kind in "iuf" and bool(((array > 0) & (array < np.inf)).all())
 

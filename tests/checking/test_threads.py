@@ -137,6 +137,14 @@ def test_a_tuned_kernel_does_not_hide_the_source(source, factor, cause):
     assert [finding.cause for finding in report.failures] == [cause]
 
 
+def test_a_backward_kernel_is_traced_although_forward_launches_none():
+    class Broadcast(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.repeat(5))
+        backward = staticmethod(lambda ctx, grad: racy_sum(grad))
+
+    assert check(Broadcast, torch.ones(1), only="gradients")["backward threads"].cause == "data-race"
+
+
 def test_a_function_with_no_kernels_has_no_such_rows():
     names = {finding.name for finding in check(torch.sin, torch.ones(2), only=["values", "gradients"])}
     assert not names & {"threads", "backward threads", "tuned kernel"}
