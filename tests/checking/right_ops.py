@@ -3,6 +3,8 @@
 NumPy on detached tensors stands in for a kernel: like one, it is invisible to autograd and to vmap.
 """
 
+import inspect
+
 import torch
 
 from labkit.runtime.counting import record_launch
@@ -58,6 +60,11 @@ class Scale(torch.autograd.Function):
     @classmethod
     def vmap(cls, info, in_dims, x, weight):
         return cls.apply(*batch_first(info, in_dims, x, weight)), 0
+
+
+# Function.apply works out forward's signature on every call, which would be a fifth of an audit's time.
+for forward in Scale.forward, ScaleBackward.forward:
+    forward.__signature__ = inspect.signature(forward)
 
 
 def scale(x, weight):

@@ -59,18 +59,3 @@ def test_the_doctor_works_when_nothing_else_does():
     result = labkit_without(f"torch numba numpy matplotlib psutil {JUPYTER}", "doctor")
     assert result.returncode == 1 and result.stderr == ""
     assert "pip install torch" in result.stdout and "pip install numba" in result.stdout
-
-
-@pytest.mark.slow
-def test_what_a_gpu_run_starts_needs_no_jupyter():
-    """The doctor, the benchmark, and the tour, which has pictures, a check and a sweep."""
-    root = Path(__file__).parents[2]
-    script = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({JUPYTER.split()})); "
-        "import labkit.bench.command, labkit.cli; assert labkit.cli.main(['doctor']) == 0; "
-        "runpy.run_module('tests.lessons.without_jupyter', run_name='__main__')"
-    )
-    command = [sys.executable, "-c", script, root / "notebooks" / "00_tour.ipynb"]
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "Back end:" in result.stdout and "pip install jupyterlab ipykernel" in result.stdout

@@ -13,7 +13,6 @@ pytestmark = pytest.mark.slow
 def gather(index, out):
     tile, t = cuda.shared.array(1056, out.dtype), cuda.threadIdx.x
     tile[index[t]] = 0
-    cuda.syncthreads()
     out[t] = tile[index[t]]
 
 

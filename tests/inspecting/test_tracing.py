@@ -96,6 +96,7 @@ def test_barrier_votes():
     assert labkit.trace(vote, 1, 4, np.zeros((4, 3), int)).arrays["out"].tolist() == [[3, 0, 1]] * 4
 
 
+@pytest.mark.filterwarnings("ignore:A GPU.s compiler rejects")
 def test_imported_names_module_attributes_local_arrays_and_atomics():
     @cuda.jit
     def histogram(x, counts, largest):
@@ -163,6 +164,25 @@ def test_tuples_records_warp_functions_and_dynamic_shared_memory():
     assert result.sectors.total("points") == (1, 8, 128)
     short = labkit.trace(kernel, 1, 32, (torch.ones(32), torch.zeros(32)), points, shared_bytes=64)
     assert {(problem.kind, problem.array) for problem in short.problems} == {("out of range", "staged")}
+
+
+def test_shared_arrays_keep_their_names_through_tuples_and_branches():
+    @cuda.jit
+    def kernel(x):
+        t, first, u, second = 0, cuda.shared.array(1, float32), 0, cuda.shared.array(2, float32)
+        third, v = cuda.shared.array(3, float32), 1 if x[0] else 0
+        pair = cuda.shared.array(4, float32), cuda.shared.array(5, float32)
+        first[t] = second[u] = third[v] = pair[0][0] = pair[1][0] = 1
+
+    shapes = labkit.trace(kernel, 1, 1, torch.ones(1)).shapes
+    assert shapes == {
+        "x": (1,),
+        "first": (1,),
+        "second": (2,),
+        "third": (3,),
+        "pair[0]": (4,),
+        "pair[1]": (5,),
+    }
 
 
 def test_empty_and_zero_dimensional_arrays():
@@ -250,30 +270,33 @@ def test_cuda_tensors_keep_their_strides():
     assert result.arrays["out"] == 56 and result.sectors.total("x").sectors == 2
 
 
-@pytest.mark.parametrize(
-    ("call", "loads", "stores"),
-    [
-        (lambda a: a.sum(), 6, 0),
-        (lambda a: a[:, 1:].mean(), 4, 0),
-        (lambda a: np.sum(a.T[0]), 2, 0),
-        (lambda a: max(a[1]) + sum(a[0]), 6, 0),
-        (lambda a: 2.0 in a[0], 3, 0),
-        (lambda a: len(a) + a.reshape(-1).size, 0, 0),
-        (lambda a: narrow(a[0, 0], a), 1, 0),
-        (lambda a: a[0].fill(1), 0, 3),
-        (lambda a: np.sin(a[0], a[1])[0], 4, 3),
-    ],
-)
-def test_calls_on_whole_arrays_are_counted(call, loads, stores):
-    call = cuda.jit(call, device=True)
-
+def test_calls_on_whole_arrays_are_counted():
     @cuda.jit
-    def kernel(x):
-        call(x)
+    def kernel(a, out):
+        t = cuda.threadIdx.x
+        if t == 0:
+            out[t] = a[t].sum()
+        elif t == 1:
+            out[t] = a[t, :, 1:].mean()
+        elif t == 2:
+            out[t] = np.sum(a[t].T[0])
+        elif t == 3:
+            out[t] = max(a[t, 1]) + sum(a[t, 0])
+        elif t == 4:
+            out[t] = 2.0 in a[t, 0]
+        elif t == 5:
+            out[t] = len(a[t]) + a[t].reshape(-1).size
+        elif t == 6:
+            out[t] = narrow(a[t, 0, 0], a)
+        elif t == 7:
+            a[t, 0].fill(1)
+        else:
+            out[t] = np.sin(a[t, 0], a[t, 1])[0]
 
-    traced = labkit.trace(kernel, 1, 1, torch.ones(2, 3), outputs=())
+    traced = labkit.trace(kernel, 1, 9, torch.ones(9, 2, 3), torch.zeros(9), outputs=())
     assert traced.ok, traced
-    assert (traced.counts("x", "load").total, traced.counts("x", "store").total) == (loads, stores)
+    assert traced.counts("a", "load").per_thread.tolist() == [6, 4, 2, 6, 3, 0, 1, 0, 4]
+    assert traced.counts("a", "store").per_thread.tolist() == [0] * 7 + [3, 3]
 
 
 def test_a_sum_of_a_tile_races_with_the_stores_before_it():

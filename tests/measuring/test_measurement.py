@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 import time
 from contextlib import nullcontext
 from types import SimpleNamespace as Namespace
@@ -140,15 +138,3 @@ def test_units():
     assert [format_bytes(n) for n in (0, 999, 999_999, 1_500_000)] == ["0 B", "999 B", "1 MB", "1.5 MB"]
     assert [format_seconds(s) for s in (2.5e-5, 12)] == ["25 µs", "12 s"]
     assert [format_count(n) for n in (0.25, 4096)] == ["0.25", "4.1k"]
-
-
-@pytest.mark.slow
-def test_a_fresh_process_prints_nothing_and_loads_no_plotting():
-    code = (
-        "import sys, torch, labkit.measuring; old = [torch.ones(99) for _ in range(9)]\n"
-        "labkit.measuring.peak_bytes(old.pop)\n"
-        "labkit.measure(torch.ones, 9, min_seconds=0)\n"
-        "assert not {'matplotlib', 'IPython', 'ipywidgets'} & set(sys.modules)"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

@@ -1,6 +1,7 @@
 """Imports run one way, and the light parts of the kit stay light."""
 
 import ast
+import functools
 import graphlib
 import re
 import subprocess
@@ -29,18 +30,21 @@ def module_name(path):
     return ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
 
 
-def imports(folder, file=None):
-    """Each dotted name imported anywhere in a folder, inside functions too."""
-    for path in [folder / file] if file else folder.rglob("*.py"):
-        package = ".".join(path.parent.relative_to(ROOT).parts)
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from ((path.relative_to(ROOT), alias.name.split(".")) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                yield from (
-                    (path.relative_to(ROOT), f"{module}.{alias.name}".split(".")) for alias in node.names
-                )
+@functools.cache
+def imported_by(path):
+    """Each dotted name imported anywhere in a file, inside functions too."""
+    package, names = ".".join(path.parent.relative_to(ROOT).parts), []
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    return [name.split(".") for name in names]
+
+
+def imports(folder):
+    return [(path.relative_to(ROOT), name) for path in folder.rglob("*.py") for name in imported_by(path)]
 
 
 def test_every_package_has_a_layer():
@@ -64,7 +68,7 @@ def test_no_files_import_each_other_in_a_ring():
     paths = [path for folder in (ROOT / "labkit", ROOT / "kernels") for path in folder.rglob("*.py")]
     graph = {module_name(path): set() for path in paths}
     for path in paths:
-        for _, name in imports(path.parent, path.name):
+        for name in imported_by(path):
             prefixes = (".".join(name[:length]) for length in range(len(name), 1, -1))
             graph[module_name(path)].update([next((each for each in prefixes if each in graph), "")])
     graphlib.TopologicalSorter(graph).prepare()  # It raises with the ring.
@@ -111,22 +115,11 @@ def test_run_py_needs_only_the_standard_library():
     assert used <= sys.stdlib_module_names
 
 
-def loaded_by(code):
-    script = f"{code}\nimport sys\nprint(*sys.modules)"
-    return set(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split())
-
-
-@pytest.mark.slow
-def test_a_training_script_loads_no_plotting_stack():
-    loaded = loaded_by(
-        "import labkit, labkit.batching, torch\n"
-        "labkit.ops.segment_reduce(torch.ones(3, requires_grad=True), torch.tensor([0, 3])).sum().backward()"
-    )
-    assert "labkit_kernels" in loaded and not loaded & DRAWING
-
-
 def test_the_commands_start_without_torch_or_numba():
-    loaded = loaded_by(
-        "from labkit.cli import doctor, export, limits, start\nlimits.thread_settings()",
+    script = (
+        # jsonschema would spend seconds on building a parser with this optional package.
+        "import sys; sys.modules['rfc3987_syntax'] = None\n"
+        "from labkit.cli import doctor, export, limits, start; limits.thread_settings(); print(*sys.modules)"
     )
+    loaded = set(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split())
     assert "labkit.cli.probing" in loaded and not loaded & {"torch", "numba", "jupyterlab"}

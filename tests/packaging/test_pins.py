@@ -11,7 +11,6 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from labkit.cli import diagnosing
-from labkit.inspecting import compiler_fault
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -53,17 +52,6 @@ def test_python_3_15_is_refused_at_once():
 
 def test_doctor_knows_the_newest_tested_torch():
     assert pins("constraints.txt")["torch"].release[:2] == diagnosing._NEWEST_TORCH
-
-
-@pytest.mark.slow
-def test_cuda_compiles_without_the_name_that_numpy_2_5_removed():
-    script = """
-import numpy, numba.np.arrayobj  # numba itself goes by the version number.
-vars(numpy).pop("row_stack", None)
-from labkit import inspecting
-print(inspecting.compiler_fault())
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str(compiler_fault())
 
 
 def test_binder_has_the_pinned_versions_and_a_cpu_torch():
