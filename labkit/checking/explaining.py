@@ -21,13 +21,14 @@ def counterexample(subject: Subject, reproducer: Reproducer) -> Counterexample |
     """None if the fault does not show a second time."""
     inputs, example = reproducer.inputs, None
     with suppress(Exception):  # The finding stands, however far the explanation gets.
-        if (example := reproducer.attempt(inputs)) is None:
+        quick_attempt = reproducer.quick_attempt or reproducer.attempt
+        if (example := quick_attempt(inputs)) is None:
             return None
-        kind, attempt = _kind(example.mismatch), reproducer.quick_attempt or reproducer.attempt
+        kind = _kind(example.mismatch)
 
         def fails_alike(tensors: Tensors) -> bool:
             fixed = set(range(len(subject.inputs))) - set(subject.free)
-            found = all(identical(tensors[i], inputs[i]) for i in fixed) and attempt(tensors)
+            found = all(identical(tensors[i], inputs[i]) for i in fixed) and quick_attempt(tensors)
             return isinstance(found, Counterexample) and _kind(found.mismatch) == kind
 
         if reproducer.can_shrink:

@@ -57,15 +57,10 @@ def _at_barriers(recording: Recording, exits: _Exits) -> Iterator[tuple[Sync, st
         absent = (thread for thread in range(start, start + recording.block_size) if thread not in present)
         advice = "On a GPU that can hang, or give wrong values. Move the barrier out of the branch."
         if (other := next((t for t in absent if exits.skipped(t, first.kernel_line)), None)) is not None:
-            yield (
-                first,
-                f"waits at a barrier inside a branch or loop that {recording.name(other)} skips. {advice}",
-            )
-        elif late := [sync.thread for sync in meeting if sync.iteration != first.iteration]:
-            yield (
-                first,
-                f"and {recording.name(late[0])} reach a barrier in different turns of a loop. {advice}",
-            )
+            name = recording.name(other)
+            yield first, f"waits at a barrier inside a branch or loop that {name} skips. {advice}"
+        elif late := [recording.name(sync.thread) for sync in meeting if sync.iteration != first.iteration]:
+            yield first, f"and {late[0]} reach a barrier in different turns of a loop. {advice}"
 
 
 def _at_warp_operations(recording: Recording, exits: _Exits) -> Iterator[tuple[Sync, str]]:

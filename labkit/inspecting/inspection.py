@@ -125,8 +125,7 @@ def inspect_kernel(
             error.args = (traced.problems[0].message,)
         raise
     if cc not in MULTIPROCESSORS:
-        return Inspection(
-            launch, traced, compiled, Missing(f"Occupancy is known only for cc in {[*MULTIPROCESSORS]}.")
-        )
+        unknown = Missing(f"Occupancy is known only for cc in {[*MULTIPROCESSORS]}.")
+        return Inspection(launch, traced, compiled, unknown)
     block_size, shared = math.prod(launch.threads), compiled.shared_bytes + launch.shared_bytes
     return Inspection(launch, traced, compiled, occupancy(cc, block_size, compiled.registers, shared))

@@ -85,19 +85,10 @@ def race_problems(recording: Recording) -> Iterator[Problem]:
 
 
 def uninitialised_problems(recording: Recording) -> Iterator[Problem]:
-    for array, mask in recording.unset.items():
-        is_unset, reads = mask.copy(), []
-        for access in (access for access in recording.accesses if access.array == array):
-            if access.kind == "store":
-                is_unset[access.element : _elements(recording, access).stop] = False
-            elif is_unset[access.element]:
-                reads.append(access)
-        if reads:
-            act = f"{_act(recording, reads[0])} before any thread has set it"
-            yield _uninitialised(array, act, "An output from torch.empty", reads, reads[0].moment.time)
-    for array, reads in _unset_shared_reads(recording).items():
+    for array, reads in (_unset_output_reads(recording) | _unset_shared_reads(recording)).items():
         act = f"{_act(recording, reads[0])} before any thread has set it"
-        yield _uninitialised(array, act, "Shared memory", reads, reads[0].moment.time)
+        space = "Shared memory" if array in recording.shared else "An output from torch.empty"
+        yield _uninitialised(array, act, space, reads, reads[0].moment.time)
     for memory, own in _unset_local_reads(recording).items():
         element = element_name(memory.name, memory.shape, own[0].element)
         act = f"{recording.name(own[0].thread)} reads {element} before it has set it"
@@ -110,6 +101,18 @@ def _uninitialised(
     elements = sorted({read.element for read in reads})
     message = f"{act}{_others(elements, 'element')}. {space} does not start at zero.\n{reads[0].site}"
     return Problem("uninitialised", array, message, elements, reads[0].thread, time)
+
+
+def _unset_output_reads(recording: Recording) -> dict[str, list[Access]]:
+    groups = defaultdict(list)
+    for array, mask in recording.unset.items():
+        is_unset = mask.copy()
+        for access in (access for access in recording.accesses if access.array == array):
+            if access.kind == "store":
+                is_unset[access.element : _elements(recording, access).stop] = False
+            elif is_unset[access.element]:
+                groups[array].append(access)
+    return groups
 
 
 def _unset_shared_reads(recording: Recording) -> dict[str, list[Access]]:

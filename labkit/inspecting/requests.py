@@ -66,13 +66,8 @@ class Requests:
         grouped: dict[tuple, list[Access]] = defaultdict(list)
         for access in recording.accesses:
             if access.array in arrays:
-                place = (
-                    access.site.number,
-                    access.moment.iteration,
-                    access.barriers,
-                    access.kind,
-                    access.array,
-                )
+                turn = access.moment.iteration, access.barriers
+                place = access.site.number, turn, access.kind, access.array
                 # One statement can touch several elements, as `x, y, z = row` does.
                 visits[access.thread, place] += 1
                 grouped[recording.warp(access.thread), place, visits[access.thread, place]].append(access)

@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -69,12 +70,22 @@ def test_a_quick_run_prints_tables_and_saves_them(tmp_path, capsys, request):
     assert summary(races) == "Against eager: a geometric mean of 8.00x, from 4.00x to 16.00x."
 
 
+@pytest.fixture
+def jax(request):
+    """The JAX peers, or None. They are not timed here, so XLA need not optimise them."""
+    if not importlib.util.find_spec("jax"):
+        return None
+    set_quick = partial(importlib.import_module("jax").config.update, "jax_disable_most_optimizations")
+    set_quick(True)
+    request.addfinalizer(partial(set_quick, False))
+    return importlib.import_module("labkit.bench.jax_peers")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "group", [name for name, group in command.GROUPS.items() if group.contests and not group.gpu_only]
 )
-def test_every_baseline_computes_what_labkit_does(group):
-    jax = importlib.import_module("labkit.bench.jax_peers") if importlib.util.find_spec("jax") else None
+def test_every_baseline_computes_what_labkit_does(group, jax):
     torch.manual_seed(0)
     for contests in command.GROUPS[group].contests:
         for contest in contests(Setup(CPU, shrink=128, compile=False, jax=jax)):

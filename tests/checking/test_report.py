@@ -116,7 +116,8 @@ def test_progress_in_a_watched_notebook_is_one_line_that_goes(monkeypatch, watch
     assert shown == ["new", {"text/plain": "Checking sin: repeatable (2 of 2)"}, {"text/plain": ""}] * watched
 
 
-def test_pytest_shows_the_whole_failure(tmp_path, capsys):
+def test_pytest_shows_the_whole_failure(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "test_mine.py").write_text(
         "import torch, labkit\n"
         "def test_op():\n"

@@ -24,7 +24,8 @@ RUNS += [pytest.param(name, 1, marks=pytest.mark.slow) for name in WRONG if WRON
 def test_the_cause_is_found(name, seed):
     case = WRONG[name]
     torch.manual_seed(seed)
-    report = check(case.fn, *case.arguments(), **case.options)
+    options = case.options | ({"skip": "vmap"} if seed else {})  # The first set has tried vmap.
+    report = check(case.fn, *case.arguments(), **options)
     assert {finding.cause for finding in report.failures} == {case.cause}, report
     for finding in report.failures:
         assert finding.call

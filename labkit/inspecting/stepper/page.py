@@ -7,6 +7,8 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from html import escape
 
+import numpy as np
+
 from labkit.inspecting.display import counted, shown
 from labkit.inspecting.problems import bad_access
 from labkit.inspecting.stepper.position import Position
@@ -46,12 +48,9 @@ def _section(title: str, inner: str, *classes: str) -> str:
 
 def heading(position: Position) -> str:
     passed = sum(index < position.index for index in position.barriers)
-    return (
-        f"{position.recording.kernel}, {position.recording.name(position.thread)}: after step "
-        f"{position.index + 1} of {len(position.history)}"
-        + f", past {counted(passed, 'barrier')}"
-        * bool(passed)
-    )
+    thread = f"{position.recording.kernel}, {position.recording.name(position.thread)}"
+    barriers = f", past {counted(passed, 'barrier')}" if passed else ""
+    return f"{thread}: after step {position.index + 1} of {len(position.history)}{barriers}"
 
 
 def page(position: Position) -> str:
@@ -65,7 +64,7 @@ def page(position: Position) -> str:
     parts = [
         _tag("div", f"<b>{escape(heading(position))}</b>"),
         _tag("div", _source(position) + _variables(position), "row"),
-        _tag("div", _deeds(position), "deeds"),
+        _tag("div", _accesses(position), "deeds"),
         *notes,
         _warp(position),
         _tag("div", "".join(_array(position, name) for name in names if name in chosen), "row"),
@@ -115,7 +114,7 @@ def _variables(position: Position) -> str:
     return _section("variables", _table(rows) if rows else "none yet", "variables")
 
 
-def _deeds(position: Position) -> str:
+def _accesses(position: Position) -> str:
     accesses = position.step.accesses
     told = [_tag("span", escape(position.recording.describe(a)), a.kind) for a in accesses[:_ACCESSES_TOLD]]
     told += [f"and {len(accesses) - len(told):,} more"] * (len(accesses) > len(told))
@@ -166,11 +165,8 @@ def _focus(position: Position, name: str) -> int:
         # The last element that is inside, since a row that is overrun goes on into the next.
         return min(max(bad[0] - 1, 0), math.prod(position.recording.shapes[name]) - 1)
     own = [a for a in position.recording.accesses_of(position.thread) if a.array == name]
-    if (
-        position.marked
-        and position.marked[0] == name
-        and all(a.array != name for a in position.step.accesses)
-    ):
+    is_touched_now = any(access.array == name for access in position.step.accesses)
+    if position.marked and position.marked[0] == name and not is_touched_now:
         return position.marked[1]
     return min(own, key=lambda access: abs(access.moment.time - position.step.end)).element if own else 0
 
@@ -183,9 +179,9 @@ def _window(focus: int, length: int, most: int) -> range:
 def _array(position: Position, name: str) -> str:
     recording, shape = position.recording, position.recording.shapes[name]
     size, focus = math.prod(shape), _focus(position, name)
-    title = f"<b>{escape(name)}</b> {shape}" + f", shared by block {position.block}" * (
-        name in recording.shared
-    )
+    title = f"<b>{escape(name)}</b> {shape}"
+    if name in recording.shared:
+        title += f", shared by block {position.block}"
     if not size:
         return _section(title, "empty")
     # By the values at both ends of the run, so that the layout holds still.
@@ -215,14 +211,10 @@ def _array(position: Position, name: str) -> str:
             go=f"cell {number} {element}",
             title=f"{recording.element_name(name, element)} is {held}{source}",
         )
-    rows = [
-        (
-            start
-            if len(shape) < 2
-            else recording.element_name(name, start)[len(name) + 1 :].rpartition(",")[0],
-            [cells[start + column] for column in columns if start + column in cells],
-        )
-        for start in starts
-    ]
+    rows = []
+    for start in starts:
+        leading = np.unravel_index(start, shape)[:-1] if len(shape) > 1 else [start]
+        row = [cells[start + column] for column in columns if start + column in cells]
+        rows.append((", ".join(map(str, leading)), row))
     title += f", {len(elements)} of {size:,} elements" * (len(elements) < size)
     return _section(title, _grid(rows, "{}" if len(shape) > 1 or size <= width else "+{}", columns[0]))

@@ -42,10 +42,8 @@ class Replay:
     def _cell(self, array: str, element: int, address: int, writes: np.ndarray) -> Cell:
         start = self._before[array].flat[element] if array in self._before else None
         if not len(writes):
-            unset = self._recording.unset.get(array)
-            return Cell(
-                None if start is None or (unset is not None and unset[element]) else start.item(), None
-            )
+            is_unset = array in self._recording.unset and self._recording.unset[array][element]
+            return Cell(None if start is None or is_unset else start.item(), None)
         last, size = self._writes[writes[-1]], self._recording.itemsizes[array]
         dtype = self._recording.dtypes.get(array) if start is None else start.dtype
         if dtype is None or last.moment.data is None:  # A whole record is copied without its value.

@@ -15,7 +15,7 @@ from labkit.inspecting.stepper.position import Position
 _RUN_AGAIN = "This is a still picture. To step through the kernel, run the cell again."
 _STYLE = f"<style>{Path(__file__).with_name('page.css').read_text().replace('RUN_AGAIN', _RUN_AGAIN)}</style>"
 _HELP = "Click a cell to go to the step that wrote it, a variable to watch it, or a thread to follow it."
-# An HTML widget reports no clicks, so a click on the page types its wish into a hidden text box.
+# An HTML widget reports no clicks, so a click on the page types its `data-go` into a hidden text box.
 _ON_CLICK = """
     const go = event.target.closest('[data-go]')?.dataset.go;
     const box = this.closest('.lk-stepper').querySelector('.lk-clicked input');
@@ -35,9 +35,9 @@ class Stepper:
     def __repr__(self) -> str:
         position = self.position
         variables = ", ".join(f"{name} = {shown(value)}" for name, value in position.variables().items())
-        deeds = ", ".join(map(position.recording.describe, position.step.accesses[:6]))
+        accesses = ", ".join(map(position.recording.describe, position.step.accesses[:6]))
         return "\n".join(
-            filter(None, [heading(position), str(position.step.site), deeds, variables, position.note])
+            filter(None, [heading(position), str(position.step.site), accesses, variables, position.note])
         )
 
     def _repr_html_(self) -> str:
@@ -64,12 +64,8 @@ class _Controls:
     def __init__(self, position: Position, on_move: Callable[[], None]) -> None:
         import ipywidgets as widgets
 
-        self._position, self._on_move, self._lock, self._is_showing = (
-            position,
-            on_move,
-            threading.RLock(),
-            False,
-        )
+        self._position, self._on_move = position, on_move
+        self._lock, self._is_showing = threading.RLock(), False
         size, fit = position.recording.block_size, {"description_width": "initial"}
         counts = {"thread": size, "block": position.recording.thread_count // size}
         self._thread, self._block = (
