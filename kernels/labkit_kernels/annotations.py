@@ -1,5 +1,6 @@
 """Names for what kernels take. numba ignores them: it compiles for the types that each launch brings."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,3 +18,7 @@ Shape: TypeAlias = tuple[int, ...]
 Cell: TypeAlias = tuple[Any, Any, Any]  # z, y and x, in one of numba's integer types.
 # A few `Real`s in one SIMD register: see `vectors`.
 Lanes: TypeAlias = Any
+
+# The function under `@intrinsic` gives a signature and what emits the call, or None for other types.
+Intrinsic: TypeAlias = tuple[object, Callable] | None
+Target: TypeAlias = Any  # numba's target context, or numba-cuda's.

@@ -1,13 +1,13 @@
 """The decorators that the kernels share."""
 
-from typing import Any
+from collections.abc import Callable
 
 from numba import cuda, njit
 
 device_function = cuda.jit(device=True, inline="always")
 
 
-def cpu_helper(function: Any, *, reorder_sums: bool = False) -> Any:
+def cpu_helper(function: Callable, *, reorder_sums: bool = False) -> Callable:
     """A function for CPU kernels to call. `labkit` makes one of each device function that they call."""
     return njit(
         function,
@@ -19,11 +19,11 @@ def cpu_helper(function: Any, *, reorder_sums: bool = False) -> Any:
     )
 
 
-def cpu_reduction(function: Any) -> Any:
+def cpu_reduction(function: Callable) -> Callable:
     """A helper whose sums may be reordered, which lets LLVM vectorise them."""
     return cpu_helper(function, reorder_sums=True)
 
 
-def cpu_kernel(function: Any) -> Any:
+def cpu_kernel(function: Callable) -> Callable:
     """A serial kernel `(first, last, *args)` over a range of jobs. Callers share the ranges among threads."""
     return njit(function, nogil=True, error_model="numpy", fastmath={"contract"}, no_cfunc_wrapper=True)

@@ -1,46 +1,47 @@
 """LLVM instructions that convert between 16-bit storage and float32, for one value or a vector of them."""
 
-from typing import Any
-
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
+
+from labkit_kernels.annotations import Target
 
 FLOAT16_BITS, BFLOAT16_BITS = types.uint16, types.int16
 _I16, _I32, _F16, _F32 = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.FloatType()
 
 
-def arithmetic_type(stored: Any) -> Any:
+def arithmetic_type(stored: types.Type) -> types.Type:
     return types.float32 if stored in (FLOAT16_BITS, BFLOAT16_BITS) else stored
 
 
-def _like(value: Any, element: Any) -> Any:
+def _like(value: Value, element: ir.Type) -> ir.Type:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
-def _constant(value: Any, number: float) -> Any:
+def _constant(value: Value, number: float) -> Value:
     """`number` in the type of `value`."""
     if isinstance(value.type, ir.VectorType):
         return ir.Constant(value.type, [number] * value.type.count)
     return ir.Constant(value.type, number)
 
 
-def _is_cuda(builder: Any) -> bool:
+def _is_cuda(builder: IRBuilder) -> bool:
     return builder.module.triple.startswith("nvptx")
 
 
-def _converts_float16(context: Any) -> bool:
+def _converts_float16(context: Target) -> bool:
     """Without the instruction, LLVM would call a helper library that a JIT does not have."""
     triple, _, features = context.codegen().magic_tuple()
     return triple.startswith(("aarch64", "arm64")) or {"+f16c", "+avx"} <= set(features.split(","))
 
 
-def split(builder: Any, word: Any, half: Any) -> list[Any]:
+def split(builder: IRBuilder, word: Value, half: ir.Type) -> list[Value]:
     bits = ir.IntType(word.type.width // 2)
     parts = word, builder.lshr(word, word.type(bits.width))
     return [builder.bitcast(builder.trunc(part, bits), half) for part in parts]
 
 
-def widen(context: Any, builder: Any, value: Any, stored: Any) -> Any:
+def widen(context: Target, builder: IRBuilder, value: Value, stored: types.Type) -> Value:
     if stored not in (FLOAT16_BITS, BFLOAT16_BITS):
         return value
     floats = _like(value, _F32)
@@ -61,13 +62,13 @@ def widen(context: Any, builder: Any, value: Any, stored: Any) -> Any:
     return builder.bitcast(builder.or_(result, builder.and_(high, _constant(bits, -(2**31)))), floats)
 
 
-def _drop_bits(builder: Any, bits: Any, count: int) -> Any:
+def _drop_bits(builder: IRBuilder, bits: Value, count: int) -> Value:
     """`bits >> count`, rounded to nearest even."""
     odd = builder.and_(builder.lshr(bits, _I32(count)), _I32(1))
     return builder.lshr(builder.add(builder.add(bits, _I32(2 ** (count - 1) - 1)), odd), _I32(count))
 
 
-def narrow(context: Any, builder: Any, value: Any, stored: Any) -> Any:
+def narrow(context: Target, builder: IRBuilder, value: Value, stored: types.Type) -> Value:
     if stored not in (FLOAT16_BITS, BFLOAT16_BITS):
         return value
     if stored == FLOAT16_BITS and _is_cuda(builder):

@@ -4,14 +4,13 @@ It reads the grids where they lie, so nearly every load misses the cache. A tile
 found and asked for first, which lets the misses overlap.
 """
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.extending import intrinsic
 
-from labkit_kernels.annotations import Floats, Integers, Real, Stored
+from labkit_kernels.annotations import Floats, Integers, Intrinsic, Real, Stored, Target
 from labkit_kernels.compiling import cpu_helper, cpu_kernel
 from labkit_kernels.encode import ONE, ZERO, locate
 from labkit_kernels.encode_cpu import AFFINES, GRIDS, POINTS
@@ -23,15 +22,14 @@ AHEAD = 16
 
 
 @intrinsic
-def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def prefetch(typing_context: object, array: types.Type, index: types.Type) -> Intrinsic:
+    def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
         address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
         pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
         function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        builder.call(
-            function, [builder.bitcast(address, pointer), flag(0), flag(3), flag(1)]
-        )  # Read, keep, data.
+        read, keep, data = flag(0), flag(3), flag(1)
+        builder.call(function, [builder.bitcast(address, pointer), read, keep, data])
         return context.get_dummy_value()
 
     return types.none(array, types.intp), generate

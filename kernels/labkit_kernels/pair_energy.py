@@ -128,10 +128,8 @@ def pair_energy_hessian_product(
     total = ZERO, ZERO, ZERO
     for j in range(start, stop):
         if j != i:
-            apart, moved = (
-                minus(row(positions, i), row(positions, j)),
-                minus(row(vectors, i), row(vectors, j)),
-            )
+            apart = minus(row(positions, i), row(positions, j))
+            moved = minus(row(vectors, i), row(vectors, j))
             squared = dot(apart, apart)
             bend = pair_curvature(squared, sigma) * dot(apart, moved)
             total = plus(total, plus(times(pair_slope(squared, sigma), moved), times(bend, apart)))

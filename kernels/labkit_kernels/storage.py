@@ -12,17 +12,19 @@ numba's CPU target has no 16-bit floats and NumPy has no bfloat16, so kernels se
 The bodies here run in the simulator. Compiled code gets the instructions in `conversions`.
 """
 
-from typing import Any
+from types import ModuleType
 
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 from numba import cuda, extending, types
 
 from labkit_kernels import conversions
+from labkit_kernels.annotations import Intrinsic, Real, Stored, Target
 
-_HALF_OF_WORD: dict[Any, Any] = {np.uint32: np.uint16, np.int32: np.int16, np.uint64: np.float32}
+_HALF_OF_WORD: dict[type, type] = {np.uint32: np.uint16, np.int32: np.int16, np.uint64: np.float32}
 
 
-def widen(stored: Any) -> Any:
+def widen(stored: Real) -> Real:
     """A stored value as a float32 or float64."""
     if isinstance(stored, np.uint16):
         return np.float32(stored.view(np.float16))
@@ -31,7 +33,7 @@ def widen(stored: Any) -> Any:
     return stored
 
 
-def narrow(value: Any, array: Any) -> Any:
+def narrow(value: Real, array: Stored) -> Real:
     """`value` as `array` stores it, rounded to nearest even."""
     if array.dtype == np.uint16:
         return np.float16(np.float32(value)).view(np.uint16)
@@ -41,7 +43,7 @@ def narrow(value: Any, array: Any) -> Any:
     return value
 
 
-def widen_pair(word: Any) -> tuple[Any, Any]:
+def widen_pair(word: np.integer | complex) -> tuple[Real, Real]:
     """The two values in a word."""
     if isinstance(word, complex):
         return np.float64(word.real), np.float64(word.imag)
@@ -49,27 +51,27 @@ def widen_pair(word: Any) -> tuple[Any, Any]:
     return widen(low), widen(high)
 
 
-def _register(api: Any, **target: str) -> None:
+def _register(api: ModuleType, **target: str) -> None:
     @api.intrinsic
-    def widened(typing_context: Any, stored: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def widened(typing_context: object, stored: types.Type) -> Intrinsic:
+        def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
             return conversions.widen(context, builder, args[0], stored)
 
         return conversions.arithmetic_type(stored)(stored), generate
 
     @api.intrinsic
-    def narrowed(typing_context: Any, value: Any, array: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def narrowed(typing_context: object, value: types.Type, array: types.Type) -> Intrinsic:
+        def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
             return conversions.narrow(context, builder, args[0], array.dtype)
 
         return array.dtype(conversions.arithmetic_type(array.dtype), array), generate
 
     @api.intrinsic
-    def widened_pair(typing_context: Any, word: Any) -> Any:
+    def widened_pair(typing_context: object, word: types.Type) -> Intrinsic:
         stored = getattr(types, np.dtype(_HALF_OF_WORD[np.dtype(str(word)).type]).name)
         pair = types.UniTuple(types.float32, 2)
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
             halves = conversions.split(builder, args[0], context.get_value_type(stored))
             return context.make_tuple(
                 builder, pair, [conversions.widen(context, builder, h, stored) for h in halves]

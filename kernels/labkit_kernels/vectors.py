@@ -4,17 +4,20 @@ They are LLVM's generic vectors, so no instruction set is assumed. `+ - * /` mix
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
 from labkit_kernels import conversions
+from labkit_kernels.annotations import Intrinsic, Target
 
 
 class Vector(types.Type):
-    def __init__(self, dtype: Any, lanes: int) -> None:
+    def __init__(self, dtype: types.Float, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         super().__init__(f"Vector({dtype}, {lanes})")
 
@@ -27,24 +30,26 @@ class _VectorModel(models.PrimitiveModel):
         )
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: int) -> Any:
+def _pointer(
+    context: Target, builder: IRBuilder, kind: types.Array, array: Value, index: Value, lanes: int
+) -> Value:
     first = builder.gep(context.make_array(kind)(context, builder, array).data, [index])
     return builder.bitcast(first, ir.VectorType(context.get_data_type(kind.dtype), lanes).as_pointer())
 
 
-def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+def _broadcast(builder: IRBuilder, scalar: Value, lanes: int) -> Value:
     single = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
 @intrinsic(prefer_literal=True)
-def load(typing_context: Any, array: Any, index: Any, lanes: Any) -> Any:
+def load(typing_context: object, array: types.Type, index: types.Type, lanes: types.Type) -> Intrinsic:
     """`array[index : index + lanes]` of a flat contiguous array, widened. Not bounds-checked."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None
     count = lanes.literal_value
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
         stored = builder.load(_pointer(context, builder, array, args[0], args[1], count), align=1)
         return conversions.widen(context, builder, stored, array.dtype)
 
@@ -52,18 +57,18 @@ def load(typing_context: Any, array: Any, index: Any, lanes: Any) -> Any:
 
 
 @intrinsic
-def store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def store(typing_context: object, array: types.Type, index: types.Type, vector: types.Type) -> Intrinsic:
+    def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
         builder.store(args[2], _pointer(context, builder, array, args[0], args[1], vector.lanes), align=1)
         return context.get_dummy_value()
 
     return (types.none(array, types.intp, vector), generate) if array.dtype == vector.dtype else None
 
 
-def _keep_lanes(comparison: str) -> Any:
+def _keep_lanes(comparison: str) -> Callable:
     @intrinsic
-    def keep(typing_context: Any, vector: Any, lane: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def keep(typing_context: object, vector: types.Type, lane: types.Type) -> Intrinsic:
+        def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
             numbers = ir.VectorType(ir.IntType(32), vector.lanes)(list(range(vector.lanes)))
             kept = builder.icmp_signed(comparison, numbers, _broadcast(builder, args[1], vector.lanes))
             return builder.select(kept, args[0], args[0].type(None))
@@ -79,8 +84,8 @@ lanes_except = _keep_lanes("!=")
 
 
 @intrinsic
-def lane_sum(typing_context: Any, vector: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def lane_sum(typing_context: object, vector: types.Type) -> Intrinsic:
+    def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
         value, lanes = args[0], vector.lanes
         while lanes := lanes // 2:
             picks = ir.VectorType(ir.IntType(32), lanes)
@@ -93,19 +98,20 @@ def lane_sum(typing_context: Any, vector: Any) -> Any:
     return vector.dtype(vector), generate
 
 
-def _define(instruction: str, *operators: Any) -> None:
+def _define(instruction: str, *operators: Callable) -> None:
     @intrinsic
-    def apply(typing_context: Any, a: Any, b: Any) -> Any:
+    def apply(typing_context: object, a: types.Type, b: types.Type) -> Intrinsic:
         vector = a if isinstance(a, Vector) else b
+        kinds = [vector if isinstance(kind, Vector) else vector.dtype for kind in (a, b)]
 
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def generate(context: Target, builder: IRBuilder, signature: object, args: list[Value]) -> Value:
             operands = [
                 value if kind == vector else _broadcast(builder, value, vector.lanes)
-                for kind, value in zip(signature.args, args, strict=True)
+                for kind, value in zip(kinds, args, strict=True)
             ]
             return getattr(builder, instruction)(*operands, flags=("contract",))
 
-        return vector(*(vector if isinstance(kind, Vector) else vector.dtype for kind in (a, b))), generate
+        return vector(*kinds), generate
 
     for function in operators:
         overload(function, target="cpu")(

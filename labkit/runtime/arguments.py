@@ -13,7 +13,7 @@ _SCALARS = (int, float, complex, np.number, np.bool_, np.datetime64, np.void, en
 _ON_THE_HOST = (np.ndarray, *_SCALARS)
 
 
-def _leaves(args: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+def _leaves(args: Sequence[object]) -> Iterator[tuple[int, object]]:
     for position, arg in enumerate(args):
         if isinstance(arg, tuple):
             yield from ((position, leaf) for _, leaf in _leaves(arg))
@@ -36,7 +36,7 @@ def _rank(arg: object, levels: int) -> Rank:
     return None if isinstance(arg, _SCALARS) else getattr(arg, "ndim", None)
 
 
-def _is_device_array(arg: Any) -> bool:
+def _is_device_array(arg: object) -> bool:
     # An array of `emulate_gpu` has the interface too, but lives on the host.
     return not hasattr(arg, "labkit_array") and hasattr(arg, "__cuda_array_interface__")
 
@@ -45,7 +45,7 @@ def _is_on_the_host(arg: object) -> bool:
     return all(map(_is_on_the_host, arg)) if isinstance(arg, tuple) else isinstance(arg, _ON_THE_HOST)
 
 
-def launch_device(kernel_name: str, args: Sequence[Any]) -> tuple[bool, torch.device | None]:
+def launch_device(kernel_name: str, args: Sequence[object]) -> tuple[bool, torch.device | None]:
     """Whether a launch needs a GPU, and which one, if a tensor says."""
     for arg in args:
         if not (arg.is_cpu if isinstance(arg, torch.Tensor) else _is_on_the_host(arg)):
@@ -68,7 +68,7 @@ def launch_device(kernel_name: str, args: Sequence[Any]) -> tuple[bool, torch.de
     return True, next(iter(devices), None)
 
 
-def _converted(kernel_name: str, position: int, arg: Any, as_array: Callable[[torch.Tensor], Any]) -> Any:
+def _converted(kernel_name: str, position: int, arg: Any, as_array: Callable[[torch.Tensor], object]) -> Any:
     if isinstance(arg, torch.Tensor):
         if arg.dtype is torch.bfloat16:
             raise TypeError(
@@ -112,12 +112,12 @@ def _converted(kernel_name: str, position: int, arg: Any, as_array: Callable[[to
 
 
 def convert_arguments(
-    kernel_name: str, args: Sequence[Any], as_array: Callable[[torch.Tensor], Any]
+    kernel_name: str, args: Sequence[object], as_array: Callable[[torch.Tensor], object]
 ) -> list[Any]:
     return [_converted(kernel_name, position, arg, as_array) for position, arg in enumerate(args)]
 
 
-def host_arguments(kernel_name: str, args: Sequence[Any]) -> list[Any]:
+def host_arguments(kernel_name: str, args: Sequence[object]) -> list[Any]:
     """CPU tensors as NumPy views of the same memory; arrays and numbers as they are."""
     try:  # The usual case without a Python call for each argument, which would be a tenth of a small launch.
         return [

@@ -3,11 +3,11 @@
 import functools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from numba import cuda
 
+from labkit.base.numba_internals.functions import Jitted
 from labkit.base.numba_internals.launcher import TensorArgument, allow_none
 from labkit.runtime.arguments import convert_arguments
 from labkit.runtime.geometry import Dim3
@@ -24,7 +24,7 @@ def _holds_none(args: Sequence[object]) -> bool:
 
 
 def launch_on_gpu(
-    kernel: Any,
+    kernel: Jitted,
     grid: Dim3,
     block: Dim3,
     args: Sequence[object],

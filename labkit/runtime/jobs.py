@@ -4,9 +4,8 @@ import ctypes
 import functools
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Any
 
 import numba
 import torch
@@ -45,7 +44,7 @@ def tuned(original: Jitted) -> Jitted:
     return kernel
 
 
-def run_jobs(kernel: Jitted, jobs: int, *args: Any, nanoseconds: float) -> None:
+def run_jobs(kernel: Jitted, jobs: int, *args: object, nanoseconds: float) -> None:
     """Run a tuned kernel on all its jobs. `nanoseconds` is a rough total, used to decide on threads."""
     if jobs:
         kernel = tuned(kernel)
@@ -54,7 +53,7 @@ def run_jobs(kernel: Jitted, jobs: int, *args: Any, nanoseconds: float) -> None:
 
 
 @functools.cache
-def _madvise() -> Any:
+def _madvise() -> Callable[[int, int, int], int]:
     madvise = ctypes.CDLL(None).madvise
     madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return madvise

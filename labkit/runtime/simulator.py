@@ -39,7 +39,7 @@ class _Simulated:
             path = ".".join(["cuda", *self._names, name])
             raise NotImplementedError(f"numba's simulator has no {path}; it needs CUDA tensors.") from None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._find()(*args, **kwargs)
 
 
@@ -58,7 +58,7 @@ def _as_python(jitted: Jitted) -> FunctionType:
 
 
 def launch_in_simulator(
-    kernel: Jitted, grid: Dim3, block: Dim3, args: Sequence[Any], shared_bytes: int
+    kernel: Jitted, grid: Dim3, block: Dim3, args: Sequence[object], shared_bytes: int
 ) -> None:
     name = kernel.py_func.__name__
     if (threads := math.prod(grid) * math.prod(block)) > MAX_SIMULATED_THREADS:
@@ -68,7 +68,7 @@ def launch_in_simulator(
         )
     body = _as_python(kernel)
 
-    def quietly(*args: Any) -> None:
+    def quietly(*args: object) -> None:
         with np.errstate(all="ignore"):  # A GPU overflows and divides by zero without a word.
             body(*args)
 

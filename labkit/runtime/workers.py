@@ -9,7 +9,6 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
 
 import torch
 
@@ -40,7 +39,7 @@ def worker_count() -> int:
 
 
 @functools.cache
-def _openmp_parallel() -> Any:
+def _openmp_parallel() -> Callable[..., None] | None:
     """The entry point of torch's OpenMP pool, where torch uses GNU's.
 
     Its threads spin for milliseconds after each torch op, so a second pool would fight them for cores.
@@ -79,7 +78,7 @@ def run_ranges(
     caller, running = threading.get_ident(), threading.Lock()
     running.acquire()
 
-    def work(_: Any = None) -> None:
+    def work(_: object = None) -> None:
         piece = pieces
         try:
             while not errors and (piece := next(pending, pieces)) < pieces:

@@ -14,7 +14,8 @@ from numba import cuda, float32, int32, typeof
 from labkit import launch
 from labkit.runtime import widening_report, workers
 from labkit.runtime.cpu import building, compiling, machine_code
-from labkit.runtime.cpu.warps import layout_for, thread_by_thread
+from labkit.runtime.cpu.warps import layout_for
+from tests.runtime.random_kernels.comparing import thread_by_thread
 
 pytestmark = pytest.mark.slow
 random = np.random.default_rng(0)

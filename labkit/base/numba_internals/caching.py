@@ -4,9 +4,9 @@ import pickle
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numba
+from numba.core.dispatcher import Dispatcher
 from numba.core.serialize import dumps
 
 
@@ -21,7 +21,7 @@ def cache_folder() -> Path | None:
 
 
 def file_builds(
-    dispatcher: Any, load: Callable[[object], Any], save: Callable[[object, bytes], None]
+    dispatcher: Dispatcher, load: Callable[[object], bytes | None], save: Callable[[object, bytes], None]
 ) -> None:
     """Have an `@njit` function that has not compiled yet keep its builds by these two.
 

@@ -56,6 +56,8 @@ __all__ = [
 
 # An array's fields in generated code: data, shape, strides and so on.
 ArrayStruct: TypeAlias = cgutils.ValueStructProxy
+# What the function under `@intrinsic` returns: a signature, and what emits the call.
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., Value]]
 
 # Type inference.
 
@@ -238,6 +240,18 @@ def allow(function: Function, flags: list[str]) -> None:
     """Put LLVM's fast-math flags on a function's arithmetic, where it has none yet."""
     fastmathpass.FastFloatBinOpVisitor(flags).visit_Function(function)
     fastmathpass.FastFloatCallVisitor(flags).visit_Function(function)
+
+
+def contiguous_array(
+    context: CPUContext, builder: IRBuilder, kind: types.Array, data: Value, shape: Sequence[Value]
+) -> ArrayStruct:
+    array = context.make_array(kind)(context, builder)
+    strides = [context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
+    for size in reversed(shape):
+        strides.insert(0, builder.mul(size, strides[0]))
+    return populate_array(
+        array, builder.bitcast(data, array.data.type), shape, strides[1:], strides[-1], None
+    )
 
 
 def array_value(array: ArrayStruct) -> Value:

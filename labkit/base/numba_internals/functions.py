@@ -4,13 +4,11 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
-from numba.core import (
-    sigutils,
-)
+from numba.core import sigutils
 from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.core.typing.templates import Signature
@@ -20,9 +18,10 @@ vars(np).setdefault("row_stack", np.vstack)
 
 # What `@cuda.jit` or `@njit` returns. Its class differs between numba, numba-cuda and the simulator.
 Jitted: TypeAlias = Any
+_Template: TypeAlias = type[templates.AbstractTemplate]
 
 
-def python_function(jitted: Any) -> FunctionType | None:
+def python_function(jitted: object) -> FunctionType | None:
     """The Python function behind a `@cuda.jit` or `@njit` object."""
     if not type(jitted).__module__.startswith("numba"):
         return None
@@ -30,11 +29,11 @@ def python_function(jitted: Any) -> FunctionType | None:
     return function if isinstance(function, FunctionType) else None
 
 
-def jit_option(jitted: Any, name: str) -> Any:
+def jit_option(jitted: object, name: str) -> Any:
     return getattr(jitted, "targetoptions", {}).get(name, False)
 
 
-def declared_signatures(jitted: Any) -> list[Any]:
+def declared_signatures(jitted: Jitted) -> list[Signature]:
     """The signatures that a decorator was given. `emulate_gpu` leaves them in `labkit_signatures`."""
     declared = getattr(jitted, "labkit_signatures", None)
     if declared is None and not getattr(jitted, "_can_compile", True):
@@ -49,13 +48,13 @@ def known_to_numba(function: FunctionType) -> bool:
     return cpu_target.typing_context._lookup_global(function) is not None
 
 
-def _overload_templates(function: FunctionType) -> tuple[list[Any], list[Any]]:
+def _overload_templates(function: FunctionType) -> tuple[list[_Template], list[_Template]]:
     """Those in numba's own registry, and those in numba-cuda's."""
     package = (function.__module__ or "").partition(".")[0]
     if package in ("numba", "numpy") or package in sys.stdlib_module_names:
         return [], []
 
-    def registered(module: Any) -> list[Any]:
+    def registered(module: ModuleType | None) -> list[_Template]:
         kinds = (
             [kind for value, kind in module.builtin_registry.globals if value is function] if module else []
         )
@@ -78,7 +77,9 @@ def is_jitable(function: object) -> bool:
     return any(overload.__name__ == "ov_wrap" for overload, _ in overloads_of(function))
 
 
-def overload_like(original: FunctionType, function: FunctionType, change: Callable[[Any], Any]) -> None:
+def overload_like(
+    original: FunctionType, function: FunctionType, change: Callable[[FunctionType], FunctionType]
+) -> None:
     """Give `function` each of the original's overloads, as `change` returns it."""
     for module, found in zip(("numba", "numba.cuda"), _overload_templates(original), strict=True):
         for template in found:

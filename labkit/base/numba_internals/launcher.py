@@ -2,12 +2,13 @@
 
 import functools
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 from numba import cuda
 from numba.cuda.args import ArgHint
+
+from labkit.base.numba_internals.functions import Jitted
 
 
 class TensorArgument(ArgHint):
@@ -54,7 +55,7 @@ class _NoneAsNull:
         return (cuda.types.uintp, 0) if value is None else (kind, value)
 
 
-def allow_none(kernel: Any) -> None:
+def allow_none(kernel: Jitted) -> None:
     """Let `kernel` take None, in what it has compiled and in what it will."""
     for options in (kernel.targetoptions, *(compiled.__dict__ for compiled in kernel.overloads.values())):
         if _NoneAsNull not in (extensions := options.get("extensions") or ()):

@@ -34,6 +34,17 @@ def _is_fixed(function: types.Type, signature: Signature) -> bool:
     return isinstance(function, types.NumberClass)
 
 
+def parts_of(kind: types.Type) -> list[types.Type]:
+    """A tuple's items, or else the type alone. Indices, shapes and results may be either."""
+    return list(kind) if isinstance(kind, types.BaseTuple) else [kind]
+
+
+def typed_parts(builder: IRBuilder, kind: types.Type, value: Value) -> list[tuple[types.Type, Value]]:
+    is_tuple = isinstance(kind, types.BaseTuple)
+    values = cgutils.unpack_tuple(builder, value, len(kind)) if is_tuple else [value]
+    return list(zip(parts_of(kind), values, strict=True))
+
+
 class CPUContext(cpu.CPUContext):
     def get_function(self, function: object, signature: Signature, _firstcall: bool = True) -> Callable:
         # numba asks this at every access to an array, and reloads all its registries on finding nothing.
@@ -54,12 +65,8 @@ class CPUContext(cpu.CPUContext):
             cgutils.unpack_tuple(builder, self.array_field(builder, kind, array, name), kind.ndim)
             for name in ("shape", "strides")
         )
-        parts = [(index_kind, index)]
-        if isinstance(index_kind, types.BaseTuple):
-            parts = list(zip(index_kind, cgutils.unpack_tuple(builder, index, kind.ndim), strict=True))
-        indices = [
-            fix_integer_index(self, builder, *part, size) for part, size in zip(parts, shape, strict=True)
-        ]
+        axes = zip(typed_parts(builder, index_kind, index), shape, strict=True)
+        indices = [fix_integer_index(self, builder, *part, size) for part, size in axes]
         return cgutils.get_item_pointer2(self, builder, data, shape, strides, kind.layout, indices)
 
 
@@ -106,7 +113,7 @@ class Lower(lowering.Lower):
     def _element(self, array: ir.Var, index: ir.Var, signature: Signature) -> Value | None:
         """The address, if the index picks one number out of an array."""
         kind, index_kind = signature.args[:2]
-        parts = list(index_kind) if isinstance(index_kind, types.BaseTuple) else [index_kind]
+        parts = parts_of(index_kind)
         is_plain = type(kind) is types.Array and isinstance(kind.dtype, types.Number | types.Boolean)
         if not (is_plain and len(parts) == kind.ndim and all(isinstance(p, types.Integer) for p in parts)):
             return None

@@ -49,7 +49,9 @@ class _HelperLibrary(_Library):
 
 
 class _HelperContext(CPUContext):
-    def get_executable(self, library: _Library, description: FunctionDescriptor, environment: object) -> object:
+    def get_executable(
+        self, library: _Library, description: FunctionDescriptor, environment: object
+    ) -> object:
         """Only the key under which callers find the library."""
         module, name = description.lookup_module(), description.qualname
         return _dynfunc.make_function(module, name, "", 0, environment, (library,))

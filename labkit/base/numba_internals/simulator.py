@@ -12,7 +12,7 @@ def simulate(
     function: Callable[..., None],
     grid: Sequence[int],
     block: Sequence[int],
-    args: Sequence[Any],
+    args: Sequence[object],
     shared_bytes: int,
 ) -> None:
     from numba.cuda.simulator.cudadrv.devicearray import FakeCUDAArray

@@ -6,6 +6,7 @@ from llvmlite.ir import Value
 from numba import types
 
 from labkit.base.numba_internals.compiler import cgutils
+from labkit.base.numba_internals.lowering import typed_parts
 from labkit.runtime.cpu.complaints import NO_ALLOCATION, Complaint
 from labkit.runtime.cpu.emitter import Action, Axis, Emitter, Indexing
 from labkit.runtime.cpu.state import I64
@@ -16,11 +17,7 @@ def _axes(
 ) -> Iterator[Axis]:
     """The axes that get an integer. Slices need no check: numba clips them."""
     builder = code.builder
-    if isinstance(index_type, types.BaseTuple):
-        parts = list(zip(index_type, cgutils.unpack_tuple(builder, index, len(index_type)), strict=True))
-    else:
-        parts = [(index_type, index)]
-    parts = [part for part in parts if part[0] != types.none]
+    parts = [part for part in typed_parts(builder, index_type, index) if part[0] != types.none]
     axis = 0
     for kind, value in parts:
         if isinstance(kind, types.Array):

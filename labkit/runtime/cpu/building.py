@@ -13,16 +13,16 @@ from numba import typeof, types
 
 from labkit.base.disk_cache import disk_cache
 from labkit.base.numba_internals import compiler as internals
-from labkit.base.numba_internals.functions import declared_signatures
+from labkit.base.numba_internals.functions import Jitted, declared_signatures, python_function
 from labkit.base.numba_internals.machine import machine_identity
-from labkit.kernel import Reading
+from labkit.kernel import Reading, effects_of
+from labkit.runtime.arguments import ranks_of
 from labkit.runtime.cpu.compiling import WideningReport, compile_kernel, explain_widening
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.driver import ENTRY, FRAME_BYTES
 from labkit.runtime.cpu.inference import Typing
 from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.machine_code import Loaded, ObjectFile
-from labkit.runtime.cpu.privatising import only_added_to
 from labkit.runtime.cpu.state import SLOT_BYTES, Wait
 from labkit.runtime.cpu.target import target
 from labkit.runtime.cpu.unit import BuildFacts, CompilationUnit
@@ -38,14 +38,10 @@ _PLAIN = frozenset([float, bool, complex, np.float32, np.float64, np.int32, np.i
 
 class Build:
     def __init__(
-        self, function: FunctionType, facts: BuildFacts, file: ObjectFile, constants: list[Any]
+        self, function: FunctionType, facts: BuildFacts, file: ObjectFile, constants: list[np.ndarray]
     ) -> None:
-        self.name, self.facts, self._constants, self._loaded = (
-            function.__name__,
-            facts,
-            constants,
-            Loaded(file),
-        )
+        self.name, self.facts = function.__name__, facts
+        self._loaded, self._constants = Loaded(file), constants  # The machine code points into these.
         code = function.__code__
         self.named_arguments = code.co_argcount if code.co_flags & inspect.CO_VARARGS else None
         self.entry = self._loaded.function(
@@ -67,7 +63,7 @@ def _is_large(arg: object) -> bool:
     return isinstance(arg, tuple) and any(map(_is_large, arg))
 
 
-def _key(arg: Any) -> Any:
+def _key(arg: Any) -> object:
     """Equal for two arguments only if their numba types are. It is much quicker to find."""
     if (kind := type(arg)) is np.ndarray:
         flags = arg.flags.num & _LAYOUT_FLAGS
@@ -97,9 +93,18 @@ def build_for(reading: Reading, args: Sequence[object], block: Dim3, recording: 
         if key not in builds:
             layout = layout and layout._replace(has_small_arrays=not _is_large(tuple(args)))
             build = _build(reading, tuple(map(typeof, args)), recording, layout)
-            build.summed = only_added_to(reading, args) if build.facts.is_widened else ()
+            build.summed = _only_added_to(reading, args) if build.facts.is_widened else ()
             builds[key] = build
         return builds[key]
+
+
+def _only_added_to(reading: Reading, args: Sequence[object]) -> tuple[int, ...]:
+    """Their places. There are none if the kernel might add to an array through a view of another dtype."""
+    for function in reading.kernel, *reading.functions:
+        source: Any = python_function(function) or function
+        if "view" in source.__code__.co_names:
+            return ()
+    return tuple(place for place, use in enumerate(effects_of(reading, ranks_of(args)).uses) if use.only_adds)
 
 
 def _build(
@@ -137,7 +142,7 @@ def _as_compile_error(function: FunctionType, given: tuple[types.Type, ...]) -> 
         raise CompileError(message) from None
 
 
-def _typed(kernel: Any, given: tuple[types.Type, ...]) -> tuple[Typed, tuple[types.Type, ...]]:
+def _typed(kernel: Jitted, given: tuple[types.Type, ...]) -> tuple[Typed, tuple[types.Type, ...]]:
     """Also gives the arguments' types as the kernel's parameters take them, with any `*args` as one."""
     function, taken = kernel.py_func, _as_declared(kernel, given)
     parameters = inspect.signature(function)
@@ -156,7 +161,7 @@ def _check_returns_nothing(typed: Typed) -> None:
                 raise Complaint(reason, typed.site(cast.loc.line))
 
 
-def _fits(given: Any, declared: Any) -> bool:
+def _fits(given: types.Type, declared: types.Type) -> bool:
     if isinstance(declared, types.BaseTuple):
         return (
             isinstance(given, types.BaseTuple)
@@ -169,14 +174,11 @@ def _fits(given: Any, declared: Any) -> bool:
         return False
     # A GPU does not look at the sign, and programs rely on that.
     same_bits = str(given.dtype).removeprefix("u") == str(declared.dtype).removeprefix("u")
-    return same_bits and declared.layout in (
-        "A",
-        given.layout,
-        "F" * (given.ndim == 1 and given.layout == "C"),
-    )
+    is_also_fortran = given.ndim == 1 and given.layout == "C"
+    return same_bits and (declared.layout in ("A", given.layout) or is_also_fortran)
 
 
-def _as_declared(kernel: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
+def _as_declared(kernel: Jitted, given: tuple[types.Type, ...]) -> tuple[types.Type, ...]:
     declared = [signature.args for signature in declared_signatures(kernel)]
     fitting = [args for args in declared if _fits(types.Tuple(given), types.Tuple(args))]
     if declared and not fitting:

@@ -86,16 +86,20 @@ def _as_warps(kernel: Typed, given: tuple[types.Type, ...], layout: WarpLayout) 
     # One thread's code was optimised already. LLVM's whole pipeline would take longer than all the rest.
     module.run_passes("global_dead_code_eliminate sroa always_inliner global_dead_code_eliminate")
     module.run_passes("sroa sroa sccp simplify_cfg aggressive_dce")
-    unit.facts.layout, unit.facts.has_loops = driver.layout, unit.has_loops(kernel)
+    unit.facts.layout, unit.facts.has_loops = driver.layout, kernel.has_loops
     return unit, module.object_file()
 
 
 def _as_threads(kernel: Typed, given: tuple[types.Type, ...], recording: bool) -> Compiled:
-    unit, module = CompilationUnit(target(), recording), Module(1 if recording else 3)
+    # A recording's time goes on reading its log. But unoptimised, recursion would run out of stack sooner.
+    level = 3 if not recording else 1 if kernel.recursive else 0
+    unit, module = CompilationUnit(target(), recording), Module(level)
     with generating(unit.context, unit):
         support = ThreadDriver(unit, kernel, given).emit()
     module.link([unit.assembly(), support], unit.libraries).verify()
     module.export_only([ENTRY, FRAME_BYTES])
+    if level == 0:
+        module.run_passes("sroa simplify_cfg always_inliner global_dead_code_eliminate sroa simplify_cfg")
     module.optimise()
     return unit, module.object_file()
 

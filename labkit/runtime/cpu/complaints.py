@@ -9,7 +9,8 @@ import numpy as np
 from numba import types
 
 from labkit.base.numba_internals.compiler import OPERATORS_TO_BUILTINS, TypingError
-from labkit.runtime.cpu.kinds import DeviceFunction, Named
+from labkit.base.numba_internals.lowering import parts_of
+from labkit.runtime.cpu.kinds import DeviceFunction, Named, method_name
 from labkit.runtime.cpu.state import Site
 
 NO_ALLOCATION = "A kernel cannot allocate or use whole-array expressions. Use a loop, or cuda.local.array."
@@ -63,7 +64,7 @@ def no_attribute(owner: types.Type, name: str) -> Complaint:
 
 
 def _bad_index(array: types.Type, index: types.Type) -> str | None:
-    parts = list(index) if isinstance(index, types.BaseTuple) else [index]
+    parts = parts_of(index)
     if isinstance(array, types.Number | types.Boolean):
         return f"A single {described(array)} cannot be indexed. Is there one index too many?"
     if floats := [part for part in parts if isinstance(part, types.Float)]:
@@ -106,7 +107,7 @@ def bad_call(
     if key in (np.max, np.min, np.amax, np.amin):
         return Complaint(f"A kernel cannot use np.{key.__name__}. Use Python's own max or min, or a loop.")
     if isinstance(function, types.BoundFunction):
-        method = key[1] if isinstance(key, tuple) else str(key).rpartition(".")[2]
+        method = method_name(function)
         way_out = f" Use Python's own {method}, or a loop." if method in ("max", "min") else ""
         return Complaint(
             f"A kernel cannot call .{method}({listed(args)}) on a {_noun(function.this)}.{way_out}"

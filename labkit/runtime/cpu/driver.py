@@ -10,13 +10,13 @@ from llvmlite.ir import IRBuilder, Value
 from numba import types
 
 from labkit.base.numba_internals.compiler import PythonAPI, array_value, cgutils
+from labkit.base.numba_internals.lowering import typed_parts
 from labkit.runtime.cpu import scheduler
 from labkit.runtime.cpu.builtins.memory import UNSET
 from labkit.runtime.cpu.hooks import with_memory_number
 from labkit.runtime.cpu.inference import engine_function
 from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.lowering import call_lowered, lower
-from labkit.runtime.cpu.recursion import recursive_functions
 from labkit.runtime.cpu.state import (
     BYTES,
     FINISHED,
@@ -131,7 +131,7 @@ class Driver(ABC):
     def __init__(self, unit: CompilationUnit, kernel: Typed, given: tuple[types.Type, ...]) -> None:
         """`given` are the types of the values that Python passes, which a declared signature may convert."""
         self.unit, self.context, self.kernel, self.given = unit, unit.context, kernel, given
-        unit.recursive = recursive_functions(kernel)
+        unit.recursive = kernel.recursive
         # Only a kernel that cooperates anyway pays for letting single threads wait on each other's atomics.
         unit.may_suspend = unit.widening or (kernel.cooperates and not unit.recursive)
         self.body = lower(unit, kernel)
@@ -196,19 +196,12 @@ class Driver(ABC):
     def _with_known_size(self, builder: IRBuilder, kind: types.Type, value: Value) -> Value:
         """Tell LLVM how size follows from shape, so that `if i < x.size` settles the check on `x[i]`."""
         if isinstance(kind, types.BaseTuple):
-            items = map(
-                functools.partial(self._with_known_size, builder),
-                kind,
-                cgutils.unpack_tuple(builder, value, len(kind)),
-            )
-            return self.context.make_tuple(builder, kind, list(items))
+            items = [self._with_known_size(builder, *part) for part in typed_parts(builder, kind, value)]
+            return self.context.make_tuple(builder, kind, items)
         if not isinstance(kind, types.Array):
             return value
         array = self.context.make_array(kind)(self.context, builder, value)
-        shape = [
-            builder.and_(size, I64(2**60 - 1))
-            for size in cgutils.unpack_tuple(builder, array.shape, kind.ndim)
-        ]
+        shape = [builder.and_(size, I64(2**60 - 1)) for size in cgutils.unpack_tuple(builder, array.shape)]
         array.shape = cgutils.pack_array(builder, shape, I64)
         array.nitems = functools.reduce(builder.mul, shape, I64(1))
         return array_value(array)
@@ -231,13 +224,8 @@ class Driver(ABC):
         fresh = cgutils.is_null(builder, thread.setting(Control.resuming))
         warps = types.boolean if max(self.unit.facts.waits) >= Wait.ACTIVE else types.none
         kinds = scheduler.SLOTS, types.int64, scheduler.SLOTS if frames else types.none, types.boolean, warps
-        values = [
-            slots,
-            thread.setting(Control.slot_words),
-            frames or nothing(types.none),
-            fresh,
-            nothing(warps),
-        ]
+        step = thread.setting(Control.slot_words)
+        values = [slots, step, frames or nothing(types.none), fresh, nothing(warps)]
         thread.stop_if(builder.not_(self.call_engine(thread, scheduler.run_block, kinds, values)))
 
     def _emit_blocks(self) -> None:
@@ -310,9 +298,7 @@ class ThreadDriver(Driver):
         builder = define(self.unit, "labkit.thread", I32, WORDS, BYTES, I64, I64, I64, I64)
         builder.function.attributes.add("alwaysinline")
         slot, block, rank, *position = builder.function.args
-        thread = Thread(
-            builder, cgutils.alloca_once_value(builder, builder.load(Thread(builder, block).pointer))
-        )
+        thread = Thread(builder, block).copy()
         thread["slot"], thread["rank"] = slot, builder.and_(rank, I64(0x3FF))
         for axis, index in zip("xyz", position, strict=True):
             thread[f"threadIdx.{axis}"] = builder.and_(builder.trunc(index, I32), I32(0x3FF))

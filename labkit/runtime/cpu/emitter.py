@@ -136,8 +136,7 @@ class Emitter(ABC):
     def cast(self, value: Value, source: types.Type, target: types.Type) -> Value:
         return self.context.cast(self.builder, value, source, target)
 
-    def array(self, kind: types.Array, value: Value | None = None) -> ArrayStruct:
-        """The fields of an array, or of a new one."""
+    def array(self, kind: types.Array, value: Value) -> ArrayStruct:
         return self.context.make_array(kind)(self.context, self.builder, value)
 
     def itemsize(self, element: types.Type) -> int:

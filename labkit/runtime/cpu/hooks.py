@@ -115,15 +115,9 @@ class RecordingHooks:
         self, kind: str, detail: tuple = (), *words: Value, source: Value | None = None, size: int = 0
     ) -> None:
         code, builder = self.code, self.builder
-        row = [
-            I64(code.unit.message(kind, code.site(), detail)),
-            self._iteration(),
-            *(*words, I64(0), I64(0))[:2],
-        ]
-        registers, source = (
-            builder.bitcast(pointer, BYTES) for pointer in (code.thread.pointer, source or BYTES(None))
-        )
-        code.thread.stop_if(builder.call(_append_row(code), [registers, *row, source, I64(size)]))
+        probe, details = I64(code.unit.message(kind, code.site(), detail)), (*words, I64(0), I64(0))[:2]
+        row = [probe, self._iteration(), *details, builder.bitcast(source or BYTES(None), BYTES), I64(size)]
+        code.thread.stop_if(builder.call(_append_row(code), [code.thread.address, *row]))
 
     def _log_line(self) -> None:
         self.logged_line = self.code.loc.line
@@ -132,11 +126,8 @@ class RecordingHooks:
             self._log("line", (self.code.lines[1:-2:2], is_entry))
 
     def _log_variable(self, name: str, kind: types.Type, value: Value, position: int | None = None) -> None:
-        if (
-            isinstance(kind, types.BaseTuple)
-            and position is None
-            and all(_dtype(item) is not None for item in kind)
-        ):
+        is_tuple = isinstance(kind, types.BaseTuple) and position is None
+        if is_tuple and all(_dtype(item) is not None for item in kind):
             for position, item in enumerate(cgutils.unpack_tuple(self.builder, value, len(kind))):
                 self._log_variable(name, kind[position], item, position)
         elif (dtype := _dtype(kind)) is not None:
@@ -199,10 +190,8 @@ class RecordingHooks:
     def after(self, statement: ir.Stmt) -> None:
         code = self.code
         if isinstance(statement, ir.SetItem | ir.StaticSetItem):
-            kind, given = (
-                getattr(code.typeof(statement.target.name), "dtype", None),
-                code.typeof(statement.value.name),
-            )
+            kind = getattr(code.typeof(statement.target.name), "dtype", None)
+            given = code.typeof(statement.value.name)
             if isinstance(kind, types.Float) and isinstance(given, _REAL) and kind != given:
                 stored = code.cast(code.loadvar(statement.value.name), given, kind)
                 self._log_if_not_finite(kind, stored, [statement.value])
@@ -287,8 +276,6 @@ class RecordingHooks:
             spare.align = 16
             return builder.bitcast(builder.bitcast(spare, BYTES), context.get_value_type(kind))
         zero = context.get_constant_null(kind)
-        return (
-            with_memory_number(context, builder, kind, zero, _MISSING)
-            if isinstance(kind, types.Array)
-            else zero
-        )
+        if isinstance(kind, types.Array):
+            return with_memory_number(context, builder, kind, zero, _MISSING)
+        return zero

@@ -72,12 +72,8 @@ class Host:
             stride = 0 if workspace is None else workspace.shape[1]
             if workspace is None:
                 workspace = workspace_for(build, self.block, words[Control.shared_bytes])
-            words[Control.workspace : Control.log] = [
-                workspace.ctypes.data,
-                stride,
-                build.slot_bytes // 8,
-                resuming,
-            ]
+            settings = [workspace.ctypes.data, stride, build.slot_bytes // 8, resuming]
+            words[Control.workspace : Control.log] = settings
         if build.named_arguments is not None:
             args = (*args[: build.named_arguments], args[build.named_arguments :])
         build.entry(self, args, words)

@@ -27,6 +27,7 @@ from labkit.base.numba_internals.compiler import (
     ir,
 )
 from labkit.base.numba_internals.functions import (
+    Jitted,
     cuda_has,
     declared_signatures,
     known_to_numba,
@@ -176,7 +177,7 @@ class Typing:
             raise complaints.bad_call(function, [*args, *kws.values()], error)
         return signature
 
-    def _call(self, source: Any, args: Sequence[types.Type], kws: dict[str, types.Type]) -> DeviceCall:
+    def _call(self, source: Jitted, args: Sequence[types.Type], kws: dict[str, types.Type]) -> DeviceCall:
         function = python_function(source) or _implementation(source, args, kws)
         _bound(function.__name__, function, args, kws)
         parameters = inspect.signature(function)

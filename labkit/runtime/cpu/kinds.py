@@ -1,11 +1,11 @@
 """The engine's own numba types and signatures, and a function with its types."""
 
 import inspect
+from collections import namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import FunctionType
-from typing import NamedTuple
 
 from llvmlite.ir import Value
 from numba import types
@@ -14,16 +14,11 @@ from numba.extending import models, register_model
 from labkit.base.explaining import is_users_file
 from labkit.base.numba_internals.compiler import Signature, TypeInferer, control_flow, ir
 from labkit.base.numba_internals.functions import jit_option
+from labkit.base.numba_internals.lowering import parts_of
 from labkit.runtime.cpu.state import Site
 
-
-class Dim3(NamedTuple):
-    x: int
-    y: int
-    z: int
-
-
-DIM3 = types.NamedUniTuple(types.int32, 3, Dim3)
+# The type of `cuda.threadIdx` and its like.
+DIM3 = types.NamedUniTuple(types.int32, 3, namedtuple("Dim3", "x y z"))
 
 
 class Named(types.Dummy):
@@ -44,6 +39,11 @@ class DeviceFunction(types.Dummy):
 
 register_model(Named)(models.OpaqueModel)
 register_model(DeviceFunction)(models.OpaqueModel)
+
+
+def method_name(method: types.BoundFunction) -> str:
+    key = method.typing_key
+    return key[1] if isinstance(key, tuple) else str(key).rpartition(".")[2]
 
 
 # Emits a builtin: it takes the `Emitter` and the arguments' values.
@@ -97,6 +97,31 @@ class Typed:
         signatures = (self.calltypes.get(expr) for expr in block.find_exprs("call"))
         return [signature.callee for signature in signatures if isinstance(signature, DeviceCall)]
 
+    @property
+    def called(self) -> list["Typed"]:
+        return [call.callee for call in self.calltypes.values() if isinstance(call, DeviceCall)]
+
+    @cached_property
+    def has_loops(self) -> bool:
+        """Recursion is a loop too."""
+        return bool(self.loops or self.recursive) or any(callee.has_loops for callee in self.called)
+
+    @cached_property
+    def recursive(self) -> set["Typed"]:
+        """At least one from each cycle of calls that it reaches."""
+        found, seen = set(), set()
+
+        def visit(typed: Typed, callers: tuple[Typed, ...]) -> None:
+            if typed in callers:
+                found.add(typed)
+            elif typed not in seen:
+                seen.add(typed)
+                for callee in typed.called:
+                    visit(callee, (*callers, typed))
+
+        visit(self, ())
+        return found
+
     @cached_property
     def loops(self) -> dict[int, set[int]]:
         """The labels of each loop's blocks, by the label of its header."""
@@ -112,7 +137,7 @@ class Typed:
 
     @property
     def returns_array(self) -> bool:
-        parts = self.result if isinstance(self.result, types.BaseTuple) else [self.result]
+        parts = parts_of(self.result)
         return any(isinstance(part, types.Array | types.Record | types.BaseTuple) for part in parts)
 
     @property

@@ -57,11 +57,11 @@ class LoopEmitter:
         if code.unit.widening:
             self._start_strided(block, expr, header, kind, iterator)
             return
-        callees = [
+        callees = (
             callee for label in self.bodies[header] for callee in code.typed.callees(self.blocks[label])
-        ]
+        )
         inner, cost = self._inner(header), self._cost(header)
-        if not any(self.blocks[header].find_exprs("iternext")) or any(map(code.unit.has_loops, callees)):
+        if not any(self.blocks[header].find_exprs("iternext")) or any(each.has_loops for each in callees):
             return
         if any(self._inner(deeper) for loop in inner for deeper in self._inner(loop)):
             return  # Four short loops, one inside the other, can be a long time.
@@ -93,20 +93,15 @@ class LoopEmitter:
         """The iterator's `count` only says whether there is another value."""
         code, builder = self.code, self.code.builder
         state = code.context.make_helper(builder, self.strided[code.label], iterator)
-        value, step, is_valid = (
-            builder.load(state.iter),
-            state.step,
-            cgutils.is_not_null(builder, builder.load(state.count)),
-        )
+        value, step = builder.load(state.iter), state.step
+        is_valid = cgutils.is_not_null(builder, builder.load(state.count))
         # Distances, not the next value, which may overflow.
         up = builder.icmp_unsigned(">", builder.sub(state.stop, value), step)
         down = builder.icmp_unsigned(">", builder.sub(value, state.stop), builder.neg(step))
         goes_on = builder.select(builder.icmp_signed(">", step, step.type(0)), up, down)
         builder.store(builder.zext(goes_on, step.type), state.count)
-        builder.store(
-            builder.add(value, step, NEVER_WRAPS, flags=["nsw"] * self.strided[code.label].yield_type.signed),
-            state.iter,
-        )
+        flags = ["nsw"] if self.strided[code.label].yield_type.signed else []
+        builder.store(builder.add(value, step, NEVER_WRAPS, flags=flags), state.iter)
         return cgutils.make_anonymous_struct(builder, [value, is_valid], code.context.get_value_type(result))
 
     def enter(self, label: int) -> None:

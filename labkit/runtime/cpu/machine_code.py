@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
@@ -98,6 +98,6 @@ class Loaded:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(file.data))
         self._engine.finalize_object()
 
-    def function(self, name: str, result: Any, *parameters: Any) -> Any:
+    def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
         """The function is called with the GIL held, and may leave an exception set."""
         return ctypes.PYFUNCTYPE(result, *parameters)(self._engine.get_function_address(name))

@@ -3,67 +3,31 @@
 It is for a small array that a kernel only adds to, such as a histogram or the gradient of a table.
 """
 
-import ctypes
-import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
-from labkit.base.numba_internals.functions import python_function
-from labkit.kernel import Reading, effects_of
-from labkit.runtime.arguments import ranks_of
-from labkit.runtime.cpu.machine_code import Loaded, Module
+from labkit.kernel import first_reading
+from labkit.runtime.cpu.building import build_for
+from labkit.runtime.cpu.host import Host
 from labkit.runtime.cpu.warps import MARGIN_BYTES
 
 # Below this many additions, making the copies costs more than it saves.
 FEWEST_ADDITIONS = 2**12
 # The final sum takes an atomic for each element, so each must have had a few additions.
 _ADDITIONS_PER_ELEMENT = 4
-_TYPES = {"f4": "float", "f8": "double", "i4": "i32", "u4": "i32", "i8": "i64", "u8": "i64"}
-_ADD = """
-define void @labkit_add(ptr %target, ptr %source, i64 %count) {
-entry:
-  br label %look
-look:
-  %k = phi i64 [0, %entry], [%next, %go_on]
-  %from = getelementptr TYPE, ptr %source, i64 %k
-  %bits = load BITS, ptr %from
-  %is_zero = icmp eq BITS %bits, 0
-  br i1 %is_zero, label %go_on, label %add
-add:
-  %to = getelementptr TYPE, ptr %target, i64 %k
-  %value = bitcast BITS %bits to TYPE
-  atomicrmw ADD ptr %to, TYPE %value monotonic
-  br label %go_on
-go_on:
-  %next = add i64 %k, 1
-  %is_last = icmp eq i64 %next, %count
-  br i1 %is_last, label %done, label %look
-done:
-  ret void
-}
-"""
+_DTYPES = ("f4", "f8", "i4", "u4", "i8", "u8")
 
 
-@functools.cache
-def _adder(code: str) -> tuple[Callable[[int, int, int], None], Loaded]:
-    """It is atomic, since another Python thread's launch may be adding to the same array."""
-    text = _ADD.replace("TYPE", _TYPES[code]).replace("BITS", f"i{8 * int(code[1])}")
-    module = Module(1)
-    module.link([text.replace("ADD", "fadd" if code[0] == "f" else "add")])
-    loaded = Loaded(module.object_file())
-    return loaded.function("labkit_add", None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64), loaded
-
-
-def only_added_to(reading: Reading, args: Sequence[object]) -> tuple[int, ...]:
-    """Their places. There are none if the kernel might add to an array through a view of another dtype."""
-    for function in reading.kernel, *reading.functions:
-        source: Any = python_function(function) or function
-        if "view" in source.__code__.co_names:
-            return ()
-    return tuple(place for place, use in enumerate(effects_of(reading, ranks_of(args)).uses) if use.only_adds)
+@cuda.jit
+def _add_atomically(target: np.ndarray, source: np.ndarray) -> None:
+    """Another Python thread's launch may be adding to the same array."""
+    for k in range(source.size):
+        if source[k] != 0:
+            cuda.atomic.add(target, k, source[k])
 
 
 def _overlaps(array: np.ndarray, other: object) -> bool:
@@ -82,7 +46,7 @@ class PrivateCopies:
             for place in places
             if isinstance(array := args[place], np.ndarray)
             and array.flags.carray
-            and array.dtype.str[1:] in _TYPES
+            and array.dtype.str[1:] in _DTYPES
             and 0 < array.size * _ADDITIONS_PER_ELEMENT <= additions
             and not _overlaps(array, args[:place] + args[place + 1 :])
         }
@@ -105,4 +69,5 @@ class PrivateCopies:
             with np.errstate(all="ignore"):
                 copies: list[Any] = [args[place] for args, _ in self._by_thread.values()]
                 total = np.asarray(sum(copies[1:], copies[0]))
-            _adder(array.dtype.str[1:])[0](array.ctypes.data, total.ctypes.data, array.size)
+            flat, one = (array.reshape(-1), total.reshape(-1)), (1, 1, 1)
+            Host(build_for(first_reading(_add_atomically), flat, one), one, one, 0, {}).run(0, 1, flat)

@@ -3,30 +3,11 @@
 from llvmlite import ir
 from llvmlite.ir import Function, IRBuilder
 
-from labkit.base.numba_internals.compiler import cgutils
-from labkit.runtime.cpu.kinds import DeviceCall, Typed
 from labkit.runtime.cpu.state import Thread
 from labkit.runtime.cpu.warps import RECURSIVE
 
 # The registers in which a thread differs from its block.
 _OWN = ("threadIdx.x", "threadIdx.y", "threadIdx.z", "rank", "returned_locals")
-
-
-def recursive_functions(kernel: Typed) -> set[Typed]:
-    """At least one from each cycle of calls."""
-    found, seen = set(), set()
-
-    def visit(typed: Typed, callers: tuple[Typed, ...]) -> None:
-        if typed in callers:
-            found.add(typed)
-        elif typed not in seen:
-            seen.add(typed)
-            for call in typed.calltypes.values():
-                if isinstance(call, DeviceCall):
-                    visit(call.callee, (*callers, typed))
-
-    visit(kernel, ())
-    return found
 
 
 def _define(like: Function, stem: str, attribute: str, *more: ir.Type) -> IRBuilder:
@@ -48,7 +29,7 @@ def called_by_a_lane(function: Function) -> Function:
     )
 
     result, block, *rest = far.function.args
-    thread = Thread(far, cgutils.alloca_once_value(far, far.load(Thread(far, block).pointer)))
+    thread = Thread(far, block).copy()
     for name, value in zip(_OWN, rest[len(args) :], strict=True):
         thread[name] = value
     far.ret(far.call(function, [result, far.bitcast(thread.pointer, block.type), *rest[: len(args)]]))

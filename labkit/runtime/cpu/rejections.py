@@ -8,7 +8,8 @@ from numba import prange, types
 
 from labkit.base.numba_internals.compiler import ir
 from labkit.base.numba_internals.functions import overloads_of, python_function
-from labkit.runtime.cpu.kinds import DIM3, DeviceFunction, Named, Typed
+from labkit.base.numba_internals.lowering import parts_of
+from labkit.runtime.cpu.kinds import DIM3, DeviceFunction, Named, Typed, method_name
 
 _CUDA_UFUNCS = """
     sin cos tan arcsin arccos arctan arctan2 hypot sinh cosh tanh arcsinh arccosh arctanh deg2rad radians
@@ -90,13 +91,7 @@ def _of_call(typed: Typed, call: ir.Expr) -> str | None:
         if isinstance(callee.result, types.Array) and not callee.inlined and _returns_new_array(callee):
             return f'{name} returns an array that is not one of its arguments. Give it inline="always".'
     elif isinstance(function, types.BoundFunction):
-        method = str(
-            function.typing_key[1] if isinstance(function.typing_key, tuple) else function.typing_key
-        )
-        if (
-            isinstance(function.this, types.Array)
-            and (method := method.removeprefix("array.")) in _MISSING_METHODS
-        ):
+        if isinstance(function.this, types.Array) and (method := method_name(function)) in _MISSING_METHODS:
             return f"On a GPU, an array has no {method}(). Use a loop."
     elif isinstance(function, types.Function):
         given = [types.unliteral(typed.typemap[variable.name]) for variable in call.args]
@@ -112,9 +107,7 @@ def _returns_new_array(typed: Typed) -> bool:
 
 
 def _of_index(kind: types.Type) -> str | None:
-    if any(
-        isinstance(part, types.Optional) for part in (kind if isinstance(kind, types.BaseTuple) else [kind])
-    ):
+    if any(isinstance(part, types.Optional) for part in parts_of(kind)):
         return "On a GPU, only an atomic takes an index that might be None. Return -1 for no index."
     return None
 

@@ -15,7 +15,6 @@ from labkit.runtime.cpu.builtins.table import concrete
 from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Generate, Named
 from labkit.runtime.cpu.state import (
-    BYTES,
     FAILED,
     FINISHED,
     HANDLE,
@@ -52,12 +51,8 @@ def _primitive(name: str, result: types.Type, count: int, generate: Generate) ->
     return Named(f"scheduler.{name}")
 
 
-def _block(code: Emitter) -> Value:
-    return code.builder.bitcast(code.thread.pointer, BYTES)
-
-
 def _emit_start(code: Emitter, _: Signature, slots: Value, at: Value, *position: Value) -> None:
-    call(code.builder, "labkit.start", I64, word(code.builder, slots, at), _block(code), *position)
+    call(code.builder, "labkit.start", I64, word(code.builder, slots, at), code.thread.address, *position)
 
 
 def _emit_resume(code: Emitter, _: Signature, slots: Value, at: Value) -> None:
@@ -78,7 +73,10 @@ _start = _primitive("start", types.none, 5, _emit_start)
 _resume_coroutine = _primitive("resume", types.none, 1, _emit_resume)
 _frame_of = _primitive("frame_of", SLOTS, 1, _emit_frame_of)
 _run_warp = _primitive(
-    "run_warp", types.int32, 0, lambda code, _, frame: call(code.builder, RUN_WARP, I32, _block(code), frame)
+    "run_warp",
+    types.int32,
+    0,
+    lambda code, _, frame: call(code.builder, RUN_WARP, I32, code.thread.address, frame),
 )
 # Takes the rank of a thread and where it waits, then the same for the thread that it waits for.
 _deadlock = _primitive("deadlock", types.none, 4, _emit_deadlock)

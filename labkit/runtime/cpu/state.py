@@ -137,6 +137,13 @@ class Thread:
     def __init__(self, builder: IRBuilder, pointer: Value) -> None:
         self.builder, self.pointer = builder, builder.bitcast(pointer, THREAD.as_pointer())
 
+    def copy(self) -> "Thread":
+        return Thread(self.builder, cgutils.alloca_once_value(self.builder, self.builder.load(self.pointer)))
+
+    @property
+    def address(self) -> Value:
+        return self.builder.bitcast(self.pointer, BYTES)
+
     def __getitem__(self, name: str) -> Value:
         return self.builder.load(cgutils.gep_inbounds(self.builder, self.pointer, 0, _POSITIONS[name]))
 

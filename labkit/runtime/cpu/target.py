@@ -5,7 +5,6 @@ numba also compiles its own helpers with it. Their builders have no emitter, and
 
 import copy
 import functools
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -114,7 +113,7 @@ class _Target(internals.CPUContext):
         """So that numba's helpers, such as the one for `x ** -1`, divide by zero without a word too."""
         return super().compile_subroutine(*args[:4], **{**options, "flags": internals.kernel_flags()})
 
-    def get_constant_generic(self, builder: IRBuilder, kind: types.Type, value: Any) -> Value:
+    def get_constant_generic(self, builder: IRBuilder, kind: types.Type, value: float) -> Value:
         if kind == types.float16:
             return _BITS(int(np.float16(value).view(np.int16)))
         return super().get_constant_generic(builder, kind, value)

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite.ir import DIToken, DIValue, Function, Module
 
 from labkit.base.numba_internals.compiler import CodeLibrary, CPUContext
-from labkit.runtime.cpu.kinds import DeviceCall, Typed
+from labkit.runtime.cpu.kinds import Typed
 from labkit.runtime.cpu.state import I32, DeclaredArray, Message, Site, Wait
 from labkit.runtime.cpu.warps import WarpLayout
 
@@ -60,7 +60,6 @@ class CompilationUnit:
         self.being_lowered: dict[Typed, Function] = {}
         self.shared_arrays: dict[Hashable, int] = {}
         self._sites: dict[Hashable, Site] = {}
-        self._has_loops: dict[Typed, bool] = {}
 
     def assembly(self) -> str:
         text = str(self.module)
@@ -119,11 +118,3 @@ class CompilationUnit:
     def reject(self, reason: str, site: Site) -> None:
         if (text := f"{reason}\n{site.quoted}") not in self.facts.rejections:
             self.facts.rejections.append(text)
-
-    def has_loops(self, typed: Typed) -> bool:
-        if typed not in self._has_loops:
-            self._has_loops[typed] = True  # Recursion is a loop too.
-            callees = [call.callee for call in typed.calltypes.values() if isinstance(call, DeviceCall)]
-            found = bool(typed.loops) or any(map(self.has_loops, callees))
-            self._has_loops[typed] = found
-        return self._has_loops[typed]

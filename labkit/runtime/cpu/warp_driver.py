@@ -91,9 +91,7 @@ class WarpDriver(Driver):
         self.layout, builder = layout, define(self.unit, _BODY, I32, *[BYTES] * 4, *[I32] * 4)
         builder.function.attributes.add("alwaysinline")
         block, *given, x, y, z, rank = builder.function.args
-        thread = Thread(
-            builder, cgutils.alloca_once_value(builder, builder.load(Thread(builder, block).pointer))
-        )
+        thread = Thread(builder, block).copy()
         thread["arguments"], thread["shared"], thread["dynamic_shared"] = given
         thread["block_registers"] = block
         thread.bound_registers()
@@ -164,14 +162,7 @@ class WarpDriver(Driver):
     def run_threads(self, thread: Thread, slots: Value | None) -> None:
         builder, facts = thread.builder, self.unit.facts
         thread["invariants"] = builder.bitcast(_aligned(builder, 8 * self.widened.invariant_words), WORDS)
-        call(
-            builder,
-            ONE_BLOCK,
-            I32,
-            builder.bitcast(thread.pointer, BYTES),
-            thread["arguments"],
-            thread["invariants"],
-        )
+        call(builder, ONE_BLOCK, I32, thread.address, thread["arguments"], thread["invariants"])
         if slots and facts.warp_bytes:
             thread["slot"] = slots
             start = builder.mul(thread.block_size(), I64(facts.slot_bytes // 8))
@@ -199,12 +190,12 @@ class WarpDriver(Driver):
         with builder.if_then(builder.load(needs_scheduler)):
             with builder.if_then(is_fresh), self._each_frame(thread, frames) as frame:
                 place = builder.trunc(builder.load(word(builder, frame, Frame.place)), I32)
-                call(builder, PARK, I32, builder.bitcast(thread.pointer, BYTES), frame, place)
+                call(builder, PARK, I32, thread.address, frame, place)
             self.run_scheduler(thread, slots, frames)
 
     def _run_warp(self, thread: Thread, frame: Value) -> Value:
         builder = thread.builder
-        place = call(builder, RUN_WARP, I32, builder.bitcast(thread.pointer, BYTES), frame)
+        place = call(builder, RUN_WARP, I32, thread.address, frame)
         thread.stop_if(builder.icmp_signed("==", place, I32(FAILED)))
         return builder.sext(place, I64)
 

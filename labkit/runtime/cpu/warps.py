@@ -1,9 +1,6 @@
 """How a block's threads fall into warps, and what a warp's code and its driver have agreed on."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from contextvars import ContextVar
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -51,26 +48,9 @@ class WarpLayout(NamedTuple):
         return -(-block[0] * block[1] * block[2] // LANES)
 
 
-_widens = ContextVar("widens", default=True)
-
-
-@contextlib.contextmanager
-def thread_by_thread() -> Iterator[None]:
-    """Launches inside run one thread's code as it is. That is the definition, which tests compare with."""
-    token = _widens.set(False)
-    try:
-        yield
-    finally:
-        _widens.reset(token)
-
-
+@functools.lru_cache(1024)
 def layout_for(block: Dim3) -> WarpLayout | None:
     """None if the block is to run thread by thread."""
-    return _layout(block) if _widens.get() else None
-
-
-@functools.lru_cache(1024)
-def _layout(block: Dim3) -> WarpLayout | None:
     x, y, z = block
     if (count := x * y * z) < _FEWEST_THREADS:
         return None

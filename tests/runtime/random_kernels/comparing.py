@@ -15,7 +15,6 @@ from labkit import launch
 from labkit.runtime import CompileError, InvalidKernelWarning
 from labkit.runtime.cpu import building, compiling
 from labkit.runtime.cpu.machine_code import Module
-from labkit.runtime.cpu.warps import thread_by_thread
 from tests.runtime.random_kernels.writing import OUTPUTS, SIZE, SLOTS
 
 PRELUDE = """import math
@@ -115,6 +114,20 @@ def block_shapes(seed):
     return [shapes[random.integers(len(shapes))] for shapes in (WHOLE_WARPS, OTHERS)]
 
 
+@contextlib.contextmanager
+def thread_by_thread():
+    """Launches inside run one thread's code as it is, which is the definition.
+
+    Less optimised, it is quicker to compile, and shares fewer steps with the warp's code.
+    """
+    with (
+        mock.patch.object(building, "layout_for", lambda block: None),
+        mock.patch.object(building, "disk_cache", lambda: None),
+        mock.patch.object(compiling, "Module", lambda level: Module(1)),
+    ):
+        yield
+
+
 def disagreement(kernel, threads, seed):
     """How the two ways of running differ, or nothing."""
 
@@ -122,8 +135,7 @@ def disagreement(kernel, threads, seed):
         return [_run(kernel, blocks, threads, seed, turn) for turn, blocks in enumerate(GRIDS * 3)]
 
     with mock.patch.object(building, "disk_cache", lambda: None):
-        # Less optimised, the definition is quicker to compile, and shares fewer steps with the warp's code.
-        with thread_by_thread(), mock.patch.object(compiling, "Module", lambda level: Module(1)):
+        with thread_by_thread():
             expected = outcomes()
         with mock.patch.object(compiling, "_as_threads", wraps=compiling._as_threads) as refused:
             found = outcomes()

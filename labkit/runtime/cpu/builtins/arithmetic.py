@@ -13,7 +13,7 @@ from numba.types import boolean, float16, float32, float64, int32, int64, uint32
 
 from labkit.base.numba_internals.compiler import Signature, cgutils, cpu_typing_context
 from labkit.runtime.cpu.builtins import elementary
-from labkit.runtime.cpu.builtins.table import OPERATORS, builtin, concrete, in_python
+from labkit.runtime.cpu.builtins.table import OPERATORS, builtin, concrete, in_python, native
 from labkit.runtime.cpu.complaints import Complaint, listed
 from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Generate, Named, Native
@@ -44,31 +44,25 @@ def c_math(code: Emitter, name: str, *values: Value) -> Value:
     return builder.call(function, values)
 
 
-def from_c_math(name: str) -> Generate:
-    """The `generate` of a builtin that is such a function of its arguments, taken in its result's type."""
+def _in_result_type(operation: Callable[..., Value]) -> Generate:
+    """float16 goes through float32, which has more than twice its digits and so rounds the same."""
 
     def generate(code: Emitter, signature: Signature, *values: Value) -> Value:
         real = float32 if signature.return_type == float16 else signature.return_type
         converted = [code.cast(value, kind, real) for value, kind in zip(values, signature.args, strict=True)]
-        return code.cast(c_math(code, name, *converted), real, signature.return_type)
+        return code.cast(operation(code, *converted), real, signature.return_type)
 
     return generate
+
+
+def from_c_math(name: str) -> Generate:
+    return _in_result_type(lambda code, *values: c_math(code, name, *values))
 
 
 def rounded_alone(instruction: str) -> Generate:
-    """The `generate` of `fadd` or its like, where LLVM must not fuse it with another.
-
-    float16 is exact in float32, which has more than twice its digits.
-    """
-
-    def generate(code: Emitter, signature: Signature, *values: Value) -> Value:
-        real = float32 if signature.return_type == float16 else signature.return_type
-        converted = [code.cast(value, kind, real) for value, kind in zip(values, signature.args, strict=True)]
-        # `allow` skips an instruction that has a flag, and this one means nothing here.
-        result = getattr(code.builder, instruction)(*converted, flags=["afn"])
-        return code.cast(result, real, signature.return_type)
-
-    return generate
+    """`fadd` or its like, where LLVM must not fuse it with another."""
+    # `allow` skips an instruction that has a flag, and this one means nothing here.
+    return _in_result_type(lambda code, *values: getattr(code.builder, instruction)(*values, flags=["afn"]))
 
 
 def _cases(count: int, *, integers: bool = True, halves: bool = False) -> list[Signature]:
@@ -236,8 +230,7 @@ def _on_floats(name: str, function: Callable, *args: types.Type) -> Signature | 
     typing, wide = cpu_typing_context(), tuple(float32 if arg == float16 else arg for arg in args)
     signature = typing.resolve_function_type(typing.resolve_value_type(function), wide, {})
     if signature and all(arg in REALS for arg in signature.args) and elementary.has(name):
-        generate = from_c_math(name)
-        return Native(signature.return_type, signature.args, lambda code, *xs: generate(code, signature, *xs))
+        return native(signature, from_c_math(name))
     return signature if float16 in args else None
 
 

@@ -117,7 +117,7 @@ concrete("cuda.activemask", [types.uint32()], _active_mask, cooperates=True)
 
 def _need_integers(path: str, **arguments: types.Type) -> None:
     for name, kind in arguments.items():
-        if not isinstance(kind, types.Integer | (types.Boolean if name == "predicate" else types.Integer)):
+        if not (isinstance(kind, types.Integer) or (name == "predicate" and isinstance(kind, types.Boolean))):
             raise Complaint(f"The {name} of {path} must be an integer, but is {listed([kind])}.")
 
 

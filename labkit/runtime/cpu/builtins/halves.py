@@ -11,9 +11,9 @@ from numba.types import boolean, float16, float32, float64, int16, uint16
 
 from labkit.base.numba_internals.compiler import Signature, cpu_typing_context
 from labkit.runtime.cpu.builtins.arithmetic import WITH_FLOAT16, c_math, from_c_math, rounded_alone
-from labkit.runtime.cpu.builtins.table import OPERATORS, concrete, in_python
+from labkit.runtime.cpu.builtins.table import OPERATORS, concrete, in_python, native
 from labkit.runtime.cpu.emitter import Emitter
-from labkit.runtime.cpu.kinds import Generate, Native
+from labkit.runtime.cpu.kinds import Generate
 
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "truediv"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -36,8 +36,7 @@ def _operator(
     if float16 not in args:
         return None
     if result and all(arg in _FIT_IN_HALF for arg in args):
-        signature = result(*[float16] * len(args))
-        return Native(result, signature.args, lambda code, *xs: generate(code, signature, *xs))
+        return native(result(*[float16] * len(args)), generate)
     widened = tuple(float32 if arg == float16 else arg for arg in args)
     return cpu_typing_context().resolve_function_type(function, widened, {})
 

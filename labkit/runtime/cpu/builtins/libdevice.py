@@ -50,14 +50,8 @@ def _erfcinv(y: float) -> float:
     x = math.sqrt(-math.log(tail)) * 0.9
     for _ in range(8):
         value = math.erfc(x)
-        x += (
-            math.log(value / tail)
-            * value
-            * math.exp(x * x / 2)
-            * math.exp(x * x / 2)
-            * math.sqrt(math.pi)
-            / 2
-        )
+        half_growth = math.exp(x * x / 2)  # Its square alone would overflow.
+        x += math.log(value / tail) * value * half_growth * half_growth * math.sqrt(math.pi) / 2
     return x if y <= 1 else -x
 
 
@@ -73,7 +67,9 @@ _UNARY = """
     log10 log1p log2 logb rint round sin sinh sqrt tan tanh tgamma trunc y0 y1
 """
 _BINARY = "atan2 copysign fdim fmod hypot nextafter pow remainder"
-_RENAMED = {"nearbyint": ("rint", 1), "fmax": ("maxnum", 2), "fmin": ("minnum", 2), "fma": ("fma", 3)}
+# By libdevice's name: the C library's, and the number of arguments.
+_FROM_C = {name: (name, 1) for name in _UNARY.split()} | {name: (name, 2) for name in _BINARY.split()}
+_FROM_C |= {"nearbyint": ("rint", 1), "fmax": ("maxnum", 2), "fmin": ("minnum", 2), "fma": ("fma", 3)}
 _IN_PYTHON: dict[str, Callable] = {
     "rsqrt": lambda x: float32(1) / math.sqrt(x),
     "rcbrt": lambda x: 1 / cuda.cbrt(x),
@@ -87,12 +83,7 @@ _IN_PYTHON: dict[str, Callable] = {
 }
 
 for _suffix, _real in _FORMS.items():
-    _from_c = (
-        {name: (name, 1) for name in _UNARY.split()}
-        | {name: (name, 2) for name in _BINARY.split()}
-        | _RENAMED
-    )
-    for _name, (_c_name, _count) in _from_c.items():
+    for _name, (_c_name, _count) in _FROM_C.items():
         concrete(f"cuda.libdevice.{_name}{_suffix}", [_real(*[_real] * _count)], from_c_math(_c_name))
     for _name, _function in _IN_PYTHON.items():
         _python(_name + _suffix, _real(_real), _function)

@@ -6,7 +6,8 @@ from llvmlite import ir
 from llvmlite.ir import Value
 from numba import types
 
-from labkit.base.numba_internals.compiler import array_value, cgutils, parse_dtype, populate_array
+from labkit.base.numba_internals.compiler import array_value, cgutils, contiguous_array, parse_dtype
+from labkit.base.numba_internals.lowering import parts_of
 from labkit.runtime.cpu.builtins.table import builtin
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.emitter import Emitter
@@ -26,7 +27,7 @@ UNSET = 0xFF
 def _array_request(
     path: str, shape: types.Type, dtype: types.Type, alignment: types.Type
 ) -> tuple[list[int], types.Type, int]:
-    extents = list(shape) if isinstance(shape, types.BaseTuple) else [shape]
+    extents = parts_of(shape)
     if not all(isinstance(extent, types.IntegerLiteral) for extent in extents):
         dynamic = " For a size that the launch chooses, use shape 0 and shared_bytes." * ("shared" in path)
         raise Complaint(
@@ -44,14 +45,9 @@ def _array_request(
     return sizes, element, boundary
 
 
-def _array_at(
-    code: Emitter, kind: types.Type, data: Value, shape: list[Value], sizes: list[int], number: int
-) -> Value:
-    itemsize, array = code.itemsize(kind.dtype), code.array(kind)
-    strides = [I64(itemsize * math.prod(sizes[axis + 1 :])) for axis in range(len(sizes))]
-    data = code.builder.bitcast(data, array.data.type)
-    populate_array(array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
-    return code.hooks.allocated(kind, array_value(array), number) if code.hooks else array_value(array)
+def _array_at(code: Emitter, kind: types.Array, data: Value, shape: list[Value], number: int) -> Value:
+    array = array_value(contiguous_array(code.context, code.builder, kind, data, shape))
+    return code.hooks.allocated(kind, array, number) if code.hooks else array
 
 
 @builtin("cuda.shared.array")
@@ -75,9 +71,9 @@ def _shared_array(shape: types.Type, dtype: types.Type, alignment: types.Type | 
         number = unit.shared_arrays[key]
         if dynamic:
             count = code.builder.udiv(code.thread.setting(Control.shared_bytes), I64(itemsize))
-            return _array_at(code, kind, code.thread["dynamic_shared"], [count], sizes, number)
+            return _array_at(code, kind, code.thread["dynamic_shared"], [count], number)
         data = code.builder.gep(code.thread["shared"], [I64(facts.allocations[number - 1].start)])
-        return _array_at(code, kind, data, [I64(size) for size in sizes], sizes, number)
+        return _array_at(code, kind, data, [I64(size) for size in sizes], number)
 
     return Native(kind, [], generate, cooperates=True)
 
@@ -119,7 +115,7 @@ def _local_array(shape: types.Type, dtype: types.Type, alignment: types.Type | N
         cgutils.memset(code.builder, data, I64(size), I8(UNSET))
         name = code.assigned_name() or "local"
         number = code.unit.allocate(DeclaredArray(name, "local", tuple(sizes), itemsize, 0))
-        return _array_at(code, kind, data, [I64(size) for size in sizes], sizes, number)
+        return _array_at(code, kind, data, [I64(size) for size in sizes], number)
 
     return Native(kind, [], generate)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from llvmlite.ir import Value
 from numba import types
 
-from labkit.base.numba_internals.compiler import array_value, parse_dtype, populate_array
+from labkit.base.numba_internals.compiler import array_value, contiguous_array, parse_dtype
 from labkit.runtime.cpu.complaints import Complaint, described
 from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Native
@@ -35,8 +35,8 @@ def _ravel(this: types.Type) -> Native:
 
     def generate(code: Emitter) -> Value:
         old = code.array(this, _receiver(code))
-        new = code.array(kind)
-        populate_array(new, old.data, [old.nitems], [old.itemsize], old.itemsize, old.meminfo, old.parent)
+        new = contiguous_array(code.context, code.builder, kind, old.data, [old.nitems])
+        new.meminfo, new.parent = old.meminfo, old.parent
         return array_value(new)
 
     return Native(kind, [], generate, rejected="On a GPU, ravel() needs an allocator. Use reshape(-1).")

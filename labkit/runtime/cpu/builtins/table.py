@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from llvmlite.ir import Value
 from numba import types
 
 from labkit.base.numba_internals.compiler import Signature, cpu_typing_context
 from labkit.runtime.cpu.complaints import Complaint, listed
+from labkit.runtime.cpu.emitter import Emitter
 from labkit.runtime.cpu.kinds import Generate, Native
 
 Typer = Callable[..., Signature]
@@ -37,19 +39,18 @@ def choose(name: str, cases: Sequence[Signature], args: Sequence[types.Type]) ->
     raise Complaint(f"{name} does not take ({listed(args)}). It takes {taken}.")
 
 
+def native(signature: Signature, generate: Generate, cooperates: bool = False) -> Native:
+    """For a `generate(code, signature, *values)`."""
+
+    def emit(code: Emitter, *values: Value) -> Value | None:
+        return generate(code, signature, *values)
+
+    return Native(signature.return_type, signature.args, emit, cooperates=cooperates)
+
+
 def concrete(path: str, cases: Sequence[Signature], generate: Generate, cooperates: bool = False) -> None:
     """A builtin with fixed signatures. `generate(code, signature, *values)` emits the chosen one."""
-
-    def typer(*args: types.Type) -> Native:
-        chosen = choose(path, cases, args)
-        return Native(
-            chosen.return_type,
-            chosen.args,
-            lambda code, *values: generate(code, chosen, *values),
-            cooperates=cooperates,
-        )
-
-    BUILTINS[path] = typer
+    BUILTINS[path] = lambda *args: native(choose(path, cases, args), generate, cooperates)
 
 
 def in_python(path: str, cases: Sequence[Signature], function: Callable) -> None:

@@ -1,6 +1,6 @@
 """An affine value at run time: a few scalars, from which any lane's value and any comparison follow."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from labkit.runtime.cpu.warps import LANES
@@ -36,12 +36,6 @@ class Scalars(NamedTuple):
         return dict(zip(self.shape.scaled, self.factors, strict=True))
 
 
-def _plus(code: Writer, value: Scalars, offset: str) -> str:
-    if value.type == "ptr":
-        return code.offset(value.base, offset)
-    return code.integer("add", value.type, value.base, offset)
-
-
 def _entry(code: Writer, pattern: Pattern, kind: str, lane: str | int) -> str:
     if isinstance(lane, int):
         return str(pattern[lane])
@@ -50,32 +44,27 @@ def _entry(code: Writer, pattern: Pattern, kind: str, lane: str | int) -> str:
     table = f"@labkit.pattern.{'.'.join(map(str, pattern))}".replace("-", "_")
     items = vector_of("i64", pattern)[1:-1]
     code.declarations[table] = f"{table} = private unnamed_addr constant [{LANES} x i64] [{items}]"
-    return code.resize(
-        code.let(f"load i64, ptr {code.offset(table, code.resize(lane, 'i32', 'i64'), 8)}"), "i64", kind
-    )
+    return code.resize(code.load("i64", code.offset(table, code.resize(lane, "i32", "i64"), 8)), "i64", kind)
+
+
+def _combined(code: Writer, value: Scalars, part: Callable[[Pattern], str | int]) -> str:
+    """The part of the offsets, plus that of each other pattern times its factor."""
+    kind, total = value.integer, str(part(value.shape.offsets))
+    for pattern, factor in value.terms.items():
+        total = code.integer("add", kind, total, code.integer("mul", kind, factor, part(pattern)))
+    return total
 
 
 def at_lane(code: Writer, value: Scalars, lane: str | int) -> str:
-    if value.shape.offsets == FLAT and not value.factors:
-        return value.base
-    kind = value.integer
-    offset = _entry(code, value.shape.offsets, kind, lane)
-    for pattern, factor in value.terms.items():
-        offset = code.integer(
-            "add", kind, offset, code.integer("mul", kind, factor, _entry(code, pattern, kind, lane))
-        )
-    return _plus(code, value, offset)
+    offset = _combined(code, value, lambda pattern: _entry(code, pattern, value.integer, lane))
+    if value.type == "ptr":
+        return code.offset(value.base, offset)
+    return value.base if offset == "0" else code.integer("add", value.type, value.base, offset)
 
 
 def step_to(code: Writer, value: Scalars, lane: int) -> str:
     """A lane's value less that of the lane before."""
-    kind, offsets = value.integer, value.shape.offsets
-    step = str(offsets[lane] - offsets[lane - 1])
-    for pattern, factor in value.terms.items():
-        step = code.integer(
-            "add", kind, step, code.integer("mul", kind, factor, pattern[lane] - pattern[lane - 1])
-        )
-    return step
+    return _combined(code, value, lambda pattern: pattern[lane] - pattern[lane - 1])
 
 
 def offsets_of(code: Writer, value: Scalars, kind: str) -> str:

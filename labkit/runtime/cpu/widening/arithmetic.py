@@ -1,12 +1,13 @@
 """Instructions that touch no memory: on scalars if the result is affine, and on vectors if it is varying."""
 
 import functools
+from collections.abc import Callable
 
 from labkit.runtime.cpu.state import SEND
 from labkit.runtime.cpu.warps import RECURSIVE
 from labkit.runtime.cpu.widening import affine
 from labkit.runtime.cpu.widening.affine import Scalars
-from labkit.runtime.cpu.widening.graph import Value, bits_of, wide
+from labkit.runtime.cpu.widening.graph import DIVISIONS, Value, bits_of, wide
 from labkit.runtime.cpu.widening.shapes import (
     CLAMPS,
     FLAT,
@@ -24,7 +25,6 @@ _VECTOR_INTRINSICS = """
     maximumnum maxnum minimum minimumnum minnum nearbyint rint round roundeven sadd.sat sadd.with.overflow
     smax smin sqrt ssub.sat ssub.with.overflow trunc uadd.sat uadd.with.overflow umax umin usub.sat
 """
-_DIVISIONS = ("sdiv", "udiv", "srem", "urem")
 _INTS = wide("i32")
 
 
@@ -62,11 +62,9 @@ def as_scalars(code: Warp, value: Value, shape: Affine) -> Scalars:
         return lanes._replace(
             shape=shape, base=base, holds=affine.all_pass(code, lanes, predicate, limit.base)
         )
-    holds = (
-        "true"
-        if shape.exact
-        else code.all_of(*(arg.holds for arg in args), _stays_affine(code, value, args[0]))
-    )
+    holds = "true"
+    if not shape.exact:
+        holds = code.all_of(*(arg.holds for arg in args), _stays_affine(code, value, args[0]))
     factors_ = tuple(_factor(code, value, args, pattern) for pattern in shape.scaled)
     base = "0" if shape.zeros == 64 and value.type != "ptr" else _base(code, value, args)
     return Scalars(value.type, shape, base, factors_, holds)
@@ -117,7 +115,7 @@ def _stays_affine(code: Warp, value: Value, lanes: Scalars) -> str:
 
 def as_vector(code: Warp, value: Value) -> str:
     name = value.detail.removeprefix("@llvm.").rpartition(".")[0] if value.op == "call" else ""
-    if value.op in _DIVISIONS:
+    if value.op in DIVISIONS:
         return _divide(code, value)
     if name.startswith(("fptosi.sat", "fptoui.sat")):
         return _saturate(code, value, "si" in name)
@@ -147,11 +145,9 @@ def _why_not(value: Value, intrinsic: str) -> str:
     if value.detail.startswith(f"@{RECURSIVE}"):
         return "it calls a recursive function"
     name = intrinsic if value.detail.startswith("@llvm.") else value.detail[1:] or "fmod"
-    return (
-        f"`{name.partition('.')[0]}` has no vector form"
-        if len(name) < 20
-        else "it calls a function of numba's"
-    )
+    if len(name) >= 20:  # It is mangled.
+        return "it calls a function of numba's"
+    return f"`{name.partition('.')[0]}` has no vector form"
 
 
 def _masks(code: Warp, value: Value) -> str | None:
@@ -169,8 +165,11 @@ def _masks(code: Warp, value: Value) -> str | None:
     )
 
 
-def _no_active_lane(code: Warp, flags: str) -> str:
-    return code.compare("eq", "i32", code.integer("and", "i32", code.mask_of(flags), code.mask), 0)
+def _unless_any(code: Warp, value: Value, flags: str, quickly: Callable[[], str]) -> str:
+    """Lane by lane if an active one has its flag set, and otherwise `quickly()`."""
+    lanes = code.integer("and", "i32", code.mask_of(flags), code.mask)
+    fits = code.compare("eq", "i32", lanes, 0)
+    return code.choose(fits, wide(value.type), quickly, lambda: code.lane_by_lane(value))
 
 
 def _cast(code: Warp, op: str, vector: str, source: str, target: str) -> str:
@@ -185,28 +184,21 @@ def _convert_through_int32(code: Warp, value: Value) -> str:
         too_large = code.compare("uge", wide(source), shifted, f"splat (i64 {limit})")
         steps = ("trunc", "sitofp")
     else:
-        size = code.intrinsic("fabs", wide(source), vector)
-        too_large = (
-            code.let(f"fcmp uge {wide(source)} {size}, splat ({source} {2.0**31})")
-            if source != "half"
-            else ""
-        )
+        size, too_large = code.intrinsic("fabs", wide(source), vector), ""
+        if source != "half":
+            too_large = code.let(f"fcmp uge {wide(source)} {size}, splat ({source} {2.0**31})")
         steps = ("fptosi", "sext")
 
     def quickly() -> str:
         return _cast(code, steps[1], _cast(code, steps[0], vector, source, "i32"), "i32", value.type)
 
-    fits = _no_active_lane(code, too_large) if too_large else "true"
-    return code.choose(fits, wide(value.type), quickly, lambda: code.lane_by_lane(value))
+    return _unless_any(code, value, too_large, quickly) if too_large else quickly()
 
 
 def _saturate(code: Warp, value: Value, is_signed: bool) -> str:
     """Nearly every value fits, and the plain conversion is a vector instruction."""
-    real, bits, vector = (
-        value.args[0].type,
-        min(bits_of(value.type) - is_signed, 31),
-        code.vector(value.args[0]),
-    )
+    real, vector = value.args[0].type, code.vector(value.args[0])
+    bits = min(bits_of(value.type) - is_signed, 31)
     size = code.intrinsic("fabs", wide(real), vector) if is_signed else vector
     outside = code.let(f"fcmp uge {wide(real)} {size}, splat ({real} {2.0**bits})")
     if not is_signed:
@@ -217,9 +209,7 @@ def _saturate(code: Warp, value: Value, is_signed: bool) -> str:
         resize = "sext" if bits_of(value.type) > 32 else "trunc"
         return _cast(code, resize, _cast(code, "fptosi", vector, real, "i32"), "i32", value.type)
 
-    return code.choose(
-        _no_active_lane(code, outside), wide(value.type), quickly, lambda: code.lane_by_lane(value)
-    )
+    return _unless_any(code, value, outside, quickly)
 
 
 def _divide(code: Warp, value: Value) -> str:
@@ -244,6 +234,4 @@ def _divide(code: Warp, value: Value) -> str:
                 result = code.let(f"sub {_INTS} {one}, {code.let(f'mul {_INTS} {result}, {other}')}")
         return _cast(code, "zext", result, "i32", kind)
 
-    return code.choose(
-        _no_active_lane(code, too_large), wide(kind), quickly, lambda: code.lane_by_lane(value)
-    )
+    return _unless_any(code, value, too_large, quickly)

@@ -43,8 +43,8 @@ def _combined(code: Warp, operation: str, kind: str, old: str, operand: str) -> 
 
 def _plainly(code: Warp, value: Value, operands: list[str]) -> str:
     pointer, operand = operands
-    old = code.let(f"load {value.type}, ptr {pointer}")
-    code.do(f"store {value.type} {_combined(code, value.flags, value.type, old, operand)}, ptr {pointer}")
+    old = code.load(value.type, pointer)
+    code.store(value.type, _combined(code, value.flags, value.type, old, operand), pointer)
     return old
 
 
@@ -70,9 +70,9 @@ def _as_vectors(code: Warp, value: Value) -> str:
 def _take_tickets(code: Warp, value: Value) -> str:
     """One addition for the warp. Each lane gets what it would have found in its turn."""
     kind, total = value.type, code.variable(value.type)
-    code.do(f"store {kind} 0, ptr {total}")
+    code.store(kind, "0", total)
     before = code.lane_by_lane(value, lambda _, operands: _plainly(code, value, [total, operands[1]]))
-    first = code.one(value, [code.scalar(value.args[0]), code.let(f"load {kind}, ptr {total}")])
+    first = code.one(value, [code.scalar(value.args[0]), code.load(kind, total)])
     return code.let(f"add {wide(kind)} {before}, {code.splat(kind, first)}")
 
 
@@ -81,7 +81,7 @@ def _by_address(code: Warp, value: Value) -> None:
     narrow = memory.distances_of(code, value.args[0])
     kind, keys = ("i32", narrow[1]) if narrow else ("ptr", code.vector(value.args[0]))
     left, credit = code.variable("i32"), code.variable("i32")
-    code.do(f"store i32 {_LONE_LANES}, ptr {credit}")
+    code.store("i32", _LONE_LANES, credit)
     spilled = code.spill([*value.args, key := code.given(Value("load", kind), keys)])
     with code.until_empty(code.mask) as rest:
         read = code.reader(code.first_lane(rest[0]), spilled)
@@ -92,13 +92,10 @@ def _by_address(code: Warp, value: Value) -> None:
             is_alone, value.type, lambda: read(value.args[1]), lambda: _reduce(code, value, same), ""
         )
         code.one(value, [read(value.args[0]), total])
-        balance = code.integer(
-            "add", "i32", code.let(f"load i32, ptr {credit}"), code.integer("add", "i32", count, -2)
-        )
-        code.do(f"store i32 {balance}, ptr {credit}")
-        code.do(f"store i32 {(others := code.integer('xor', 'i32', rest[0], same))}, ptr {left}")
+        balance = code.update("add", "i32", credit, code.integer("add", "i32", count, -2))
+        code.store("i32", others := code.integer("xor", "i32", rest[0], same), left)
         rest[0] = code.let(f"select i1 {code.compare('sgt', 'i32', balance, 0)}, i32 {others}, i32 0")
-    with code.under(code.let(f"load i32, ptr {left}")), code.when(code.has_lanes(code.mask)):
+    with code.under(code.load("i32", left)), code.when(code.has_lanes(code.mask)):
         code.lane_by_lane(value)
 
 
@@ -106,14 +103,12 @@ def _swap_in(code: Warp, value: Value, start: str, operands: str, count: int) ->
     """Add to `count` neighbours, with as many of them in each compare-and-swap as it takes."""
     size = code.abilities.swapped_bytes
     kind, bits, table = f"<{size // size_of(value.type)} x {value.type}>", f"i{8 * size}", code.buffer(0)
-    code.do(f"store <{count} x {value.type}> {operands}, ptr {table}, align 64")
+    code.store(f"<{count} x {value.type}>", operands, table, 64)
     with code.until_empty(str(count * size_of(value.type))) as left:
         offset = code.resize(following := code.integer("add", "i32", left[0], -size), "i32", "i64")
         place = code.offset(start, offset)
         old = code.let(f"load volatile {kind}, ptr {place}, align {size}")
-        new = code.let(
-            f"{value.flags} {kind} {old}, {code.let(f'load {kind}, ptr {code.offset(table, offset)}')}"
-        )
+        new = code.let(f"{value.flags} {kind} {old}, {code.load(kind, code.offset(table, offset))}")
         pair = ", ".join(f"{bits} {code.let(f'bitcast {kind} {side} to {bits}')}" for side in (old, new))
         outcome = code.let(f"cmpxchg ptr {place}, {pair} monotonic monotonic, align {size}")
         swapped = code.let(f"extractvalue {{ {bits}, i1 }} {outcome}, 1")
@@ -129,6 +124,13 @@ def _runs_by_place(code: Warp, address: Scalars, runs: memory.Runs) -> dict[str,
     return firsts
 
 
+def _sum_of_runs(code: Warp, value: Value, operands: str, firsts: list[int], length: int) -> str:
+    total, *others = (code.part(value.type, operands, first, length) for first in firsts)
+    for other in others:
+        total = code.let(f"{_REDUCTIONS[value.flags][0]} <{length} x {value.type}> {total}, {other}")
+    return total
+
+
 def _in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: Callable[[], str]) -> None:
     """For a sum into neighbouring elements. Runs that have the same place are summed first."""
     address, kind, size = code.scalars(value.args[0]), value.type, code.abilities.swapped_bytes
@@ -140,11 +142,7 @@ def _in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: Callable[[]
 
     def swap_all() -> str:
         for start, lanes in firsts.items():
-            total, *others = (
-                code.part(kind, code.vector(value.args[1]), first, runs.length) for first in lanes
-            )
-            for other in others:
-                total = code.let(f"{_REDUCTIONS[value.flags][0]} <{runs.length} x {kind}> {total}, {other}")
+            total = _sum_of_runs(code, value, code.vector(value.args[1]), lanes, runs.length)
             _swap_in(code, value, start, total, runs.length)
         return ""
 
@@ -159,17 +157,15 @@ def _privately_in_runs(code: Warp, value: Value, runs: memory.Runs, otherwise: C
     def add_all() -> str:
         operands = code.blend(code.mask, kind, code.vector(value.args[1]), code.splat(kind, "-0.0"))
         for start, lanes in firsts.items():
-            total, *others = (code.part(kind, operands, first, runs.length) for first in lanes)
-            for other in others:
-                total = code.let(f"fadd {part} {total}, {other}")
+            total = _sum_of_runs(code, value, operands, lanes, runs.length)
             if not runs.is_contiguous:
                 callee = f"@llvm.vector.reduce.fadd.{suffix(part)}"
                 total = code.call(kind, callee, (kind, "-0.0"), (part, total), flags="reassoc")
             bits = signed(sum((1 << runs.length) - 1 << first for first in lanes), LANES)
             with code.when(code.has_lanes(code.integer("and", "i32", code.mask, bits)), LIKELY):
-                held, where = part if runs.is_contiguous else kind, f"ptr {start}, align {size_of(kind)}"
-                new = code.let(f"{value.flags} {held} {code.let(f'load {held}, {where}')}, {total}")
-                code.do(f"store {held} {new}, {where}")
+                held = part if runs.is_contiguous else kind
+                new = code.let(f"{value.flags} {held} {code.load(held, start, size_of(kind))}, {total}")
+                code.store(held, new, start, size_of(kind))
         return ""
 
     return code.choose(runs.holds(code, address, size_of(kind)), "void", add_all, otherwise, LIKELY)
@@ -183,7 +179,7 @@ def atomic(code: Warp, value: Value, is_used: bool) -> str:
     if is_private or is_used or value.flags not in _SUMS or not is_uniform(code.shapes[start]):
         return _emit(code, value, is_used, is_private)
     # The launch may have given this core a copy of the array.
-    first, size = (code.let(f"load i64, ptr {code.offset('%launch', int(word), 8)}") for word in _COPIES)
+    first, size = (code.load("i64", code.offset("%launch", int(word), 8)) for word in _COPIES)
     address = code.let(f"ptrtoint ptr {code.reader(code.first_lane(code.mask))(pointer)} to i64")
     is_copy = code.compare("ult", "i64", code.integer("sub", "i64", address, first), size)
     plainly, atomically = (functools.partial(_emit, code, value, False, is_own) for is_own in (True, False))

@@ -34,13 +34,8 @@ class Widener:
         pause: int,
     ) -> None:
         """`pause` is the message with which the warp asks for more fuel."""
-        self.flow, self.shapes, self.schedule, self.places, self.pause = (
-            flow,
-            shapes,
-            shapes.schedule,
-            places,
-            pause,
-        )
+        self.flow, self.shapes, self.schedule = flow, shapes, shapes.schedule
+        self.places, self.pause = places, pause
         self.may_split = waits.may_split(self.schedule)
         self.full = self.schedule.blocks_with_every_lane(self.may_split) if all_full else set()
         self.suspending = [
@@ -50,16 +45,7 @@ class Widener:
         self.counts_votes = any(
             waits.is_barrier(block.wait) and block.wait in self.used for block in flow.order
         )
-        # What each block needs from earlier ones.
-        self.imports = {
-            block: [
-                value
-                for value in shapes.sources(block.reads())
-                if value not in own and value.op != "parameter"
-            ]
-            for block in flow.order
-            for own in [set(block.values())]
-        }
+        self.imports = {block: self._from_earlier_blocks(block) for block in flow.order}
         self.exported = {value for values in self.imports.values() for value in values}
         self.exported.update(block.wait for block in flow.order if block.wait)
         self.code = Warp(
@@ -70,6 +56,10 @@ class Widener:
         self.bound = {block: self.code.variable("i32", "0") for block in flow.order}
         self.masks = {block: self.code.variable("i32") for block in flow.order}
 
+    def _from_earlier_blocks(self, block: Block) -> list[Value]:
+        own, needed = set(block.values()), self.shapes.sources(block.reads())
+        return [value for value in needed if value not in own and value.op != "parameter"]
+
     def _live(self, through_barriers: bool) -> dict[Block, set[Value]]:
         """For each block whose wait suspends: the earlier values that are needed afterwards."""
         live = {block: set(self.imports[block]) for block in self.flow.order}
@@ -79,9 +69,8 @@ class Widener:
             changed = False
             for block in blocks:
                 count = len(live[block])
-                live[block] |= (
-                    set().union(*(live[after] for after in block.targets)).difference(block.values())
-                )
+                later = set().union(*(live[after] for after in block.targets))
+                live[block] |= later.difference(block.values())
                 changed |= len(live[block]) > count
         return {
             block: set().union(*(live[after] for after in block.targets)) - {block.wait}
@@ -93,12 +82,7 @@ class Widener:
 
     def assembly(self) -> str:
         code, entry = self.code, self.flow.order[0]
-        parameters = {
-            value.detail: value
-            for block in self.flow.order
-            for value in block.reads()
-            if value.op == "parameter"
-        }
+        parameters = {value.detail: value for value in self.used if value.op == "parameter"}
         for name, value in sorted(parameters.items()):
             if name[0] == "%":
                 base = code.invariant(value.type, name)
@@ -110,7 +94,7 @@ class Widener:
                 value.type, shape, "0" if shape.zeros == 64 and value.type[0] == "i" else base
             )
         lanes = waits.read_field(code, Frame.lanes)
-        code.do(f"store i32 {lanes}, ptr {self.bound[entry]}")
+        code.store("i32", lanes, self.bound[entry])
         cases = " ".join(
             f"i32 {number}, label %resume{number}" for number in range(1, len(self.suspending) + 1)
         )
@@ -134,19 +118,19 @@ class Widener:
     def _block(self, block: Block) -> None:
         code = self.code
         self._start(self.label(block))
-        mask = code.let(f"load i32, ptr {self.bound[block]}")
-        code.do(f"store i32 0, ptr {self.bound[block]}")
+        mask = code.load("i32", self.bound[block])
+        code.store("i32", "0", self.bound[block])
         if block in self.full:
             mask = EVERY_LANE
         elif earlier := self.flow.same_lanes(block):
-            mask = code.let(f"load i32, ptr {self.masks[earlier]}")
+            mask = code.load("i32", self.masks[earlier])
         elif block in self.schedule.may_be_empty:
             with code.when(code.has_lanes(mask), holds=False, returns=False):
                 self._go_on(block, [])
-        code.do(f"store i32 {mask}, ptr {self.masks[block]}")
+        code.store("i32", mask, self.masks[block])
         code.jump(self.label(block, ".run"))
         self._start(self.label(block, ".run"))
-        code.mask = EVERY_LANE if block in self.full else code.let(f"load i32, ptr {self.masks[block]}")
+        code.mask = EVERY_LANE if block in self.full else code.load("i32", self.masks[block])
         for value in block.body[: -1 if block.wait else None]:
             held = self._instruction(value)
             if held and value in self.used:
@@ -210,16 +194,13 @@ class Widener:
 
         def in_turn() -> str:
             found = code.variable("i32")
-            code.do(f"store i32 0, ptr {found}")
+            code.store("i32", "0", found)
             with code.each_lane([condition]) as (lane, read):
-                fails = code.resize(
-                    code.compare("ne", "i1", read(condition), str(passes).lower()), "i1", "i32"
+                fails = code.compare("ne", "i1", read(condition), str(passes).lower())
+                code.update(
+                    "or", "i32", found, code.integer("shl", "i32", code.resize(fails, "i1", "i32"), lane)
                 )
-                bits = code.integer(
-                    "or", "i32", code.let(f"load i32, ptr {found}"), code.integer("shl", "i32", fails, lane)
-                )
-                code.do(f"store i32 {bits}, ptr {found}")
-            return code.let(f"load i32, ptr {found}")
+            return code.load("i32", found)
 
         return code.choose("false" if lanes.factors else lanes.holds, "i32", at_once, in_turn)
 
@@ -243,7 +224,7 @@ class Widener:
         if self.may_split:
             others = "0"
             for other in self.schedule.waiting_after(block, []):
-                others = code.integer("or", "i32", others, code.let(f"load i32, ptr {self.bound[other]}"))
+                others = code.integer("or", "i32", others, code.load("i32", self.bound[other]))
             is_local = waits.needs_no_scheduler(code, wait, others, self.patience)
         if is_local != "true":
             with code.when(is_local, LIKELY, holds=False, returns=False):
@@ -283,8 +264,8 @@ class Widener:
             else:
                 self._set_phis(block, target, mask if is_join else EVERY_LANE)
             if is_join:
-                mask = code.integer("or", "i32", mask, code.let(f"load i32, ptr {self.bound[target]}"))
-            code.do(f"store i32 {mask}, ptr {self.bound[target]}")
+                mask = code.integer("or", "i32", mask, code.load("i32", self.bound[target]))
+            code.store("i32", mask, self.bound[target])
         for target, mask in edges:
             if self.flow.is_back_edge(block, target):
                 if not parts:
@@ -317,21 +298,20 @@ class Widener:
     def _repeat(self, latch: Block, header: Block, mask: str) -> None:
         code = self.code
         self._set_phis(latch, header, EVERY_LANE)
-        code.do(f"store i32 {mask}, ptr {self.masks[header]}")
+        code.store("i32", mask, self.masks[header])
         if not short_trips(self.flow, header):
             self._burn(cost_of_iteration(self.flow, header))
         code.jump(self.label(header, ".run"))
 
     def _burn(self, cost: int) -> None:
         code = self.code
-        left = code.integer("sub", "i64", code.let("load i64, ptr %fuel"), cost)
-        code.do(f"store i64 {left}, ptr %fuel")
+        left = code.update("sub", "i64", "%fuel", cost)
         with code.when(code.compare("slt", "i64", left, 0), UNLIKELY):
             raised = code.call("i1", "@labkit.pause", ("ptr", "%launch"), ("i64", str(self.pause)))
             with code.when(raised, UNLIKELY, returns=False):
                 code.jump("failed")
-            refill = code.let(f"load i64, ptr {code.offset('%launch', int(Control.fuel), 8)}")
-            code.do(f"store i64 {refill}, ptr %fuel")
+            refill = code.load("i64", code.offset("%launch", int(Control.fuel), 8))
+            code.store("i64", refill, "%fuel")
 
     def _go_on(self, block: Block, targets: list[Block | None]) -> None:
         if waiting := self.schedule.waiting_after(block, targets):

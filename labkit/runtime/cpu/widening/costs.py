@@ -2,8 +2,8 @@
 
 from labkit.runtime.cpu.state import Wait
 from labkit.runtime.cpu.warps import LANES
-from labkit.runtime.cpu.widening.flow import ControlFlow, reach
-from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, size_of
+from labkit.runtime.cpu.widening.flow import ControlFlow
+from labkit.runtime.cpu.widening.graph import Block, Refusal, Value, reach, size_of
 from labkit.runtime.cpu.widening.memory import comes_from_memory, is_private, spread_of
 from labkit.runtime.cpu.widening.shapes import Shapes
 from labkit.runtime.cpu.widening.strides import is_near
@@ -22,30 +22,18 @@ _FEW_TRIPS = 64
 def short_trips(flow: ControlFlow, header: Block) -> int | None:
     """For an innermost loop that counts up to a small constant. It leaves the fuel to the loop around it."""
     latch = flow.latches[header]
-    if (
-        not (test := latch.condition)
-        or test.op != "icmp"
-        or any(flow.innermost[b] is not header for b in flow.loops[header])
-    ):
+    is_innermost = all(flow.innermost[block] is header for block in flow.loops[header])
+    if not (test := latch.condition) or test.op != "icmp" or not is_innermost:
         return None
     step, limit = test.args[0], test.args[1].number
-    leaves_at_limit = (test.detail, latch.successors.index(header)) in (
-        ("eq", 1),
-        ("ne", 0),
-        ("ult", 0),
-        ("slt", 0),
-    )
+    repeats_if = ("ne", "ult", "slt") if latch.successors[0] is header else ("eq",)
+    if test.detail not in repeats_if or not 0 < (limit or 0) <= _FEW_TRIPS:
+        return None
     for phi in header.phis:
         following = phi.coming_from(latch)
         counts = following.op == "add" and following.args[0] is phi and following.args[1].number == 1
         starts = [arg.number for arg in phi.args if arg is not following]
-        if (
-            counts
-            and step in (phi, following)
-            and leaves_at_limit
-            and starts == [0]
-            and 0 < (limit or 0) <= _FEW_TRIPS
-        ):
+        if counts and step in (phi, following) and starts == [0]:
             return limit
     return None
 
@@ -84,10 +72,8 @@ def _refuse_locks(flow: ControlFlow, shapes: Shapes) -> None:
         if block.wait and kind_of(block.wait) == Wait.OTHERS:
             values = [value for inner in flow.loops[flow.innermost[block]] for value in inner.values()]
             for value in values:
-                retries = (value.op == "cmpxchg" or value.flags == "xchg") and not set(value.args) & set(
-                    values
-                )
-                if retries and not _is_for_one_lane(flow, shapes, block):
+                swaps = value.op == "cmpxchg" or value.flags == "xchg"
+                if swaps and set(value.args).isdisjoint(values) and not _is_for_one_lane(flow, shapes, block):
                     raise Refusal("its threads take a lock, one after another", value.line)
 
 
@@ -98,6 +84,12 @@ def _is_counter(value: Value) -> bool:
     )
 
 
+def _terms(value: Value) -> list[Value]:
+    is_small_multiple = value.op in ("mul", "shl") and value.args[1].number is not None
+    is_linear = is_small_multiple or value.op in ("gep", "add", "or", "select", "sext", "zext")
+    return value.args[value.op == "select" :] if is_linear else []
+
+
 def _walks(access: Value, header: Block, shapes: Shapes) -> bool:
     """Whether the lanes are apart, and each moves a few elements on in every iteration."""
     pointer = access.args[-1]
@@ -105,17 +97,7 @@ def _walks(access: Value, header: Block, shapes: Shapes) -> bool:
         return False
     if access.op == "load" and (shape := shapes[pointer]) and is_near(shape, size_of(access.type)):
         return False
-    seen, stack = set(), [pointer]
-    while stack:
-        if (value := stack.pop()) in header.phis and _is_counter(value):
-            return True
-        is_small_multiple = value.op in ("mul", "shl") and value.args[1].number is not None
-        if value not in seen and (
-            is_small_multiple or value.op in ("gep", "add", "or", "select", "sext", "zext")
-        ):
-            seen.add(value)
-            stack += value.args[value.op == "select" :]
-    return False
+    return any(value in header.phis and _is_counter(value) for value in reach([pointer], _terms))
 
 
 def _refuse_walks(flow: ControlFlow, shapes: Shapes) -> None:

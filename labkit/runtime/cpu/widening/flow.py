@@ -5,20 +5,9 @@ earliest such block, so they meet again as soon as they can (Moll and Hack, PLDI
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
-from labkit.runtime.cpu.widening.graph import Block, Refusal
-
-
-def reach(starts: Iterable[Block], edges: Callable[[Block], Iterable[Block]]) -> dict[Block, None]:
-    """An ordered set, so that the code comes out the same each time."""
-    seen: dict[Block, None] = {}
-    stack = list(starts)
-    while stack:
-        if (block := stack.pop()) not in seen:
-            seen[block] = None
-            stack += edges(block)
-    return seen
+from labkit.runtime.cpu.widening.graph import Block, Refusal, reach
 
 
 def blocks_from(entry: Block) -> list[Block]:

@@ -2,14 +2,16 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from labkit.runtime.cpu.warps import LANES
 
 _BINARY = "add sub mul shl lshr ashr and or xor udiv sdiv urem srem fadd fsub fmul fdiv frem"
 _CASTS = "trunc zext sext fptrunc fpext fptoui fptosi uitofp sitofp ptrtoint ptrtoaddr inttoptr bitcast"
 BINARY, CASTS = frozenset(_BINARY.split()), frozenset(_CASTS.split())
+DIVISIONS = frozenset(["sdiv", "udiv", "srem", "urem"])
 _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
 _PUNCTUATION = re.compile(r"[(\[{<>}\]),]")
 
@@ -58,6 +60,11 @@ class Value:
         """Whether it is an array's start plus an i32."""
         return self.op == "gep" and self.args[1].type == "i32"
 
+    @property
+    def source_pointers(self) -> list["Value"]:
+        """Those that it is an offset from, or a choice among."""
+        return [arg for arg in self.args if arg.type == "ptr"] if self.op in ("gep", "phi", "select") else []
+
     def coming_from(self, source: "Block") -> "Value":
         return self.args[self.sources.index(source)]
 
@@ -97,6 +104,20 @@ class Block:
             yield self.condition
         for target in self.targets:
             yield from (phi.coming_from(self) for phi in target.phis)
+
+
+Node = TypeVar("Node", Block, Value)
+
+
+def reach(starts: Iterable[Node], edges: Callable[[Node], Iterable[Node]]) -> dict[Node, None]:
+    """The starts and all that follows from them. It is an ordered set, so that the code is repeatable."""
+    seen: dict[Node, None] = {}
+    stack = list(starts)
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen[node] = None
+            stack += edges(node)
+    return seen
 
 
 def constant(kind: str, value: object) -> Value:

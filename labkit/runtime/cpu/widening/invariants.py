@@ -1,16 +1,19 @@
 """What a block's warps have in common is worked out once, such as which sample's rows they are on."""
 
 from labkit.runtime.cpu.warps import ONE_BLOCK
-from labkit.runtime.cpu.widening.graph import BINARY, CASTS, Block, Value, is_scalar, size_of, spell
+from labkit.runtime.cpu.widening.graph import (
+    BINARY,
+    CASTS,
+    DIVISIONS,
+    Block,
+    Value,
+    is_scalar,
+    size_of,
+    spell,
+)
 from labkit.runtime.cpu.widening.writer import Writer
 
-_NEVER_TRAP = (BINARY | CASTS | {"icmp", "fcmp", "select", "fneg", "freeze", "gep"}) - {
-    "sdiv",
-    "udiv",
-    "srem",
-    "urem",
-    "frem",
-}
+_NEVER_TRAP = (BINARY - DIVISIONS - {"frem"}) | CASTS | {"icmp", "fcmp", "select", "fneg", "freeze", "gep"}
 _QUICK_INTRINSICS = ("@llvm.smin", "@llvm.smax", "@llvm.umin", "@llvm.umax", "@llvm.abs", "@llvm.usub.sat")
 _SOURCES = ("block", "arguments")
 
@@ -59,7 +62,7 @@ class Invariants(Writer):
         """Where the warps find one of this function's values, in bytes."""
         if name not in self.words:
             self.words[name] = len(self.words)
-            self.do(f"store {kind} {name}, ptr {self.offset('%invariants', self.words[name], 8)}")
+            self.store(kind, name, self.offset("%invariants", self.words[name], 8))
         return 8 * self.words[name]
 
     def finish(self) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from labkit.runtime.cpu.warps import LANES
-from labkit.runtime.cpu.widening.graph import Block, Value, is_scalar, size_of
+from labkit.runtime.cpu.widening.graph import Block, Value, is_scalar, reach, size_of
 
 
 class Place(NamedTuple):
@@ -42,14 +42,11 @@ def _element_size(pointers: set[Value], users: dict[Value, list[Value]]) -> int 
 
 def _aliases(array: Value, users: dict[Value, list[Value]]) -> set[Value]:
     """The pointers that come from it, and all others that one of them may be chosen in place of."""
-    found, stack = set(), [array]
-    while stack:
-        if (pointer := stack.pop()) not in found:
-            found.add(pointer)
-            stack += [user for user in users[pointer] if user.op in ("gep", "phi", "select")]
-            if pointer.op in ("gep", "phi", "select"):
-                stack += [arg for arg in pointer.args if arg.type == "ptr"]
-    return found
+
+    def related(pointer: Value) -> list[Value]:
+        return [user for user in users[pointer] if user.source_pointers] + pointer.source_pointers
+
+    return set(reach([array], related))
 
 
 def place_local_arrays(blocks: list[Block]) -> tuple[dict[Value, Place], int]:
@@ -63,10 +60,9 @@ def place_local_arrays(blocks: list[Block]) -> tuple[dict[Value, Place], int]:
     for array in arrays:
         if array not in steps:
             pointers = _aliases(array, users)
-            is_local = all(pointer.op in ("alloca", "gep", "phi", "select") for pointer in pointers)
-            steps.update(
-                dict.fromkeys(pointers, size := _element_size(pointers, users) if is_local else None)
-            )
+            is_local = all(pointer.op == "alloca" or pointer.source_pointers for pointer in pointers)
+            size = _element_size(pointers, users) if is_local else None
+            steps.update(dict.fromkeys(pointers, size))
             for pointer in pointers if size else ():
                 pointer.scale *= LANES if pointer.op == "gep" else 1
                 for user in filter(_is_fill, users[pointer]):

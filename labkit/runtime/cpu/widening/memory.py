@@ -10,7 +10,7 @@ from typing import NamedTuple
 from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.cpu.widening import affine, strides
 from labkit.runtime.cpu.widening.affine import LANE_NUMBERS, Scalars
-from labkit.runtime.cpu.widening.graph import Value, is_scalar, size_of, wide
+from labkit.runtime.cpu.widening.graph import Value, is_scalar, reach, size_of, wide
 from labkit.runtime.cpu.widening.local_arrays import alignment_of
 from labkit.runtime.cpu.widening.shapes import FLAT, Affine, Pattern, Shapes
 from labkit.runtime.cpu.widening.warp import Spread, Warp
@@ -66,27 +66,18 @@ def spread_of(shapes: Shapes, access: Value) -> Spread:
 
 def comes_from_memory(shapes: Shapes, value: Value) -> bool:
     """Whether lanes differ in it by what they have loaded."""
-    seen, stack = set(), [value]
-    while stack:
-        if (value := stack.pop()) not in seen and not shapes[value]:
-            if value.op in ("load", "atomicrmw", "cmpxchg"):
-                return True
-            seen.add(value)
-            stack += value.args
-    return False
+    sources = reach([value], lambda source: () if shapes[source] else source.args)
+    return any(source.op in ("load", "atomicrmw", "cmpxchg") and not shapes[source] for source in sources)
 
 
 def is_private(pointer: Value) -> bool:
     """Whether it points into shared or local memory, which only one core ever touches."""
-    seen, stack = set(), [pointer]
-    while stack:
-        if (value := stack.pop()) not in seen:
-            seen.add(value)
-            if value.op in ("gep", "phi", "select"):
-                stack += [arg for arg in value.args if arg.type == "ptr"]
-            elif value.op != "alloca" and not (value.op == "parameter" and "shared" in value.detail):
-                return False
-    return True
+    return all(
+        value.source_pointers
+        or value.op == "alloca"
+        or (value.op == "parameter" and "shared" in value.detail)
+        for value in reach([pointer], lambda value: value.source_pointers)
+    )
 
 
 def distances_of(code: Warp, pointer: Value) -> tuple[str, str] | None:
@@ -134,7 +125,7 @@ class _LoadOrStore:
     def _gather(self, places: Iterable[str]) -> str:
         code, result = self.code, "poison"
         for lane, place in enumerate(places):
-            element = code.let(f"load {self.type}, ptr {place}, align {self.alignment}")
+            element = code.load(self.type, place, self.alignment)
             result = code.let(f"insertelement {self.result} {result}, {self.type} {element}, i32 {lane}")
         return result
 
@@ -192,7 +183,7 @@ class _LoadOrStore:
             table, safe = code.buffer(0), code.blend(code.mask, "i32", distances, "zeroinitializer")
             code.do(f"store volatile {_INTS} {safe}, ptr {table}, align 64")
             return self._gather(
-                place(code.let(f"load i32, ptr {code.offset(table, 4 * lane)}")) for lane in LANE_NUMBERS
+                place(code.load("i32", code.offset(table, 4 * lane))) for lane in LANE_NUMBERS
             )
 
         own_step = code.scalars(self.pointer.args[0]).shape.offsets[1]  # Of a local array.
@@ -257,7 +248,7 @@ class _LoadOrStore:
             return self._run(start, LANES, "", "")
         values = code.vector(self.value.args[0])
         if code.mask != EVERY_LANE:
-            old = code.let(f"load {wide(self.type)}, ptr {start}, align {self.alignment}")
+            old = code.load(wide(self.type), start, self.alignment)
             values = code.blend(code.mask, self.type, values, old)
         return self._run(start, LANES, "", values)
 
@@ -284,15 +275,16 @@ class _LoadOrStore:
     def _run(self, place: str, length: int, bits: str, values: str) -> str:
         """Load or store neighbouring elements. `bits` is their mask, unless all lanes are active."""
         code, kind = self.code, f"<{length} x {self.type}>"
-        if bits:
-            flags = f"<{length} x i1>", code.once(f"bitcast i{length} {bits} to <{length} x i1>")
+        flags = f"<{length} x i1>", bits and code.once(f"bitcast i{length} {bits} to <{length} x i1>")
+        if self.is_load and bits:
             where = ("ptr", place), ("i32", str(self.alignment)), flags
-            if self.is_load:
-                return code.call(kind, f"@llvm.masked.load.{suffix(kind)}.p0", *where, (kind, values))
-            return code.call("void", f"@llvm.masked.store.{suffix(kind)}.p0", (kind, values), *where)
+            return code.call(kind, f"@llvm.masked.load.{suffix(kind)}.p0", *where, (kind, values))
         if self.is_load:
-            return code.let(f"load {kind}, ptr {place}, align {self.alignment}")
-        code.do(f"store {kind} {values}, ptr {place}, align {self.alignment}")
+            return code.load(kind, place, self.alignment)
+        if bits:
+            code.masked_store(kind, values, place, self.alignment, flags)
+        else:
+            code.store(kind, values, place, self.alignment)
         return ""
 
     def _broadcast(self, place: str, length: int, bits: str) -> str:
@@ -301,7 +293,7 @@ class _LoadOrStore:
             code.declarations["@labkit.zero"] = "@labkit.zero = private constant i64 0"
             is_needed = code.compare("ne", f"i{length}", bits, 0)
             place = code.let(f"select i1 {is_needed}, ptr {place}, ptr @labkit.zero")
-        element = code.let(f"load {self.type}, ptr {place}, align {self.alignment}")
+        element = code.load(self.type, place, self.alignment)
         first = code.let(f"insertelement {kind} poison, {self.type} {element}, i32 0")
         return code.shuffle(kind, first, "poison", [0] * length)
 
@@ -322,6 +314,6 @@ def fill(code: Warp, value: Value) -> None:
     with code.until_empty(str(int(length) // value.scale)) as rows:
         rows[0] = code.integer("add", "i32", rows[0], -1)
         place = code.offset(start, code.resize(rows[0], "i32", "i64"), value.scale * LANES)
-        old = code.let(f"load {wide(kind)}, ptr {place}, align 1")
+        old = code.load(wide(kind), place, 1)
         new = code.blend(code.mask, kind, code.splat(kind, str(element)), old)
-        code.do(f"store {wide(kind)} {new}, ptr {place}, align 1")
+        code.store(wide(kind), new, place, 1)

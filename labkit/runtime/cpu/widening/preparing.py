@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from labkit.runtime.cpu.state import Wait, kind_of_wait
 from labkit.runtime.cpu.widening.flow import ControlFlow, blocks_from, predecessors
-from labkit.runtime.cpu.widening.graph import Block, Value, constant
+from labkit.runtime.cpu.widening.graph import Block, Value, constant, reach
 
 
 def prepare(entry: Block) -> ControlFlow:
@@ -162,12 +162,7 @@ def _hoist(flow: ControlFlow, header: Block) -> None:
 
 
 def drop_unused(blocks: list[Block]) -> None:
-    stack = [value for block in blocks for value in block.body if value.has_effects]
-    stack += [block.condition for block in blocks if block.condition]
-    used = set()
-    while stack:
-        if (value := stack.pop()) not in used:
-            used.add(value)
-            stack += value.inputs()
+    effects = [value for block in blocks for value in block.body if value.has_effects]
+    used = reach([*effects, *(block.condition for block in blocks if block.condition)], Value.inputs)
     for block in blocks:
         block.phis, block.body = ([v for v in values if v in used] for values in (block.phis, block.body))

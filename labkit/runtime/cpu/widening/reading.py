@@ -50,7 +50,7 @@ def _escaped(name: re.Match[str]) -> str:
     return re.sub(r'[^\w."\\$]', lambda character: f"\\{ord(character[0]):02X}", name[0])
 
 
-class _Reader:
+class _Parser:
     def __init__(self, pure: Collection[str], lines: Mapping[str, int]) -> None:
         self.pure, self.lines = pure, lines
         self.values: dict[str, Value] = {}
@@ -192,15 +192,15 @@ def read(assembly: str, pure: Collection[str], lines: Mapping[str, int]) -> Bloc
 
     `pure` names the functions that touch no memory. `lines` has a site's number for each debug location.
     """
-    reader = _Reader(pure, lines)
+    parser = _Parser(pure, lines)
     assembly = re.sub(r'"[^"\n]*"', _escaped, assembly)
     header, first, *body, _ = assembly[assembly.index("define ") :].strip().splitlines()
-    for parameter in map(reader.operand, split(header[header.index("(") + 1 : header.rindex(")")])):
+    for parameter in map(parser.operand, split(header[header.index("(") + 1 : header.rindex(")")])):
         parameter.op = "parameter"
-    for name, parameter in reader.values.items():
+    for name, parameter in parser.values.items():
         parameter.detail = name[1:]
-    reader.read_line(first)
-    entry = reader.block
+    parser.read_line(first)
+    entry = parser.block
     for line in body:
-        reader.read_line(line)
+        parser.read_line(line)
     return entry

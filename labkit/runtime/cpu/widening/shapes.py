@@ -12,7 +12,7 @@ from typing import NamedTuple
 from labkit.runtime.cpu.state import Wait, kind_of_wait
 from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.cpu.widening.flow import ControlFlow, Schedule
-from labkit.runtime.cpu.widening.graph import Block, Value, bits_of, is_scalar, signed
+from labkit.runtime.cpu.widening.graph import Block, Value, bits_of, is_scalar, reach, signed
 
 Pattern = tuple[int, ...]
 FLAT: Pattern = (0,) * LANES
@@ -155,15 +155,10 @@ class Shapes:
             return not shape.exact
         return value.is_cold or value.is_narrow_address or self.compares_with_uniform(value)
 
-    def sources(self, values: Iterable[Value]) -> dict[Value, None]:
+    def sources(self, values: Iterable[Value]) -> list[Value]:
         """The values, and all that the deferred ones among them are worked out from."""
-        found: dict[Value, None] = {}
-        stack = list(values)
-        while stack:
-            if (value := stack.pop()) not in found and value.op != "constant":
-                found[value] = None
-                stack += value.args if self.is_deferred(value) else ()
-        return found
+        found = reach(values, lambda value: value.args if self.is_deferred(value) else ())
+        return [value for value in found if value.op != "constant"]
 
     def usual_arm(self, select: Value) -> int | None:
         """For a `select` that lanes may disagree on: the operand that whole warps are expected to take."""

@@ -6,7 +6,7 @@ from labkit.runtime.cpu.warps import LANES
 from labkit.runtime.cpu.widening.graph import size_of, wide
 from labkit.runtime.cpu.widening.shapes import Affine, Pattern
 from labkit.runtime.cpu.widening.warp import Warp
-from labkit.runtime.cpu.widening.writer import FLAGS, suffix, vector_of
+from labkit.runtime.cpu.widening.writer import FLAGS, vector_of
 
 _MAX_SPAN = 4 * LANES
 
@@ -34,7 +34,7 @@ def load(code: Warp, kind: str, base: str, offsets: Pattern) -> str:
     result = "poison"
     for place, elements in _vectors(code, kind, base, offsets):
         order = [LANES + at if 0 <= at < LANES else lane for lane, at in enumerate(elements)]
-        result = code.shuffle(wide(kind), result, code.let(f"load {wide(kind)}, ptr {place}, align 1"), order)
+        result = code.shuffle(wide(kind), result, code.load(wide(kind), place, 1), order)
     return result
 
 
@@ -43,6 +43,5 @@ def store(code: Warp, kind: str, base: str, offsets: Pattern, values: str) -> st
         lanes = {at: lane for lane, at in enumerate(elements)}
         moved = code.shuffle(wide(kind), values, "poison", [lanes.get(at, 0) for at in range(LANES)])
         flags = FLAGS, vector_of("i1", [str(at in lanes).lower() for at in range(LANES)])
-        callee = f"@llvm.masked.store.{suffix(wide(kind))}.p0"
-        code.call("void", callee, (wide(kind), moved), ("ptr", place), ("i32", "1"), flags)
+        code.masked_store(wide(kind), moved, place, 1, flags)
     return ""

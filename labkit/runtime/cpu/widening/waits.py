@@ -43,11 +43,11 @@ def field(code: Warp, word: int) -> str:
 
 
 def read_field(code: Warp, word: Frame, kind: str = "i32") -> str:
-    return code.resize(code.let(f"load i64, ptr {field(code, word)}"), "i64", kind)
+    return code.resize(code.load("i64", field(code, word)), "i64", kind)
 
 
 def write_field(code: Warp, word: Frame, value: str) -> None:
-    code.do(f"store i64 {code.resize(value, 'i32', 'i64')}, ptr {field(code, word)}")
+    code.store("i64", code.resize(value, "i32", "i64"), field(code, word))
 
 
 def needs_no_scheduler(code: Warp, wait: Value, others: str, patience: str) -> str:
@@ -56,26 +56,18 @@ def needs_no_scheduler(code: Warp, wait: Value, others: str, patience: str) -> s
     if is_barrier(wait):
         return code.compare("eq", "i32", others, 0)
     if kind == Wait.OTHERS:
-        turns = code.integer("add", "i32", code.let(f"load i32, ptr {patience}"), 1)
-        code.do(f"store i32 {turns}, ptr {patience}")
-        return code.compare("ult", "i32", turns, _PATIENCE)
+        return code.compare("ult", "i32", code.update("add", "i32", patience, 1), _PATIENCE)
     elsewhere = read_field(code, Frame.elsewhere)
     if kind == Wait.ACTIVE:
         return code.compare("eq", "i32", elsewhere, 0)
     alive = code.integer("or", "i32", code.integer("or", "i32", code.mask, others), elsewhere)
     if is_uniform(code.shapes[members]):
         return code.compare("eq", "i32", code.integer("and", "i32", code.scalar(members), alive), code.mask)
-    named, strays = (
-        code.let(f"and {_INTS} {code.vector(members)}, {code.splat('i32', alive)}"),
-        code.variable("i32"),
-    )
-    code.do(f"store i32 0, ptr {strays}")
+    named = code.let(f"and {_INTS} {code.vector(members)}, {code.splat('i32', alive)}")
+    code.store("i32", 0, strays := code.variable("i32"))
     with code.each_group("i32", named) as (lanes, group):  # Each group must name just itself.
-        wrong = code.integer("xor", "i32", lanes, group)
-        code.do(
-            f"store i32 {code.integer('or', 'i32', code.let(f'load i32, ptr {strays}'), wrong)}, ptr {strays}"
-        )
-    return code.compare("eq", "i32", code.let(f"load i32, ptr {strays}"), 0)
+        code.update("or", "i32", strays, code.integer("xor", "i32", lanes, group))
+    return code.compare("eq", "i32", code.load("i32", strays), 0)
 
 
 def _ballot(code: Warp, offer: Value) -> str:
@@ -98,14 +90,14 @@ def park(code: Warp, wait: Value) -> None:
         for row, arg in zip((OFFERS_ROW, MASKS_ROW, SOURCES_ROW), wait.args[1:], strict=True):
             vector = code.vector(arg)
             words = vector if arg.type == "i64" else code.let(f"zext {wide(arg.type)} {vector} to {_WORDS}")
-            code.do(f"store {_WORDS} {words}, ptr {field(code, row)}, align 8")
+            code.store(_WORDS, words, field(code, row), 8)
     code.call("i32", f"@{PARK}", ("ptr", "%block"), ("ptr", "%frame"), ("i32", wait.args[0].detail))
 
 
 def result_on_resuming(code: Warp, wait: Value) -> str | Scalars:
     if shape := code.shapes[wait]:
         return Scalars(wait.type, shape, read_field(code, Frame.votes, wait.type))
-    words = code.let(f"load {_WORDS}, ptr {field(code, OFFERS_ROW)}, align 8")
+    words = code.load(_WORDS, field(code, OFFERS_ROW), 8)
     return words if wait.type == "i64" else code.let(f"trunc {_WORDS} {words} to {wide(wait.type)}")
 
 
@@ -119,11 +111,8 @@ def result_in_place(code: Warp, wait: Value) -> str | Scalars:
         result = code.integer("or", "i64", votes, code.integer("shl", "i64", met, LANES))
     else:
         met = _met(code, wait)
-        votes = (
-            _matches(code, wait.args[1])
-            if kind == Wait.MATCH
-            else code.splat("i32", _ballot(code, wait.args[1]))
-        )
+        offer = wait.args[1]
+        votes = _matches(code, offer) if kind == Wait.MATCH else code.splat("i32", _ballot(code, offer))
         low, high = (
             code.let(f"zext {_INTS} {half} to {_WORDS}")
             for half in (code.let(f"and {_INTS} {votes}, {met}"), met)
@@ -140,9 +129,9 @@ def _met(code: Warp, wait: Value) -> str:
 def _matches(code: Warp, offer: Value) -> str:
     found = code.variable(_INTS)
     with code.each_group(offer.type, code.vector(offer)) as (_, group):
-        so_far = code.let(f"load {_INTS}, ptr {found}")
-        code.do(f"store {_INTS} {code.blend(group, 'i32', code.splat('i32', group), so_far)}, ptr {found}")
-    return code.let(f"load {_INTS}, ptr {found}")
+        so_far = code.load(_INTS, found)
+        code.store(_INTS, code.blend(group, "i32", code.splat("i32", group), so_far), found)
+    return code.load(_INTS, found)
 
 
 def _constant_order(code: Warp, source: Value) -> list[int] | None:
@@ -177,7 +166,7 @@ def _permuted(code: Warp, kind: str, offers: str, source: Value) -> str:
     if order := _constant_order(code, source):
         return code.shuffle(wide(kind), offers, "poison", order)
     table = code.variable(f"{wide(kind)}, align 64")
-    code.do(f"store {wide(kind)} {offers}, ptr {table}, align 64")
+    code.store(wide(kind), offers, table, 64)
     lanes = code.vector(source)
     inside = code.compare("ult", _INTS, lanes, code.splat("i32", str(LANES)))
     lanes = code.let(f"and {_INTS} {lanes}, splat (i32 {LANES - 1})")

@@ -109,16 +109,16 @@ class Warp(Writer):
                 return
         for in_frame in {False, value in self.in_frame}:
             for (kind, place), part in zip(self._home(value, in_frame), parts, strict=False):
-                self.do(f"store {kind} {part}, ptr {place}")
+                self.store(kind, part, place)
 
     def restore(self, value: Value) -> None:
         """From the frame, after a suspension."""
         if value not in self.everywhere:
             for (kind, kept), (_, place) in zip(self._home(value, True), self._home(value), strict=True):
-                self.do(f"store {kind} {self.let(f'load {kind}, ptr {kept}')}, ptr {place}")
+                self.store(kind, self.load(kind, kept), place)
 
     def fetch(self, value: Value) -> Any:
-        parts = [self.let(f"load {kind}, ptr {place}") for kind, place in self._home(value)]
+        parts = [self.load(kind, place) for kind, place in self._home(value)]
         if not (shape := self.shapes[value]):
             return self.flags_of(parts[0]) if value.type == "i1" else parts[0]
         holds = "true" if shape.exact else parts.pop()
@@ -233,7 +233,7 @@ class Warp(Writer):
                 raise Refusal("each thread passes on a structure of its own", value.line)
             elif spilled and value in spilled:
                 place = self.offset(spilled[value], self.resize(lane, "i32", "i64"), size_of(value.type))
-                found = self.let(f"load {value.type}, ptr {place}")
+                found = self.load(value.type, place)
             else:
                 found = self.let(f"extractelement {wide(value.type)} {self.vector(value)}, i32 {lane}")
             return known.setdefault(value, found)
@@ -246,7 +246,7 @@ class Warp(Writer):
         for value in self.shapes.sources(values):
             if not self.shapes[value] and not self.shapes.is_deferred(value) and _fills_bytes(value.type):
                 spilled[value] = self.buffer(first_buffer + len(spilled))
-                self.do(f"store {wide(value.type)} {self.vector(value)}, ptr {spilled[value]}, align 64")
+                self.store(wide(value.type), self.vector(value), spilled[value], 64)
         return spilled
 
     @contextlib.contextmanager
@@ -281,10 +281,10 @@ class Warp(Writer):
             for position, kind in enumerate(kinds):
                 field = result if is_plain else self.let(f"extractvalue {value.type} {result}, {position}")
                 place = self.offset(self.buffer(position), self.resize(lane, "i32", "i64"), size_of(kind))
-                self.do(f"store {stored[position]} {self.resize(field, kind, stored[position])}, ptr {place}")
+                self.store(stored[position], self.resize(field, kind, stored[position]), place)
         whole = "poison"
         for position, kind in enumerate(kinds):
-            field = self.let(f"load {wide(stored[position])}, ptr {self.buffer(position)}, align 64")
+            field = self.load(wide(stored[position]), self.buffer(position), 64)
             if stored[position] != kind:
                 field = self.let(f"trunc {wide(stored[position])} {field} to {wide(kind)}")
             if is_plain:

@@ -68,6 +68,21 @@ class Writer:
             self.cache[text] = self.let(text)
         return self.cache[text]
 
+    def load(self, kind: str, place: str, alignment: int = 0) -> str:
+        return self.let(f"load {kind}, ptr {place}" + f", align {alignment}" * bool(alignment))
+
+    def store(self, kind: str, value: str | int, place: str, alignment: int = 0) -> None:
+        self.do(f"store {kind} {value}, ptr {place}" + f", align {alignment}" * bool(alignment))
+
+    def masked_store(self, kind: str, values: str, place: str, alignment: int, flags: Argument) -> None:
+        callee = f"@llvm.masked.store.{suffix(kind)}.p0"
+        self.call("void", callee, (kind, values), ("ptr", place), ("i32", str(alignment)), flags)
+
+    def update(self, op: str, kind: str, place: str, operand: str | int) -> str:
+        """Combine an integer in memory with another. Returns the new value."""
+        self.store(kind, result := self.integer(op, kind, self.load(kind, place), operand), place)
+        return result
+
     def variable(self, kind: str, initial: str | None = None) -> str:
         self.prologue.append(f"{(name := self.name())} = alloca {kind}")
         if initial:
