@@ -13,7 +13,7 @@ import labkit_kernels
 from labkit import ops
 from labkit.base.numba_internals.functions import jit_option, python_function
 from labkit.inspecting import compile_report, compiler_available
-from labkit.runtime import observe_launches
+from labkit.runtime import launching, observe_launches
 from tests.kernels.cubins import cubins_for_each_architecture
 from tests.ops.cases import CASES, encode_inputs, gradients, molecule_inputs
 from tests.ops.test_sample_rays import rays
@@ -42,19 +42,27 @@ def launches(storage):
     storage = getattr(torch, storage)
     dtype = torch.promote_types(storage, torch.float32)
     with labkit.cpu_backend("source"), observe_launches(spy := mock.Mock()):
-        for channels in (3, 2):
-            *pose, grids = (t.to(dtype) for t in encode_inputs(c=channels))
-            gradients(ops.encode, [*pose, grids.to(storage)])
+        # No launch here reads what another wrote, so none need run.
+        with mock.patch.multiple(launching, _build=lambda *args: None, run=mock.DEFAULT):
+            for channels in (3, 2):
+                *pose, grids = (t.to(dtype) for t in encode_inputs(c=channels))
+                gradients(ops.encode, [*pose, grids.to(storage)])
+            if storage == dtype:
+                launch_the_other_ops(dtype)
         if storage == dtype:
-            for case in CASES[1:]:
-                gradients(case.op, case.inputs(dtype=dtype))
-            positions, offsets = (t.to(dtype) if t.is_floating_point() else t for t in molecule_inputs())
-            gradients(torch.func.grad(lambda p: ops.pair_energy(p, offsets).sum()), [positions])
-            positions, offsets = molecule_inputs(list(range(0, 261, 20)))
-            for op in (ops.segment_reduce, ops.pair_energy):  # Enough rows for threads to share a segment.
-                gradients(op, [positions.to(dtype), offsets])
             ops.sample_rays(*rays(6, dtype), 0.3)
     return {name_of(call.args[0].py_func): call.args[1:] for call in spy.call_args_list}
+
+
+def launch_the_other_ops(dtype):
+    for case in CASES[1:]:
+        gradients(case.op, case.inputs(dtype=dtype))
+    positions, offsets = molecule_inputs()
+    gradients(torch.func.grad(lambda p: ops.pair_energy(p, offsets).sum()), [positions.to(dtype)])
+    # Enough rows for threads to share a segment. In the last, some of a warp's lanes go round twice.
+    positions, offsets = molecule_inputs([*range(0, 221, 4), 260])
+    for op in (ops.segment_reduce, ops.pair_energy):
+        gradients(op, [positions.to(dtype), offsets])
 
 
 def test_the_ops_launch_every_kernel():

@@ -6,17 +6,20 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from llvmlite import binding as llvm
 from numba import cuda, njit
 
+from labkit import cpu_backend, launch, ops
 from labkit.base import machine
 from labkit.base.disk_cache import DiskCache
 from labkit.base.numba_internals import functions
 from labkit.base.numba_internals.caching import cache_folder
 from labkit.kernel import cuda_path
-from labkit.runtime import tuned, workers
+from labkit.runtime import jobs, tuned, workers
+from labkit.runtime.cpu import building
 from labkit.runtime.cpu.machine_code import Module
 
 
@@ -120,25 +123,43 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_second_process_compiles_nothing_unless_the_cache_is_damaged(tmp_path):
+def test_a_second_process_compiles_nothing():
     script = """
 import torch, labkit
-from numba.core import event
+from labkit.base.numba_internals.njit import Pipeline
+from labkit.runtime.cpu import building
+Pipeline.compile_extra = building.compile_kernel = None
 for backend in ("tuned", "source"):
-    with event.install_recorder("numba:run_pass") as recorder, labkit.cpu_backend(backend):
+    with labkit.cpu_backend(backend):
         assert labkit.ops.segment_reduce(torch.ones(3), torch.tensor([0, 3])).item() == 3
-    print(bool(recorder.buffer))
 """
+    for backend in ("tuned", "source"):
+        with cpu_backend(backend):
+            ops.segment_reduce(torch.ones(3), torch.tensor([0, 3]))
+    subprocess.run([sys.executable, "-c", script], check=True)
 
-    def compiled():
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-        return subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
 
-    assert (compiled(), compiled()) == (["True", "True"], ["False", "False"])
-    for path in tmp_path.rglob("*.nbc"):
-        data = path.read_bytes()
-        path.write_bytes(data[: len(data) // 2] + bytes(64) + data[len(data) // 2 + 64 :][::-1])
-    assert compiled() == ["True", "True"]
+@pytest.mark.parametrize("is_tuned", [True, False])
+def test_a_kernel_is_compiled_again_only_if_its_cache_file_is_damaged(tmp_path, monkeypatch, is_tuned):
+    for module in (jobs, building):
+        monkeypatch.setattr(module, "disk_cache", lambda: DiskCache(tmp_path, ""))
+    monkeypatch.setattr(building, "_key", lambda arg: object())  # Nothing is found in memory.
+
+    def compiles():
+        def bump(x):
+            x[0] += 1
+
+        x = np.zeros(1)
+        with mock.patch.object(DiskCache, "save", autospec=True, side_effect=DiskCache.save) as save:
+            tuned(njit(bump))(x) if is_tuned else launch(cuda.jit(bump), 1, 1, x)
+        assert x == 1
+        return save.called
+
+    assert (compiles(), compiles()) == (True, False)
+    (path,) = tmp_path.iterdir()
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2] + bytes(64) + data[len(data) // 2 + 64 :][::-1])
+    assert (compiles(), compiles()) == (True, False)
 
 
 def test_a_module_in_a_cycle_is_freed_before_its_context(monkeypatch):
