@@ -74,7 +74,7 @@ def _run_groups(groups: list[str], setup: Setup, record: JsonObject, path: Path)
             )
 
 
-def run(argv: Sequence[str] | None) -> int:
+def main(argv: Sequence[str]) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))

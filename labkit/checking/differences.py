@@ -58,9 +58,6 @@ class Judgement:
     claim: float = math.nan
     slope: float = math.nan
 
-    def divided(self, scale: float) -> "Judgement":
-        return Judgement(self.right, self.wrong, self.claim / scale, self.slope / scale)
-
     @property
     def detail(self) -> str:
         return f"along one direction, got {self.claim:.6g} and expected {self.slope:.6g}"

@@ -1,6 +1,7 @@
 """Which elements of a derivative are wrong, by finite differences over ever smaller groups of them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,7 +14,7 @@ from labkit.checking.tensors import Tensors, as_float64, finite_part, replaced
 _MAX_WRONG, _MAX_JUDGEMENTS = 24, 200
 _SMALLEST_GROUP = 16
 
-# Judges the elements that a mask selects. For a single one, the judgement's numbers are that element's.
+# Judges the elements that a mask selects. For a single one, the judgement's slope is that element's.
 Judge = Callable[[Tensor], Judgement]
 
 
@@ -28,7 +29,9 @@ def gradient_mismatch(
         terms, faint = values * direction, bool(slopes.faintest_slope)
         typical = 0.0 if faint else float(values.abs().mean() * direction.abs().max())
         found = slopes.judge(direction, float(terms.sum()), max(float(terms.norm()), typical), faint)
-        return found.divided(float(direction.sum())) if found.wrong and is_single else found
+        return (
+            replace(found, slope=found.slope / float(direction.sum())) if found.wrong and is_single else found
+        )
 
     return _search(name, as_float64(gradient), judge, first_only)
 

@@ -70,7 +70,7 @@ class Report(str):
 
     @property
     def failures(self) -> tuple[Finding, ...]:
-        return _failures(self.findings)
+        return tuple(finding for finding in self.findings if finding.status == "fail")
 
     @property
     def ok(self) -> bool:
@@ -110,15 +110,11 @@ class Report(str):
         )
 
 
-def _failures(findings: tuple[Finding, ...]) -> tuple[Finding, ...]:
-    return tuple(finding for finding in findings if finding.status == "fail")
-
-
 def _summary(findings: tuple[Finding, ...]) -> str:
     counts = Counter[str](finding.status for finding in findings)
     words = {"fail": "failed", "pass": "passed", "unsupported": "unsupported", "skipped": "skipped"}
     tally = ", ".join(f"{counts[status]} {word}" for status, word in words.items() if counts[status])
-    causes = ", ".join(dict.fromkeys(finding.cause for finding in _failures(findings)))
+    causes = ", ".join(dict.fromkeys(finding.cause for finding in findings if finding.status == "fail"))
     return f"FAILED ({causes}): {tally}" if causes else f"OK: {tally}"
 
 
@@ -166,9 +162,8 @@ def _html_row(status: Status, names: str, finding: Finding) -> str:
     if status == "fail":
         example = "<br>"
         if finding.counterexample:
-            example = (
-                f'<div style="margin-top:8px"><b>{_SMALLEST}</b></div>{finding.counterexample._repr_html_()}'
-            )
+            title = f'<div style="margin-top:8px"><b>{_SMALLEST}</b></div>'
+            example = title + finding.counterexample._repr_html_()
         text = (
             f"<b>{escape(names)}: {escape(finding.cause)}</b><br>{html_text(finding.message)}<br>"
             f"<code>{escape(finding.call)}</code>{example}{_pointer(finding)}"

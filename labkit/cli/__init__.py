@@ -13,7 +13,7 @@ _COMMANDS = {
     "start": ("labkit.cli.start", "put the lessons in a folder and open them in JupyterLab"),
     "doctor": ("labkit.cli.doctor", "launch a kernel, name the back end and explain what is missing"),
     "export": ("labkit.cli.export", "write solved notebooks and slides"),
-    "bench": ("labkit.bench", "measure the ops beside their baselines"),
+    "bench": ("labkit.bench.command", "measure the ops beside their baselines"),
 }
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import labkit
-from labkit.bench import command, main
+from labkit.bench import command
+from labkit.bench.command import main
 from labkit.bench.contest import LABKIT, Contest, Setup
 from labkit.bench.groups import ContestGroup
 from labkit.bench.ragged_contests import against_pair_list

@@ -44,7 +44,7 @@ def test_help_and_mistakes(capsys, arguments, status, phrase):
 def test_bench_gets_its_arguments_and_gives_the_status(monkeypatch):
     seen = []
     monkeypatch.setitem(
-        sys.modules, "labkit.bench", SimpleNamespace(main=lambda argv: seen.append(argv) or 3)
+        sys.modules, "labkit.bench.command", SimpleNamespace(main=lambda argv: seen.append(argv) or 3)
     )
     assert main(["bench", "--help", "--version", "encode"]) == 3
     assert seen == [["--help", "--version", "encode"]]
