@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from labkit.base import torch_internals as internals
 from labkit.batching.choices import Path
 from labkit.batching.closures import running_modules, state_of
-from labkit.batching.effects import Effects, StartAgain
+from labkit.batching.effects import SideEffects, StartAgain
 from labkit.batching.sample_table import SampleTable
 from labkit.batching.writes import address, overlap, tensors_among, version, written_by
 
@@ -34,9 +34,9 @@ class Group:
     def __init__(
         self,
         samples: SampleTable,
-        enclosing: "Group | None",
+        enclosing: Self | None,
         grouping: Grouping,
-        effects: Effects,
+        effects: SideEffects,
         path: Path,
     ) -> None:
         self._samples, self._enclosing, self._effects, self._path = samples, enclosing, effects, path
@@ -75,9 +75,7 @@ class Group:
         level = internals.level_of(tensor)
         if level == self._level or (level == -1 and id(tensor) in self._made):
             return tensor
-        if level > self._level and any(
-            internals.level_of(t) == self._level for t in internals.layers(tensor)
-        ):
+        if level > self._level and self._level in map(internals.level_of, internals.layers(tensor)):
             return tensor
         if id(tensor) in self._localised:
             return self._localised[id(tensor)][1]
@@ -146,9 +144,8 @@ class Group:
             if version(self._localised[key][1]) != before:
                 self._before_write("unseen by torch's Python interface", *self._localised[key])
         for original, local in self._written.values():
-            if any(
-                other is not original and overlap(other, original) for other, _ in self._localised.values()
-            ):
+            others = (other for other, _ in self._localised.values() if other is not original)
+            if any(overlap(other, original) for other in others):
                 raise RuntimeError(
                     f"branches[{self._branches[self._number]}] writes in place to a tensor, and also uses "
                     "another view of its memory, which would not see the write. Take views inside the branch."

@@ -91,10 +91,8 @@ class BudgetChunker(Chunker):
         with call.effects.undone(), internals.saved_tensor_hooks_paused():
             with choices.reported_to(note):
                 trial = self._prepare(row)
-            limit = 1 if row.alone else self.limit
-            one_row, fits = rows_within(
-                self._budget, run, trial.held, sum(trial.gradients.values()), limit, call.device
-            )
+            limit, shared = 1 if row.alone else self.limit, sum(trial.gradients.values())
+            one_row, fits = rows_within(self._budget, run, trial.held, shared, limit, call.device)
         if one_row > self._budget:
             raise ValueError(
                 f"memory_budget is {self._budget:,} bytes, but one row alone needs {one_row:,}"
@@ -138,12 +136,10 @@ class BudgetChunker(Chunker):
         for branch in sorted(taken, key=len, reverse=True):
             if (missing := taken[branch] - covered[branch]) <= 0:
                 continue
-            able = [
-                (c.per_row / c.branches[branch], k) for k, c in enumerate(self._costs) if branch in c.branches
-            ]
+            able = [kind for kind, cost in enumerate(self._costs) if branch in cost.branches]
             if not able:
                 return None
-            kind = min(able)[1]
+            kind = min(able, key=lambda k: self._costs[k].per_row / self._costs[k].branches[branch])
             added = math.ceil(missing / self._costs[kind].branches[branch])
             mix[kind] += added
             covered.update({path: added * count for path, count in self._costs[kind].branches.items()})

@@ -51,9 +51,7 @@ def chunked_vmap(
             from labkit.batching import eager
 
             return eager.chunked(in_chunks, *args, **kwargs)
-        call = ChunkedCall(
-            functools.partial(fn, **kwargs) if kwargs else fn, args, in_dims, out_dims, randomness
-        )
+        call = ChunkedCall(fn, args, kwargs, in_dims, out_dims, randomness)
         transformed = bool(internals.running_transforms()) or internals.forward_mode_is_on()
         if budget is not None and transformed:
             raise RuntimeError(
@@ -104,17 +102,14 @@ def _run_keeping_graphs(chunker: Chunker) -> list[Any]:
     """Only ordinary operations, which every transform can follow."""
     call = chunker.call
     # One split per input: a slice per chunk would allocate a full-size gradient per chunk.
-    shares = [
-        t if dim is None else t.split(chunker.limit, dim)
-        for t, dim in zip(call.inputs, call.in_dims, strict=True)
-    ]
+    pairs = zip(call.inputs, call.in_dims, strict=True)
+    shares = [tensor if dim is None else tensor.split(chunker.limit, dim) for tensor, dim in pairs]
 
     def run(span: Span) -> Mapped:
         if span.alone or call.effects.rewritten:  # autograd refuses writes that reach the results of a split
             return call.run(span.cut(call.inputs, call.in_dims), span.alone)
-        return call.run(
-            [s if isinstance(s, torch.Tensor) else s[span.start // chunker.limit] for s in shares], False
-        )
+        chunk = span.start // chunker.limit
+        return call.run([own if isinstance(own, torch.Tensor) else own[chunk] for own in shares], False)
 
     results = []
     for span, (outputs, rewritten) in chunker.each(run):

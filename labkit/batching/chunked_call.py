@@ -9,7 +9,7 @@ from torch import Tensor
 
 from labkit.base import torch_internals as internals
 from labkit.batching.closures import Runner, Swap, Watching
-from labkit.batching.effects import Effects, Mapped, dims_of_result
+from labkit.batching.effects import Mapped, SideEffects, dims_of_result
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class Span(NamedTuple):
 
     start: int
     rows: int
-    # One row, which runs as it would in a loop. See `Effects.vmap`.
+    # One row, which runs as it would in a loop. See `SideEffects.vmap`.
     alone: bool = False
     # For a trial: the row at `start`, over and over.
     repeated: bool = False
@@ -43,9 +43,9 @@ class ChunkedCall:
     """The function, its flattened arguments and the ambient state that a rerun has to reproduce."""
 
     def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], in_dims: Any, out_dims: Any, randomness: str
+        self, fn: Callable[..., Any], args: tuple, kwargs: dict, in_dims: Any, out_dims: Any, randomness: str
     ) -> None:
-        self._fn, self._out_dims = fn, out_dims
+        self._fn, self._kwargs, self._out_dims = fn, kwargs, out_dims
         leaves, self._in_structure = internals.tree_flatten(args)
         dims = _dims_per_leaf(in_dims, leaves, self._in_structure)
         self._constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -63,7 +63,7 @@ class ChunkedCall:
             )
         self.rows = sizes[0]
         self.device = mapped[0][0].device
-        self.effects = Effects(self.device, randomness, self.inputs)
+        self.effects = SideEffects(self.device, randomness, self.inputs)
         self._autocast = {
             kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", self.device.type}
@@ -80,13 +80,12 @@ class ChunkedCall:
             leaves = list(self._constants)
             for slot, tensor in zip(self._slots, tensors, strict=True):
                 leaves[slot] = tensor
-            with nullcontext() if watch is None else Watching(*watch):
-                result = self._fn(*internals.tree_unflatten(leaves, self._in_structure))
+            with Watching(*watch) if watch else nullcontext():
+                result = self._fn(*internals.tree_unflatten(leaves, self._in_structure), **self._kwargs)
             if watch is None:
                 return result
-            outputs, structure = internals.tree_flatten(result)
-            return internals.tree_unflatten(
-                [watch[0](o) if isinstance(o, Tensor) else o for o in outputs], structure
+            return internals.tree_map(
+                lambda leaf: watch[0](leaf) if isinstance(leaf, Tensor) else leaf, result
             )
 
         on_one_row.__name__ = getattr(self._fn, "__name__", "fn")

@@ -71,10 +71,8 @@ def running_modules() -> list[nn.Module]:
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
     """A module's own parameters and buffers."""
-    return {
-        **dict(module.named_parameters(recurse=False, remove_duplicate=False)),
-        **dict(module.named_buffers(recurse=False, remove_duplicate=False)),
-    }
+    listings = module.named_parameters, module.named_buffers
+    return {name: t for listing in listings for name, t in listing(recurse=False, remove_duplicate=False)}
 
 
 class ModuleSnapshot(nn.ModuleList):
@@ -88,9 +86,7 @@ class ModuleSnapshot(nn.ModuleList):
         lent: dict[str, Tensor] = {}
         for number, (module, state) in enumerate(zip(self, self._states, strict=True)):
             now = state_of(module)
-            lent |= {
-                f"{number}.{name}": tensor for name, tensor in state.items() if now.get(name) is not tensor
-            }
+            lent |= {f"{number}.{name}": old for name, old in state.items() if now.get(name) is not old}
         torch.func.functional_call(self, lent, (work,), tie_weights=False)
 
     def forward(self, work: Callable[[], None]) -> None:

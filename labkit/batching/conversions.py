@@ -41,20 +41,15 @@ def offsets_from(batch_index: Tensor, count: int | None = None) -> Tensor:
     """
     require_integer_vector("batch_index", batch_index)
     require_unbatched("batch_index", batch_index)
-    needed = 0
-    if len(batch_index):
-        falls = (batch_index[1:] < batch_index[:-1]).nonzero()
-        if len(falls):
-            at = int(falls[0]) + 1
-            raise ValueError(
-                f"batch_index must be sorted, but batch_index[{at}] is {int(batch_index[at])} after "
-                f"{int(batch_index[at - 1])}. Reorder it and the rows with batch_index.argsort(stable=True)."
-            )
-        if batch_index[0] < 0:
-            raise ValueError(
-                f"batch_index must not be negative, but batch_index[0] is {int(batch_index[0])}."
-            )
-        needed = int(batch_index[-1]) + 1
+    if len(falls := (batch_index[1:] < batch_index[:-1]).nonzero()):
+        at = int(falls[0]) + 1
+        raise ValueError(
+            f"batch_index must be sorted, but batch_index[{at}] is {int(batch_index[at])} after "
+            f"{int(batch_index[at - 1])}. Reorder it and the rows with batch_index.argsort(stable=True)."
+        )
+    if len(batch_index) and batch_index[0] < 0:
+        raise ValueError(f"batch_index must not be negative, but batch_index[0] is {int(batch_index[0])}.")
+    needed = int(batch_index[-1]) + 1 if len(batch_index) else 0
     count = needed if count is None else whole_number("count", count, minimum=0)
     if count < needed:
         raise ValueError(f"count must be above the largest id in batch_index, {needed - 1}, but got {count}.")

@@ -20,11 +20,13 @@ from labkit.batching import writes
 from labkit.batching.draws import Draws
 from labkit.batching.writes import address, tensors_among
 
+Dims = Sequence[int | None]
+
 
 class StartAgain(BaseException):
     """Abandons a run. It is no Exception, so that the function's own handlers let it through."""
 
-    def __init__(self, effects: "Effects") -> None:
+    def __init__(self, effects: "SideEffects") -> None:
         self.effects = effects
 
 
@@ -34,7 +36,7 @@ class Mapped(NamedTuple):
     rewritten: dict[int, Tensor]
 
 
-class Effects:
+class SideEffects:
     """What one call has learnt about its function's side effects."""
 
     def __init__(self, device: torch.device, randomness: str, arguments: Sequence[Tensor] = ()) -> None:
@@ -80,12 +82,7 @@ class Effects:
             _copy_into(present)
 
     def vmap(
-        self,
-        fn: Callable[..., Any],
-        pieces: Sequence[Tensor],
-        in_dims: Sequence[int | None],
-        out_dims: Any,
-        alone: bool,
+        self, fn: Callable[..., Any], pieces: Sequence[Tensor], in_dims: Dims, out_dims: Any, alone: bool
     ) -> Mapped:
         """`torch.vmap(fn, in_dims, out_dims)(*pieces)`, where `pieces` are some samples of the arguments.
 
@@ -102,10 +99,8 @@ class Effects:
             finally:
                 internals.leave_vmap()
             leaves, structure = internals.tree_flatten(result)
-            dims = dims_of_result(out_dims, structure)
-            lifted = [
-                leaf if dim is None else leaf.unsqueeze(dim) for leaf, dim in zip(leaves, dims, strict=True)
-            ]
+            pairs = zip(leaves, dims_of_result(out_dims, structure), strict=True)
+            lifted = [leaf if dim is None else leaf.unsqueeze(dim) for leaf, dim in pairs]
             return Mapped(internals.tree_unflatten(lifted, structure), {})
 
         copies = {position: pieces[position].clone() for position in self.rewritten}
@@ -129,9 +124,8 @@ class Effects:
     def rewrite(self, position: int) -> None:
         """Start again, with a way to carry writes to the rows of one argument."""
         argument = self.arguments[position]
-        if [*map(address, self.arguments)].count(address(argument)) > 1 or writes.may_overlap_itself(
-            argument
-        ):
+        is_passed_twice = [*map(address, self.arguments)].count(address(argument)) > 1
+        if is_passed_twice or writes.may_overlap_itself(argument):
             self.take_turns()
         self.rewritten.add(position)
         raise StartAgain(self)
@@ -159,7 +153,7 @@ def _copy_into(pairs: Sequence[tuple[torch.UntypedStorage, torch.UntypedStorage]
 class _Guard(TorchFunctionMode):
     """Sees each write before it happens."""
 
-    def __init__(self, effects: Effects, rows: dict[int, Tensor], copies: dict[int, Tensor], alone: bool):
+    def __init__(self, effects: SideEffects, rows: dict[int, Tensor], copies: dict[int, Tensor], alone: bool):
         super().__init__()
         self._effects, self._rows, self._alone = effects, rows, alone
         self._level = internals.current_level()

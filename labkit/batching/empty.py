@@ -14,6 +14,5 @@ def placeholder_row(empty: Tensor, dim: int) -> Tensor:
     """One row along `dim`, tied to the graph of `empty`: 0 is a valid index, and 1 a valid divisor."""
     shape = list(empty.shape)
     shape[dim] = 1
-    return torch.cat(
-        [empty, empty.new_full(shape, int(empty.is_floating_point() or empty.is_complex()))], dim
-    )
+    value = int(empty.is_floating_point() or empty.is_complex())
+    return torch.cat([empty, empty.new_full(shape, value)], dim)

@@ -25,7 +25,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16}
 _SPREAD = np.arange(32) * (math.sqrt(5) - 1) / 2 % 1
 
 
-class Summary(NamedTuple):
+class OutputSummary(NamedTuple):
     """Of one output. A checksum would not do: atomic adds come in another order each time."""
 
     total: complex
@@ -36,7 +36,7 @@ class Summary(NamedTuple):
     # The share of a magnitude that rounding can explain.
     rounding: float
 
-    def agrees_with(self, other: "Summary") -> bool:
+    def agrees_with(self, other: "OutputSummary") -> bool:
         if self.elements != other.elements or not self.elements or not math.isfinite(self.magnitude):
             return self.elements == other.elements
         sums = max(abs(self.total - other.total), abs(self.magnitude - other.magnitude))
@@ -50,7 +50,7 @@ class Fingerprint(NamedTuple):
 
     # A checksum of the operations on the rows, or on anything that needs a gradient, in order.
     operations: int
-    outputs: tuple[Summary, ...]
+    outputs: tuple[OutputSummary, ...]
 
 
 class Fingerprinter:
@@ -134,12 +134,11 @@ def _checksum(array: np.ndarray) -> int:
     return total
 
 
-def summary_of(output: Tensor) -> Summary:
+def summary_of(output: Tensor) -> OutputSummary:
     values, wide = output.detach(), torch.promote_types(output.dtype, torch.float32)
     magnitude = torch.linalg.vector_norm(values, 1, dtype=wide).item()
     count = values.numel()
     places = np.arange(count) if count <= len(_SPREAD) else (_SPREAD * count).astype(np.int64)
     picks = np.array(values.take(torch.from_numpy(places).to(values.device)).tolist())
-    return Summary(
-        values.sum(dtype=wide).item(), magnitude, picks, count, torch.finfo(output.dtype).eps ** 0.5
-    )
+    rounding = torch.finfo(output.dtype).eps ** 0.5
+    return OutputSummary(values.sum(dtype=wide).item(), magnitude, picks, count, rounding)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from labkit.base.torch_internals import tree_flatten, tree_unflatten
 from labkit.batching.conversions import rows_of
-from labkit.batching.effects import Effects, Mapped
+from labkit.batching.effects import Dims, Mapped, SideEffects
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.results import Flat, flatten_result, line_up
 from labkit.batching.segments import RaggedArguments, spread
 
 
-class _Group(NamedTuple):
+class _SameLengths(NamedTuple):
     """Segments that run together."""
 
     lengths: list[int]
@@ -34,26 +34,22 @@ def map_by_length(
     leaves, cuts = arguments.leaves, [cut.long() for cut in arguments.cuts]
     slots = [slot for slot, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     tensors, dims = [leaves[slot] for slot in slots], [arguments.dims[slot] for slot in slots]
-    lengths, effects = (
-        torch.stack([cut.diff() for cut in cuts], 1),
-        Effects(cuts[0].device, randomness, tensors),
-    )
+    lengths = torch.stack([cut.diff() for cut in cuts], 1)
+    effects = SideEffects(lengths.device, randomness, tensors)
 
     def on_segment(*own: Tensor) -> Any:
         given = dict(zip(slots, own, strict=True))
-        result = fn(
-            *tree_unflatten([given.get(k, leaf) for k, leaf in enumerate(leaves)], arguments.structure)
-        )
+        inputs = [given.get(slot, leaf) for slot, leaf in enumerate(leaves)]
+        result = fn(*tree_unflatten(inputs, arguments.structure))
         flatten_result(result, "fn")
         return result
 
-    def run(group: _Group) -> Mapped:
+    def run(group: _SameLengths) -> Mapped:
         try:
             return effects.vmap(on_segment, group.pieces, dims, 0, effects.one_at_a_time)
         except Exception as error:
-            error.add_note(
-                f"ragged_vmap was applying fn to the segments of {describe_lengths(group.lengths)}."
-            )
+            which = describe_lengths(group.lengths)
+            error.add_note(f"ragged_vmap was applying fn to the segments of {which}.")
             raise
 
     while True:
@@ -80,11 +76,11 @@ def map_by_length(
 
 def _gathered(
     tensors: Sequence[Tensor],
-    dims: Sequence[int | None],
+    dims: Dims,
     rows: list[Tensor],
     order: Tensor,
     sizes: list[tuple[int, list[int]]],
-) -> list[_Group]:
+) -> list[_SameLengths]:
     """One gather and one split for all groups: backward then scatters once, not once per group."""
     shares: list[Sequence[Tensor]] = []
     for k, (tensor, dim) in enumerate(zip(tensors, dims, strict=True)):
@@ -93,26 +89,25 @@ def _gathered(
         elif k >= len(rows):
             shares.append(tensor.index_select(0, order).split_with_sizes([count for count, _ in sizes]))
         else:
-            pieces = tensor.index_select(0, rows[k]).split_with_sizes(
-                [count * own[k] for count, own in sizes]
-            )
+            pieces = tensor.index_select(0, rows[k]).split_with_sizes([n * own[k] for n, own in sizes])
             shares.append([p.unflatten(0, (n, own[k])) for p, (n, own) in zip(pieces, sizes, strict=True)])
-    return [_Group(own, pieces) for (_, own), *pieces in zip(sizes, *shares, strict=True)]
+    return [_SameLengths(own, pieces) for (_, own), *pieces in zip(sizes, *shares, strict=True)]
 
 
-def _each_alone(tensors: Sequence[Tensor], dims: Sequence[int | None], cuts: list[Tensor]) -> list[_Group]:
+def _each_alone(tensors: Sequence[Tensor], dims: Dims, cuts: list[Tensor]) -> list[_SameLengths]:
     edges, groups = torch.stack(cuts, 1).tolist(), []
     for segment, (starts, ends) in enumerate(itertools.pairwise(edges)):
-        pieces = [
-            t if dim is None else t[segment : segment + 1] for t, dim in zip(tensors, dims, strict=True)
-        ]
+        pieces = [t if dims[k] is None else t[segment : segment + 1] for k, t in enumerate(tensors)]
         pieces[: len(cuts)] = [t[None, a:b] for t, a, b in zip(tensors, starts, ends, strict=False)]
-        groups.append(_Group([piece.shape[1] for piece in pieces[: len(cuts)]], pieces))
+        groups.append(_SameLengths([piece.shape[1] for piece in pieces[: len(cuts)]], pieces))
     return groups
 
 
 def _on_no_segments(
-    run: Callable[[_Group], Mapped], group: _Group, dims: Sequence[int | None], effects: Effects
+    run: Callable[[_SameLengths], Mapped],
+    group: _SameLengths,
+    dims: Dims,
+    effects: SideEffects,
 ) -> Flat:
     if not effects.one_at_a_time:
         with suppress(*EMPTY_VMAP_ERRORS):
@@ -144,12 +139,8 @@ def join(results: list[Flat], ragged_output: Any, describe: Callable[[int], str]
         "Stacked results must agree, and concatenated ones may differ only in their first axis. "
         "For one result per row, pass ragged_output=True, or a choice for each result, such as (True, False)."
     )
-    outputs = line_up(
-        results,
-        lambda turn: f"fn on a segment of {describe(turn)}",
-        [2 if ragged else 1 for ragged in is_ragged],
-        advice,
-    )
+    free_dims = [2 if ragged else 1 for ragged in is_ragged]
+    outputs = line_up(results, lambda turn: f"fn on a segment of {describe(turn)}", free_dims, advice)
     inverse = order.argsort()
     joined = [
         _concatenate(pieces, inverse) if ragged else torch.cat(pieces).index_select(0, inverse)

@@ -51,12 +51,8 @@ def in_one_launch(
         if has_torch_function(given := [*leaves, *keywords.values()]):
             return handle_torch_function(ragged_op, given, leaves, cuts, **keywords)
         with internals.transforms_paused():
-            lengths = (
-                torch.stack([torch.func.debug_unwrap(cut).long() for cut in cuts], 1)
-                .diff(dim=0)
-                .cpu()
-                .numpy()
-            )
+            offsets = torch.stack([torch.func.debug_unwrap(cut).long() for cut in cuts], 1)
+            lengths = offsets.diff(dim=0).cpu().numpy()
         try:
             call = RaggedCall(op, leaves, arguments.structure, lengths, arguments.dims, keywords)
         except Irregular:
@@ -76,15 +72,8 @@ def in_one_launch(
 
 def _refuse(call: Any, ragged_output: Any, like: Tensor) -> None:
     """Raise what joining the results would, before there are any."""
-    results = [
-        internals.tree_flatten(
-            call.packed(
-                [
-                    like.new_empty(0, *own[kind].tolist(), dtype=dtype)
-                    for own, dtype in zip(call.shapes, call.dtypes, strict=True)
-                ]
-            )
-        )
-        for kind in range(len(call.lengths))
-    ]
+    results = []
+    for shapes in zip(*call.shapes, strict=True):
+        outputs = [like.new_empty(0, *shape.tolist(), dtype=call.dtypes[k]) for k, shape in enumerate(shapes)]
+        results.append(internals.tree_flatten(call.packed(outputs)))
     join(results, ragged_output, lambda kind: describe_lengths(call.lengths[kind].tolist()), like[:0].long())

@@ -47,11 +47,8 @@ def ragged_vmap(
             return result
         # The rows of a jagged tensor with holes have been copied, and writes must reach the original.
         columns = tree_flatten(values)[0] if is_jagged(values) else []
-        copies = [
-            (j, c, version(c))
-            for j, c in zip(columns, arguments.leaves, strict=False)
-            if j.lengths() is not None
-        ]
+        pairs = zip(columns, arguments.leaves, strict=False)
+        copies = [(jagged, copy, version(copy)) for jagged, copy in pairs if jagged.lengths() is not None]
         result = map_by_length(functools.partial(fn, **kwargs), arguments, ragged_output, randomness)
         for jagged, copy, before in copies:
             if before is None or version(copy) != before:

@@ -15,7 +15,7 @@ from labkit.batching.budget import BudgetChunker
 from labkit.batching.chunked_call import ChunkedCall, Chunker, Span, resized
 from labkit.batching.closures import ModuleSnapshot
 from labkit.batching.draws import RandomState
-from labkit.batching.effects import StartAgain
+from labkit.batching.effects import Dims, StartAgain
 from labkit.batching.fingerprints import summary_of
 from labkit.batching.first_pass import FirstPass
 from labkit.batching.stages import PASS_IT_IN, Backward, Rerun, Stage, changed, gradients
@@ -44,7 +44,7 @@ def run_with_recomputation(chunker: Chunker, budget: int | None) -> list[Any]:
         del pieces, rewritten  # or they would live through the next chunk
 
     if first.needs_backward():
-        replay, targets = _Replay(call, first, random_state, budget), sorted(first.rewritten)
+        replay, targets = _StageRunner(call, first, random_state, budget), sorted(first.rewritten)
         results = [*outputs, *(call.inputs[position].detach() for position in targets)]
         results = _attach(replay, replay.rerun, results, first.sources(originals))
         for position, rows in zip(targets, results[len(outputs) :], strict=True):
@@ -64,9 +64,8 @@ def trial_like(call: ChunkedCall, row: Span) -> Trial:
     """A chunk's forward pass, and its backward pass if it has one."""
     first = FirstPass(call)
     # A copy of the row, which shows even a write that cannot be stopped beforehand.
-    copies = [
-        t if dim is None else row.of(t, dim).clone() for t, dim in zip(call.inputs, call.in_dims, strict=True)
-    ]
+    pairs = zip(call.inputs, call.in_dims, strict=True)
+    copies = [tensor if dim is None else row.of(tensor, dim).clone() for tensor, dim in pairs]
     first.run(row._replace(start=0), copies)
     has_backward, rerun = first.needs_backward(), Rerun(call, first)
     sources = [*call.inputs, *first.closed_over.values()]
@@ -82,20 +81,15 @@ def trial_like(call: ChunkedCall, row: Span) -> Trial:
             outputs = [o for o in rerun.run(span, pieces) if isinstance(o, Tensor) and o.requires_grad]
             for output in outputs:
                 summary_of(output)
-            gradients(
-                [(o, torch.ones_like(o)) for o in outputs], pieces, [t.requires_grad for t in sources], False
-            )
+            wanted = [source.requires_grad for source in sources]
+            gradients([(output, torch.ones_like(output)) for output in outputs], pieces, wanted, False)
 
     passes = " with its backward pass" if has_backward else ""
     return _trial(call, run, sources if has_backward else [], rerun.in_dims, passes)
 
 
 def _trial(
-    call: ChunkedCall,
-    run: Callable[[Span], None],
-    sources: Sequence[Tensor],
-    dims: Sequence[int | None],
-    passes: str,
+    call: ChunkedCall, run: Callable[[Span], None], sources: Sequence[Tensor], dims: Dims, passes: str
 ) -> Trial:
     shared = [t for t, dim in zip(sources, dims, strict=False) if t.requires_grad and dim is None]
     # Float32 totals for 16-bit gradients, and copies of the random state and of shared memory.
@@ -115,15 +109,14 @@ def _leaves(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().requires_grad_() if tensor.requires_grad else tensor for tensor in tensors]
 
 
-class _Replay:
+class _StageRunner:
     """Runs a stage on every chunk, under the conditions of the forward pass."""
 
     def __init__(self, call: ChunkedCall, first: FirstPass, random_state: RandomState, budget: int | None):
         self._call, self._first, self._random_state, self._budget = call, first, random_state, budget
         self.rerun, self._modules = Rerun(call, first), ModuleSnapshot()
-        self._drew = call.effects.draws.randomness == "different" and call.effects.draws.drew_since(
-            random_state
-        )
+        draws = call.effects.draws
+        self._drew = draws.randomness == "different" and draws.drew_since(random_state)
 
     def __call__(self, stage: Stage, tensors: Sequence[Tensor], keep_graph: bool) -> list[Tensor | None]:
         """The stage's outputs for all rows. They are gradients, of the first of `tensors`."""
@@ -155,9 +148,7 @@ class _Replay:
         finally:
             self._call.inputs.clear()
         self.rerun.finish_pass()
-        return [
-            total if total is None else total.to(t.dtype) for total, t in zip(totals, tensors, strict=False)
-        ]
+        return [total if total is None else total.to(tensors[k].dtype) for k, total in enumerate(totals)]
 
     def _chunks(
         self, stage: Stage, tensors: Sequence[Tensor], keep_graph: bool
@@ -202,7 +193,9 @@ def _added(
     return total
 
 
-def _attach(replay: _Replay, stage: Stage, results: Sequence[Any], sources: Sequence[Tensor]) -> list[Any]:
+def _attach(
+    replay: _StageRunner, stage: Stage, results: Sequence[Any], sources: Sequence[Tensor]
+) -> list[Any]:
     """A stage's finished results, tied to its inputs for autograd."""
     floats = [
         r if isinstance(r, Tensor) and (r.is_floating_point() or r.is_complex()) else None for r in results
@@ -213,7 +206,7 @@ def _attach(replay: _Replay, stage: Stage, results: Sequence[Any], sources: Sequ
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, held: tuple[_Replay, Stage, list[Tensor | None]], *sources: Tensor) -> Any:
+    def forward(ctx: Any, held: tuple[_StageRunner, Stage, list[Tensor | None]], *sources: Tensor) -> Any:
         ctx.replay, ctx.stage, results = held
         ctx.save_for_backward(*sources)
         ctx.set_materialize_grads(False)

@@ -73,11 +73,8 @@ def spread(choice: Any, tree: Any, name: str, tree_name: str) -> list[Any]:
             f"{name} must be one for all of {tree_name}, or have its structure, but {name} {outline(choice)} "
             f"and {tree_name} {outline(tree)}."
         )
-    return [
-        part
-        for key in keys(tree)
-        for part in spread(choice[key], tree[key], f"{name}[{key!r}]", f"{tree_name}[{key!r}]")
-    ]
+    parts = (spread(choice[k], tree[k], f"{name}[{k!r}]", f"{tree_name}[{k!r}]") for k in keys(tree))
+    return [leaf for part in parts for leaf in part]
 
 
 def _named(tree: Any, name: str) -> list[tuple[str, Any]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from labkit.base import torch_internals as internals
 from labkit.batching.chunked_call import ChunkedCall, Span
 from labkit.batching.closures import under_batching
-from labkit.batching.fingerprints import Fingerprint, Fingerprinter, Summary
+from labkit.batching.fingerprints import Fingerprint, Fingerprinter, OutputSummary
 from labkit.batching.first_pass import FirstPass
 
 PASS_IT_IN = "Pass such values as arguments with in_dims=None."
@@ -64,15 +64,13 @@ class Rerun:
             self._require_unchanged(outputs[: len(self._call.out_dims)], self._first.fingerprints[span])
         self._fingerprinter.constants.clear()
         # Every chunk gives the same unmapped output, which must count once.
-        pairs = zip(outputs, self.out_dims, strict=True)
-        return [
-            o if isinstance(o, Tensor) and (dim is not None or not span.start) else None for o, dim in pairs
-        ]
+        counts = [dim is not None or not span.start for dim in self.out_dims]
+        return [each if isinstance(each, Tensor) and counts[k] else None for k, each in enumerate(outputs)]
 
     def _require_unchanged(self, outputs: Sequence[object], before: Fingerprint) -> None:
         now = self._fingerprinter.finish_chunk(outputs)
         as_many = len(now.outputs) == len(before.outputs)
-        if as_many and not all(map(Summary.agrees_with, before.outputs, now.outputs)):
+        if as_many and not all(map(OutputSummary.agrees_with, before.outputs, now.outputs)):
             raise changed("gives other values than it gave")
         if now.operations != before.operations or not as_many:
             raise changed("hands torch other operations or numbers than it did")

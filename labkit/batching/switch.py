@@ -12,7 +12,7 @@ from labkit.base import torch_internals as internals
 from labkit.batching import choices
 from labkit.batching.branch_group import Group, Grouping, Running, running
 from labkit.batching.closures import Watching
-from labkit.batching.effects import Effects
+from labkit.batching.effects import SideEffects
 from labkit.batching.empty import EMPTY_VMAP_ERRORS, placeholder_row
 from labkit.batching.results import Flat, flatten_result, line_up, unflatten_result
 from labkit.batching.sample_table import SampleTable
@@ -70,7 +70,7 @@ def _switch_per_sample(
     path, labels = choices.report(labels, None if enclosing is None else enclosing.next_path())
     grouping = _sort_rows(labels, len(branches))
     modes = {vmap.randomness for vmap in samples.vmaps}
-    effects = Effects(labels.device, modes.pop() if len(modes) == 1 else "error")
+    effects = SideEffects(labels.device, modes.pop() if len(modes) == 1 else "error")
     randomness = effects.draws.randomness
 
     # Pytrees cost as much as a cheap branch, so plain tensors skip them.
@@ -118,9 +118,8 @@ def _switch_per_sample(
                     if samples.count:
                         raise
                     placeholder = grouping._replace(order=placeholder_row(grouping.order, 0), counts=[1])
-                    group, results = run_groups(
-                        placeholder, {k: placeholder_row(t, 0) for k, t in tables.items()}
-                    )
+                    rows = {position: placeholder_row(table, 0) for position, table in tables.items()}
+                    group, results = run_groups(placeholder, rows)
                 break
 
     advice = "Every branch must return the same structure, shapes and dtypes."

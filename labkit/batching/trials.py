@@ -46,10 +46,8 @@ def rows_within(
     one_row = int(usage.used.max())
     fits: float = max(budget // one_row, 2 if 2 * one_row - shared <= budget else 1)
     while usage.rows < min(fits, limit):
-        fewer = usage
-        usage = _measure(
-            run, int(min(fits, limit, 4 if fewer.rows == 1 else _GROWTH * fewer.rows)), held, device
-        )
+        rows = int(min(fits, limit, 4 if usage.rows == 1 else _GROWTH * usage.rows))
+        fewer, usage = usage, _measure(run, rows, held, device)
         # At worst, every allocation grows with the rows.
         fits = usage.rows * budget // int(usage.used.max())
         if usage.used.max() > budget:

@@ -82,8 +82,7 @@ def overlap(first: Tensor, second: Tensor) -> bool:
         first, second = torch.func.debug_unwrap(first), torch.func.debug_unwrap(second)
         if first.itemsize != second.itemsize:
             return True
-        marks = torch.zeros(
-            first.untyped_storage().nbytes() // first.itemsize, dtype=torch.bool, device="cpu"
-        )
+        elements = first.untyped_storage().nbytes() // first.itemsize
+        marks = torch.zeros(elements, dtype=torch.bool, device="cpu")
         marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
         return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
