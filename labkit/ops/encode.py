@@ -54,7 +54,8 @@ def encode(
     >>> labkit.ops.encode(torch.tensor([[0.5, 0, 0]]), *pose, grids).tolist()
     [[3.0]]
     """
-    require_tensors(points=points, rotations=rotations, scales=scales, translations=translations, grids=grids)
+    coordinates = {"points": points, "rotations": rotations, "scales": scales, "translations": translations}
+    require_tensors(**coordinates, grids=grids)
     require_shape("points", points, "N", 3)
     require_shape("grids", grids, "G", "C", "D", "H", "W")
     require_shape("rotations", rotations, "G", 4, G=grids.shape[0])
@@ -64,9 +65,7 @@ def encode(
         raise ValueError(
             f"grids must have 1 to {MAX_AXIS:,} cells along D, H and W, but has {tuple(grids.shape)}."
         )
-    points, *pose = full_precision(
-        points=points, rotations=rotations, scales=scales, translations=translations
-    )
+    points, *pose = full_precision(**coordinates)
     if grids.dtype not in (points.dtype, *(SIXTEEN_BIT if points.dtype == torch.float32 else ())):
         raise TypeError(
             f"grids is {grids.dtype}, but points is {points.dtype}. "
@@ -105,11 +104,8 @@ def _encoder(storage: torch.dtype) -> Op:
 def _launch_forward(batch: Batch, *args: Any) -> None:
     *coordinates, grids, normalize, out = args
     coordinates = [tensor.contiguous() for tensor in coordinates]
-    if (
-        cells_per_point(batch, args[0], grids) <= _WORTH_REPACKING
-        and grids.shape[-4] % 2 == 0
-        and out.numel()
-    ):
+    dense = cells_per_point(batch, args[0], grids) <= _WORTH_REPACKING
+    if dense and grids.shape[-4] % 2 == 0 and out.numel():
         kernel, stored = kernels.encode_paired, channel_pairs(grids, out.dtype)
     else:
         kernel, stored = kernels.encode, bits(grids.to(out.dtype))
@@ -134,14 +130,14 @@ _grid_gradient.register_cpu(encode_cpu.grid_gradient)
 
 @_grid_gradient.register_launch
 def _(batch: Batch, *args: Any) -> None:
-    *coordinates, grids, normalize, upstream, out = args
+    *coordinates, _, normalize, upstream, out = args
     coordinates = [tensor.contiguous() for tensor in coordinates]
     # Channels last, so that the atomics on one corner fall in one sector.
     dense = cells_per_point(batch, args[0], out) <= _WORTH_REPACKING
     sums = out.new_zeros(out.movedim(-4, -1).shape).movedim(-1, -4) if dense else out.zero_()
-    batch.launch(
-        _grid_gradient.kernel, *_grid(*args), *coordinates, bits(grids), normalize, bits(upstream), sums
-    )
+    # The kernel needs only the shape of the grids. With `out` instead, it compiles once for all their types.
+    arrays = *coordinates, out, normalize, bits(upstream), sums
+    batch.launch(_grid_gradient.kernel, *_grid(*args), *arrays)
     out.copy_(sums)
 
 

@@ -14,6 +14,9 @@ from labkit.wiring import Batch
 from labkit_kernels import encode_cpu as kernels
 from labkit_kernels import encode_sparse_cpu
 
+# Rotations, scales and translations.
+Pose = Sequence[Tensor]
+
 # With more cells than this for each point, the CUDA kernels, which copy no grid, were measured to be faster.
 _WORTH_REPACKING = 512
 # The same for the forward pass, which has a kernel of its own for grids that are read in place.
@@ -42,7 +45,7 @@ def _suits(batch: Batch, points: Tensor, grids: Tensor) -> bool:
 
 
 def _placed(
-    batch: Batch, poses: Batch, points: Tensor, pose: Sequence[Tensor], grids: Tensor, normalize: bool
+    batch: Batch, poses: Batch, points: Tensor, pose: Pose, grids: Tensor, normalize: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The points, the affines and the table of rows. `poses` is the part of the batch where poses vary."""
     affines = points.new_empty(*poses.shape, grids.shape[-5], 4, 3)
@@ -55,13 +58,7 @@ class _Jobs:
     """What the three kernels that repack grids take."""
 
     def __init__(
-        self,
-        batch: Batch,
-        poses: Batch,
-        points: Tensor,
-        pose: Sequence[Tensor],
-        grids: Tensor,
-        normalize: bool,
+        self, batch: Batch, poses: Batch, points: Tensor, pose: Pose, grids: Tensor, normalize: bool
     ) -> None:
         self.grid_count, self.channels, *shape = batch.sample_shape(grids)
         self.points, self.affines, self.rows = _placed(batch, poses, points, pose, grids, normalize)
@@ -108,9 +105,8 @@ def forward(batch: Batch, points: Tensor, *args: Any) -> Any:
     if (few or cells_per_point(batch, points, grids) > _READ_IN_PLACE) and grids.is_contiguous():
         coordinates, affines, rows = _placed(batch, poses, points, pose, grids, normalize)
         arrays: tuple[Any, ...] = coordinates, affines, batch.array(bits(grids)), rows, batch.array(bits(out))
-        return run_jobs(
-            encode_sparse_cpu.forward, batch.size * grids.shape[-5], *arrays, nanoseconds=20 * out.numel()
-        )
+        jobs = batch.size * grids.shape[-5]
+        return run_jobs(encode_sparse_cpu.forward, jobs, *arrays, nanoseconds=20 * out.numel())
     if not _suits(batch, points, grids):
         return NotImplemented
     work = _Jobs(batch, poses, points, pose, grids, normalize)

@@ -58,10 +58,8 @@ def pair_energy(
     # The energy depends on positions / sigma and is linear in epsilon, so tensors need no kernel.
     if isinstance(sigma, Tensor):
         positions, sigma = positions / sigma, 1.0
-    fixed_epsilon = 1.0 if isinstance(epsilon, Tensor) else finite_number("epsilon", epsilon)
-    numbers = (
-        number_like(positions, n) for n in (finite_number("sigma", sigma, positive=True), fixed_epsilon)
-    )
+    depth = 1.0 if isinstance(epsilon, Tensor) else finite_number("epsilon", epsilon)
+    numbers = (number_like(positions, n) for n in (finite_number("sigma", sigma, positive=True), depth))
     energies = _energy(positions, offsets, *numbers, validate=validate)
     return energies * epsilon if isinstance(epsilon, Tensor) else energies
 
@@ -71,9 +69,8 @@ def _each_atom(positions: Tensor, *others: Any) -> tuple[int, int]:
 
 
 _per_atom = op(outputs=lambda positions, *others: positions.new_empty(positions.shape), grid=_each_atom)
-_gradient, _hessian_product = map(
-    _per_atom, (kernels.pair_energy_gradient, kernels.pair_energy_hessian_product)
-)
+_gradient = _per_atom(kernels.pair_energy_gradient)
+_hessian_product = _per_atom(kernels.pair_energy_hessian_product)
 _energy = op(
     outputs=lambda positions, offsets, *_: positions.new_zeros(offsets.shape[0] - 1), grid=_each_atom
 )(kernels.pair_energy)

@@ -81,16 +81,9 @@ def _flat(batch: Batch, *tensors: Tensor) -> list[Any]:
 
 @_piecewise.register_cpu
 def _(batch: Batch, x: Tensor, labels: Tensor, knots: Tensor, values: Tensor, out: Tensor) -> None:
-    arrays = _flat(batch, batch.expand(x), batch.expand(labels), knots, values, out)
-    tables, count = (tuple(knots.shape[-2:]), batch.rows(knots, values)), out.numel()
-    run_jobs(
-        piecewise_cpu.forward,
-        count,
-        *arrays[:4],
-        *tables,
-        arrays[4],
-        nanoseconds=count * _NANOSECONDS_PER_ELEMENT,
-    )
+    inputs, count = _flat(batch, batch.expand(x), batch.expand(labels), knots, values), out.numel()
+    arrays = *inputs, tuple(knots.shape[-2:]), batch.rows(knots, values), *_flat(batch, out)
+    run_jobs(piecewise_cpu.forward, count, *arrays, nanoseconds=count * _NANOSECONDS_PER_ELEMENT)
 
 
 @_piecewise.register_backward

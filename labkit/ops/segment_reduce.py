@@ -78,9 +78,8 @@ def _(batch: Batch, values: Tensor, offsets: Tensor, mode: int, out: Tensor) -> 
     wanted = max(32 / width, rows / segments / 4, FULL_GPU / out.numel())
     threads = width, min(_power_of_two(wanted), kernels.BLOCK // width)
     arrays = values.contiguous(), offsets.contiguous(), mode, out
-    return batch.launch(
-        kernels.segment_reduce_by_block, segments * math.ceil(features / width), threads, *arrays
-    )
+    blocks = segments * math.ceil(features / width)
+    return batch.launch(kernels.segment_reduce_by_block, blocks, threads, *arrays)
 
 
 def _power_of_two(at_least: float) -> int:

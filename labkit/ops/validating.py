@@ -66,11 +66,8 @@ def full_precision(**named: Tensor) -> list[Tensor]:
 
 
 def finite_number(name: str, value: Any, *, positive: bool = False) -> float:
-    if (
-        isinstance(value, (str, bytes, bool))
-        or not hasattr(value, "__float__")
-        or getattr(value, "ndim", 0) > 0
-    ):
+    is_scalar = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+    if not is_scalar or isinstance(value, (str, bytes, bool)):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     number = float(value)
     if not math.isfinite(number) or (positive and number <= 0):

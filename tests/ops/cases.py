@@ -103,6 +103,8 @@ class Case:
     batchable: tuple[int, ...]
     # Inductor is slow, and sees only the shapes and strides of an op's results. One case of each kind has it.
     inductor: bool = True
+    # Each choice of gradients and each depth of vmap then compiles another kernel. tests/wiring tries those.
+    generated_backward: bool = False
 
     def inputs(self, device="cpu", dtype=torch.float64):
         return [t.to(device, dtype if t.is_floating_point() else None) for t in self.make()]
@@ -139,6 +141,7 @@ CASES = [
         partial(padded_reference, step=0.3, max_samples=7),
         ray_inputs,
         (0, 1, 2, 3),
+        generated_backward=True,
     ),
 ]
 OPTION_CASES = [

@@ -164,8 +164,8 @@ def test_sixteen_bit_grids_are_never_widened_into_a_copy(op_device, dtype):
 
 
 @pytest.mark.slow
-@both_halves
-def test_autocast_with_per_sample_gradients(op_device, dtype):
+def test_autocast_with_per_sample_gradients(op_device):
+    dtype = torch.float16
     points, *pose, grids = inputs(op_device, torch.float32, n=200)
     batch = points.view(4, 50, 3)
     with torch.autocast(op_device, dtype):

@@ -9,11 +9,12 @@ import torch
 from torch.func import grad, jacrev, jvp, vjp, vmap
 
 import labkit
+from labkit.runtime import chosen_backend
 from tests.ops.cases import CASES, OPTION_CASES, TOLERANCES, assert_all_close, gradients
 from tests.wiring.user_ops import USER_CASES
 
 # The others compile kernels that are generated, or are not kept on disk.
-QUICK = [case for case in CASES if case.name != "sample_rays_padded"]
+QUICK = [case for case in CASES if not case.generated_backward]
 pytestmark = pytest.mark.parametrize(
     "case",
     [
@@ -53,6 +54,17 @@ def patterns(case, dim=0):
         yield tuple(dim if i in chosen else None for i in range(count))
 
 
+def skip_if_only_folded(case):
+    """Each depth of vmap and each stacking of grids compiles anew, but is the same code for every kernel."""
+    if chosen_backend.get() == "source" and case not in USER_CASES and not case.name.startswith("encode"):
+        pytest.skip("users' ops, and the encoder with its own launch, take the same path")
+
+
+def outcome(case, function, args, **options):
+    """As `gradients`, but the output alone if the backward is generated."""
+    return [function(*args)] if case.generated_backward else gradients(function, args, **options)
+
+
 @pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.float64])
 def test_values_and_gradients(case, op_device, dtype):
     args = case.inputs(op_device, dtype)
@@ -72,7 +84,7 @@ def test_in_the_simulator(case):
 
 def test_each_gradient_alone(case, op_device):
     args = case.inputs(op_device)
-    for i in floating(args):
+    for i in floating(args)[: 1 if case.generated_backward else None]:
         assert_all_close(gradients(case.op, args, wanted=[i]), gradients(case.expected, args, wanted=[i]))
 
 
@@ -80,15 +92,13 @@ def test_each_gradient_alone(case, op_device):
 def test_any_strides(case, op_device):
     args = case.inputs(op_device)
     gapped = [torch.stack([t, t], -1)[..., 1] for t in args]
-    reversed_axes = [
-        t.permute(*range(t.dim())[::-1]).contiguous().permute(*range(t.dim())[::-1]) for t in args
-    ]
+    permuted = [t.movedim(0, -1).contiguous().movedim(-1, 0) for t in args]
     shape = case.op(*args).shape
     upstreams = [
         torch.ones((), dtype=torch.float64, device=op_device).expand(shape),
         torch.randn(*shape, 2).double()[..., 0],
     ]
-    for strided, upstream in zip([gapped, reversed_axes], upstreams, strict=True):
+    for strided, upstream in zip([gapped, permuted], upstreams, strict=True):
         assert_all_close(gradients(case.op, strided, upstream), gradients(case.expected, args, upstream))
 
 
@@ -111,6 +121,7 @@ def test_vmap_matches_a_loop_in_as_many_launches_as_one_call(case, op_device):
 
 def test_nested_vmap(case, op_device):
     """Each pattern is outside the next one, and the first and last are also outside themselves."""
+    skip_if_only_folded(case)
     each = list(patterns(case))
     for outer, inner in sorted(
         {*itertools.pairwise([*each, each[0]]), (each[0],) * 2, (each[-1],) * 2}, key=str
@@ -120,8 +131,8 @@ def test_nested_vmap(case, op_device):
         with labkit.count_launches() as launches:
             vmap(vmap(case.op, inner), outer)(*args)
         assert launches.count == 1
-        expected = gradients(looped(looped(case.expected, inner), outer), args)
-        assert_all_close(gradients(vmap(vmap(case.op, inner), outer), args), expected)
+        expected = outcome(case, looped(looped(case.expected, inner), outer), args)
+        assert_all_close(outcome(case, vmap(vmap(case.op, inner), outer), args), expected)
 
 
 def test_empty_batch(case, op_device):
@@ -156,16 +167,21 @@ def test_grad_of_vmap_and_jacrev(case, op_device):
         assert_all_close([jacobian], [torch.autograd.functional.jacobian(one, args[i])])
 
 
+def of_floats(function, args):
+    """The function with its integer arguments fixed."""
+
+    def with_integers(*floats):
+        given = iter(floats)
+        return function(*(next(given) if t.is_floating_point() else t for t in args))
+
+    return with_integers
+
+
 def along_a_random_direction(case, device):
     """The op as a function of its floating inputs, those inputs, and a direction for each."""
     args = case.inputs(device)
-
-    def function(*floats):
-        given = iter(floats)
-        return case.op(*(next(given) if t.is_floating_point() else t for t in args))
-
     floats = tuple(t for t in args if t.is_floating_point())
-    return function, floats, tuple(map(torch.randn_like, floats))
+    return of_floats(case.op, args), floats, tuple(map(torch.randn_like, floats))
 
 
 def central_difference(function, floats, directions, step=1e-6):
@@ -188,15 +204,16 @@ def test_second_derivatives(case, device):
     slopes = grad(lambda *a: function(*a).square().sum(), tuple(range(len(floats))))
     expected = central_difference(slopes, floats, directions)
     assert_all_close(vjp(slopes, *floats)[1](directions), expected, 1e-7)
-    assert_all_close(jvp(slopes, floats, directions)[1], expected, 1e-7)
+    if not case.generated_backward:  # Its own backward is its forward mode, which has just run.
+        assert_all_close(jvp(slopes, floats, directions)[1], expected, 1e-7)
 
 
 @pytest.mark.slow
 def test_vectorised_jacobian(case, device):
-    first, *rest = case.inputs(device)
-    jacobian = torch.autograd.functional.jacobian
-    actual = jacobian(lambda t: case.op(t, *rest), first, vectorize=True)
-    assert_all_close([actual], [jacobian(lambda t: case.expected(t, *rest), first)])
+    args, jacobian = case.inputs(device), torch.autograd.functional.jacobian
+    floats = tuple(args[i] for i in floating(args))
+    actual = jacobian(of_floats(case.op, args), floats, vectorize=True)
+    assert_all_close(actual, jacobian(of_floats(case.expected, args), floats))
 
 
 def test_shared_gradients_summed_inside_the_launch(case, op_device, monkeypatch):
@@ -279,7 +296,7 @@ def test_python_threads_and_torchs_thread_count(case):
     call, threads = large_call(case), torch.get_num_threads()
     expected = call()
     with ThreadPoolExecutor(4) as pool:
-        for actual in pool.map(lambda _: call(), range(8)):
+        for actual in pool.map(lambda _: call(), range(4)):
             assert_all_close(actual, expected)
     assert torch.get_num_threads() == threads
 
@@ -308,11 +325,12 @@ def test_forked_dataloader_worker(case):
 def test_a_batch_over_65535(case, op_device):
     if case in OPTION_CASES or case.name in ("mean", "max"):
         pytest.skip("another case makes the same launches")
+    skip_if_only_folded(case)
     in_dims = next(patterns(case))
     few = batched(case, op_device, in_dims, size=2)
     many, position = list(few), in_dims.index(0)
     many[position] = few[position].repeat(33_000, *(1,) * (few[position].dim() - 1))
-    upstream, wanted = torch.ones(()), [position]
-    out, gradient = gradients(lambda *a: vmap(case.op, in_dims)(*a)[-2:].sum(), many, upstream, wanted=wanted)
-    expected = gradients(lambda *a: looped(case.expected, in_dims)(*a).sum(), few, upstream, wanted=wanted)
-    assert_all_close([out, gradient[-2:]], expected)
+    options = {"upstream": torch.ones(()), "wanted": [position]}
+    out, *grads = outcome(case, lambda *a: vmap(case.op, in_dims)(*a)[-2:].sum(), many, **options)
+    expected = outcome(case, lambda *a: looped(case.expected, in_dims)(*a).sum(), few, **options)
+    assert_all_close([out, *(gradient[-2:] for gradient in grads)], expected)

@@ -143,10 +143,9 @@ def test_padded_rays_are_the_ragged_ones_cut_or_filled_with_zeros(op_device, max
 def test_padded_rays_that_miss_or_lie_along_an_axis_have_finite_gradients():
     origins, directions, *box = rays()
     origins[3] = torch.nan
-    slopes = grad(lambda o, d: ops.sample_rays_padded(o, d, *box, 0.1, 9)[0].sum(), (0, 1))(
-        origins, directions
-    )
-    assert all(slope.isfinite().all() and not slope[3].any() for slope in slopes)
+    gradient = grad(lambda *args: ops.sample_rays_padded(*args, 0.1, 9)[0].sum(), (0, 1, 2, 3))
+    slopes = gradient(origins, directions, *box)
+    assert all(slope.isfinite().all() for slope in slopes) and not any(slope[3].any() for slope in slopes[:2])
 
 
 def test_bad_input_to_padded_rays():

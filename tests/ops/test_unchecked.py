@@ -1,14 +1,14 @@
 """`validate=False`: nothing is read on the host, and no index in memory is trusted."""
 
-import os
-import subprocess
-import sys
+import functools
 
+import numba
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import labkit
+from labkit.runtime import jobs
 from tests.ops.cases import CASES, gradients
 
 CHECKED = [case for case in CASES if case.name != "encode"]
@@ -31,11 +31,15 @@ def test_the_cuda_kernels_stay_inside_their_arrays():
 
 
 @pytest.mark.slow
-def test_the_tuned_kernels_stay_inside_their_arrays(tmp_path):
-    code = "from tests.ops.test_unchecked import *; torch.manual_seed(0); with_wild_indices()"
-    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_the_tuned_kernels_stay_inside_their_arrays(monkeypatch):
+    # They compile again, with numba's own checks.
+    monkeypatch.setattr(numba.config, "BOUNDSCHECK", 1)
+    monkeypatch.setattr(jobs, "tuned", functools.cache(jobs.tuned.__wrapped__))
+    monkeypatch.setattr(jobs, "disk_cache", lambda: None)
+    with pytest.raises(IndexError):
+        jobs.run_jobs(numba.njit(lambda first, last, x: x[last]), 1, torch.ones(2)[:1], nanoseconds=0)
+    with_wild_indices()
+    assert jobs.tuned.cache_info().currsize > 6
 
 
 @pytest.mark.parametrize("case", CHECKED, ids=lambda case: case.name)
