@@ -1,16 +1,15 @@
 """Reverse mode for one expression: handing a gradient on to the variables and elements that it reads."""
 
 import ast
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 from labkit.derivatives.analysis import Analysis
 from labkit.derivatives.helpers import TAKES
-from labkit.derivatives.program import Origin, Program, arrays_under, gradient_dtype, same_place
+from labkit.derivatives.program import BlockBuilder, Program, arrays_under, gradient_dtype, same_place
 from labkit.derivatives.pruning import Liveness
 from labkit.derivatives.rules import as_choice, slopes
 from labkit.derivatives.syntax import (
-    Block,
     assignment,
     changed,
     code,
@@ -27,15 +26,15 @@ from labkit.derivatives.taping import Tapes
 Terms = dict[str, tuple[ast.Name | ast.Subscript, ast.expr]]
 
 
-class Adjoints:
-    """Emits the adjoints of expressions. `Loops` and `Backward` add those of statements."""
+class Adjoints(BlockBuilder):
+    """Emits the adjoints of expressions. `LoopAdjoints` and `ReverseMode` add those of statements."""
 
-    origin: Origin | None = None
     read_only: set[str]  # The outputs whose gradients are only read.
     mutable_twins: set[str]  # Those of shared arrays and of the other outputs.
 
     def __init__(self, program: Program, analysis: Analysis, tapes: Tapes) -> None:
-        self.program, self.analysis, self.tapes = program, analysis, tapes
+        super().__init__(program)
+        self.analysis, self.tapes = analysis, tapes
         self.liveness, self.local = Liveness(program), program.arrays_in("local")
         self.twins = {each: program.fresh(f"grad_{each}") for each in sorted(analysis.active)}
         for array in self.twins.keys() & program.arrays.keys():
@@ -44,7 +43,6 @@ class Adjoints:
             if array in program.allocations:
                 program.allocate(twin, program.allocations[array]._replace(dtype=dtype))
             program.roots[twin] = {self.twins[root] for root in program.roots[array] if root in self.twins}
-        self.block: Block = []
         # The variables and local arrays whose adjoint has been assigned by now. Any other's is known to be 0.
         # True means that the primal may have gone unused, and be NaN: an adjoint of 0 must then be skipped.
         self.started: dict[str, bool] = {}
@@ -52,12 +50,6 @@ class Adjoints:
 
     def emit(self, *statements: ast.stmt) -> None:
         self.block += [changed(statement, origin=self.origin, is_adjoint=True) for statement in statements]
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[Block]:
-        around, self.block = self.block, []
-        yield self.block
-        self.block = around
 
     def held(self, value: ast.expr, wish: str = "grad") -> ast.expr:
         variable = self.program.temporary(wish)
@@ -82,9 +74,8 @@ class Adjoints:
                 side()
             blocks.append(block)
             states.append(self.started)
-        self.started = {
-            each: any(state.get(each, True) for state in states) for each in states[0] | states[1]
-        }
+        first, second = states
+        self.started = {each: first.get(each, True) or second.get(each, True) for each in first | second}
         for block, other, state in zip(blocks, blocks[::-1], states, strict=True):
             for variable in sorted(self.started.keys() - state.keys()):
                 twin, zero = self.twins[variable], self.zero(variable)
@@ -92,9 +83,9 @@ class Adjoints:
                     block.append(zero)
                     continue
                 self.emit(zero)  # It reads better before the `if`, where it serves the other side too.
-                first = next(each for each in other if twin in self.liveness.written([each]))
-                if text(first) == text(zero):
-                    other.remove(first)
+                earliest = next(each for each in other if twin in self.liveness.written([each]))
+                if text(earliest) == text(zero):
+                    other.remove(earliest)
         self.emit(ast.If(test, *blocks))
 
     def pull(
@@ -121,18 +112,12 @@ class Adjoints:
         self, node: ast.expr, gradient: ast.expr, unsure: bool, result: ast.expr | None, terms: Terms
     ) -> None:
         """Terms for one element are summed first, so that it costs one atomic."""
-        if isinstance(node, ast.Name) or (
-            isinstance(node, ast.Subscript) and self.program.array_kind(node.value)
-        ):
+        if self.program.is_place(node):
             terms[text(node)] = node, plus(terms[text(node)][1] if text(node) in terms else None, gradient)
         elif choice := as_choice(node):
             gradient = self._simple(gradient)
-            first, second = choice.body, choice.orelse
-            self.branch(
-                choice.test,
-                lambda: self.pull(first, gradient, unsure),
-                lambda: self.pull(second, gradient, unsure),
-            )
+            sides = (partial(self.pull, side, gradient, unsure) for side in (choice.body, choice.orelse))
+            self.branch(choice.test, *sides)
         else:
             parts = slopes(node, result or node)
             parts = [(argument, slope) for argument, slope in parts if self.analysis.is_active(argument)]

@@ -1,6 +1,7 @@
 """Activity analysis: which variables have a derivative."""
 
 import ast
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -8,8 +9,6 @@ from labkit.derivatives.dtypes import dtype_of
 from labkit.derivatives.program import SIZES, UNKNOWN, Program, Unsupported, arrays_under, store_in
 from labkit.derivatives.rules import KNOWN, STEPS, operation
 from labkit.derivatives.syntax import assigned_by, callee, nodes_in, statements_in
-
-Flow = tuple[str, str]
 
 
 class Analysis:
@@ -23,9 +22,7 @@ class Analysis:
             if isinstance(statement, ast.Assign) and (variable := assigned_by(statement)):
                 flows += [(source, variable) for source in self.sources(statement.value)]
             if store := store_in(statement):
-                flows += [
-                    (each, to) for each in self.sources(store.value) for to in arrays_under(store.array)
-                ]
+                flows += itertools.product(self.sources(store.value), arrays_under(store.array))
         flows = [flow for flow in flows if all(program.dtypes.get(v, UNKNOWN).kind in "fcO" for v in flow)]
         wanted = set(outputs)
         for node in nodes_in(program.body):
@@ -75,7 +72,7 @@ class Analysis:
                     raise Unsupported(f"it cannot see what `{callee(call)}` does with the array `{array}`")
 
 
-def _reached(start: set[str], flows: list[Flow]) -> set[str]:
+def _reached(start: set[str], flows: list[tuple[str, str]]) -> set[str]:
     targets = defaultdict(set)
     for source, target in flows:
         targets[source].add(target)

@@ -12,12 +12,13 @@ shuffle sends each gradient to the lane that was read.
 import ast
 import dataclasses
 import re
+from functools import partial
 from typing import Literal
 
 from labkit.derivatives.analysis import Analysis
 from labkit.derivatives.cooperation import cooperates, is_barrier, plain_barrier, without_late_returns
 from labkit.derivatives.launches import Assumptions, Buffer
-from labkit.derivatives.loops import Loops
+from labkit.derivatives.loops import LoopAdjoints
 from labkit.derivatives.ownership import Ownership, with_threads_reversed
 from labkit.derivatives.program import (
     UNKNOWN,
@@ -30,11 +31,12 @@ from labkit.derivatives.program import (
     store_in,
 )
 from labkit.derivatives.syntax import (
-    LOOPS,
     Block,
+    Loop,
     assigned_by,
     assigned_in,
     assignment,
+    called_by,
     callee,
     changed,
     code,
@@ -61,7 +63,7 @@ _SHUFFLES = {
 }
 
 
-class Backward(Loops):
+class ReverseMode(LoopAdjoints):
     """Changes the body of `program` into its backward, for the parameters in `wrt`."""
 
     def __init__(
@@ -81,9 +83,8 @@ class Backward(Loops):
         mixed = {root for roots in program.roots.values() if len(roots) > 1 for root in roots}
         overwritten = [each for each in floats if ownership.is_overwritten(each)]
         # The outputs whose gradient changes on the way back, and ends as that of their starting value.
-        self.consumed = [
-            each for each in floats if each in {*wrt, *mixed, *overwritten} or ownership.is_read(each)
-        ]
+        changing = {*wrt, *mixed, *overwritten, *filter(ownership.is_read, floats)}
+        self.consumed = [each for each in floats if each in changing]
         if not cooperates(program.body) and any(map(ownership.may_race, overwritten)):
             program.body = with_threads_reversed(program.body)
         tapes = Tapes(program, {*shared, *self.outputs})
@@ -95,11 +96,10 @@ class Backward(Loops):
                 self._check(statement)
         values = {key: value for key, value in program.globals.items() if not callable(value)}
         self.primal = dataclasses.replace(program, allocations=dict(program.allocations), globals=values)
-        for twin in sorted(self.mutable_twins & program.allocations.keys()):
+        shared_twins = self.mutable_twins & program.allocations.keys()
+        for twin in sorted(shared_twins):
             self.emit(*code("clear_together(twin, thread)", twin=twin, thread=program.thread))
-        self.emit(
-            changed(code("cuda.syncthreads()")[0], orders=self.mutable_twins & program.allocations.keys())
-        )
+        self.emit(changed(code("cuda.syncthreads()")[0], orders=shared_twins))
         self.reverse(rewrite(program.body, self._with_twin_views), is_first=True)
         program.body = self.liveness.pruned(self.block, {self.twins[each] for each in self.wrt})
         self._check_survivors()
@@ -117,10 +117,8 @@ class Backward(Loops):
         """Beside each view goes the same view of the gradient."""
         match node:
             case ast.Assign([ast.Name(view)], value) if view in self.program.arrays and view in self.twins:
-                return [
-                    changed(node, targets=[name(self.twins[view])], value=same_place(value, self.twins)),
-                    node,
-                ]
+                twin = changed(node, targets=[name(self.twins[view])], value=same_place(value, self.twins))
+                return [twin, node]
         return None
 
     def reverse(self, block: Block, is_first: bool = False) -> None:
@@ -129,13 +127,11 @@ class Backward(Loops):
         for statement in block:
             restores.append([])
             is_needless = statement is block[-1] and not is_first and not hasattr(statement, "refills")
-            if is_needless and not assigned_by(statement) and not isinstance(statement, LOOPS):
+            if is_needless and not assigned_by(statement) and not isinstance(statement, Loop):
                 continue  # Nothing comes after it to use what it does, and a branch is replayed anyway.
             for place, copy in self._to_save(statement):
-                restores[-1].append(self.copying(copy, place))
-                self.block.append(
-                    changed(self.copying(place, copy), undone_by=restores[-1][-1], is_save=True)
-                )
+                restores[-1].append(undo := self.copying(copy, place))
+                self.block.append(changed(self.copying(place, copy), undone_by=undo, is_save=True))
             self.block += (self.tapes.recorded if is_first else self.tapes.replayed)([statement])
         around = self.origin
         for statement, restore in zip(block[::-1], restores[::-1], strict=True):
@@ -147,26 +143,22 @@ class Backward(Loops):
     def _to_save(self, statement: ast.stmt) -> list[tuple[str | ast.expr, str]]:
         """What the statement changes, each with the name of a copy."""
         state, store = self.own_state([statement]), store_in(statement)
-        if (
-            store
-            and state == self.program.roots_of(store.array)
-            and state.isdisjoint(self.liveness.reads(store.index))
-        ):
+        changes_one_array = store and state == self.program.roots_of(store.array)
+        if store and changes_one_array and state.isdisjoint(self.liveness.reads(store.index)):
             return [(store.element, self.program.temporary(f"{min(state)}_before"))]
         return [(variable, self.copy_of(variable, f"{variable}_before")) for variable in sorted(state)]
 
     def _hand_on(self, statement: ast.stmt, restore: Block) -> None:
         variable, value = assigned_by(statement), getattr(statement, "value", None)
         keeps_result = variable in self.started and value and variable not in names_in(value)
-        if isinstance(statement, LOOPS):
+        if isinstance(statement, Loop):
             self.keep_extremes(statement)
         if not keeps_result:
             self.block += restore
         if isinstance(statement, ast.If):
-            self.branch(
-                statement.test, lambda: self.reverse(statement.body), lambda: self.reverse(statement.orelse)
-            )
-        elif isinstance(statement, LOOPS):
+            sides = (partial(self.reverse, side) for side in (statement.body, statement.orelse))
+            self.branch(statement.test, *sides)
+        elif isinstance(statement, Loop):
             self.reverse_loop(statement)
         elif isinstance(statement, ast.Delete):
             self.started.pop(text(statement.targets[0]), None)
@@ -191,9 +183,7 @@ class Backward(Loops):
                 self.pull(offered, self.held(sent, "received"), unsure=True)
         elif isinstance(value, ast.Call) and variable in self.extremes:
             self.reverse_extreme(variable, value)
-        elif isinstance(value, ast.BinOp) and self.is_accumulation(
-            statement
-        ):  # The sum's own gradient stays.
+        elif isinstance(value, ast.BinOp) and self.is_accumulation(statement):  # The sum keeps its gradient.
             signed = negated(gradient) if isinstance(value.op, ast.Sub) else gradient
             self.pull(value.right, signed, self.started[variable])
         else:
@@ -220,13 +210,10 @@ class Backward(Loops):
         self.pull(store.value, gradient, unsure=not is_read_only)
 
     def _check_survivors(self) -> None:
-        statements = list(statements_in(self.program.body))
-        read = set().union(*(self.liveness.effect(statement).reads for statement in statements))
-        for statement in statements:
+        read = self.liveness.read_in(statements_in(self.program.body))
+        for statement in statements_in(self.program.body):
             with blaming(statement):
-                if assigned_by(statement) in read and callee(getattr(statement, "value", None)).startswith(
-                    "cuda.atomic."
-                ):
+                if assigned_by(statement) in read and called_by(statement).startswith("cuda.atomic."):
                     raise Unsupported(
                         "the value that an atomic returns depends on the order of the threads, which may "
                         "change when the kernel runs again. Work out positions first, and pass them in"
@@ -238,39 +225,27 @@ class Backward(Loops):
 
     def _set_what_is_saved_unset(self) -> None:
         """Saving a variable that only some paths have set would read it on the others too."""
-        program, first = self.program, []
-        variables = (
-            self.liveness.needed_by(program.body) & assigned_in(self.primal.body) - program.arrays.keys()
-        )
-        for variable in sorted(variables):
-            first += code(f"{variable} = np.{program.dtypes[variable]}(0)") * (
-                program.dtypes[variable] != UNKNOWN
-            )
-        copies = [
-            each
-            for each in statements_in(program.body)
-            if hasattr(each, "is_save") or "copy(" in text(each)[:5]
-        ]
-        saved = set().union(*(self.liveness.effect(each).reads for each in copies))
-        first += [statement for array in sorted(saved & self.local) for statement in code(f"clear({array})")]
-        program.body = first + program.body
+        program = self.program
+        unset = self.liveness.needed_by(program.body) & assigned_in(self.primal.body) - program.arrays.keys()
+        dtypes = {each: program.dtypes[each] for each in sorted(unset)}
+        lines = [f"{variable} = np.{dtype}(0)" for variable, dtype in dtypes.items() if dtype != UNKNOWN]
+        saves = (s for s in statements_in(program.body) if hasattr(s, "is_save") or called_by(s) == "copy")
+        lines += [f"clear({array})" for array in sorted(self.liveness.read_in(saves) & self.local)]
+        program.body = code("\n".join(lines)) + program.body
 
     def set_parameters(self) -> list[Buffer]:
         """It takes the inputs, the outputs' gradients, and then these results and working copies."""
         program, kinds = self.program, self.program.parameters
         position = list(kinds).index
-        read = set().union(*(self.liveness.effect(each).reads for each in statements_in(program.body)))
+        read = self.liveness.read_in(statements_in(program.body))
         used, buffers = program.names_used(), []
         for each in dict.fromkeys(self.wrt + [each for each in self.consumed if self.twins[each] in used]):
             start: Literal["zeros", "gradient"] = "zeros" if each in self.inputs else "gradient"
             buffers.append(Buffer(self.twins[each], gradient_dtype(kinds[each].dtype), start, position(each)))
-        buffers += [
-            Buffer(each, kinds[each].dtype, "output", position(each)) for each in self.outputs if each in read
-        ]
-        program.parameters, written = (
-            {each: kinds[each] for each in self.inputs},
-            {each.name for each in buffers},
-        )
+        for each in filter(read.__contains__, self.outputs):
+            buffers.append(Buffer(each, kinds[each].dtype, "output", position(each)))
+        program.parameters = {each: kinds[each] for each in self.inputs}
+        written = {each.name for each in buffers}
         for output in self.outputs:
             given = self.twins.get(output, output)
             given = program.fresh(f"given_{given}") if given in written else given

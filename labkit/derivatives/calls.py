@@ -5,7 +5,6 @@ import functools
 import operator
 import re
 from collections.abc import Callable
-from types import FunctionType
 
 import numpy as np
 
@@ -13,25 +12,16 @@ from labkit.base.numba_internals.functions import Jitted, declared_signatures, p
 from labkit.derivatives.expressions import Expressions
 from labkit.derivatives.helpers import REDUCTIONS, TAKES
 from labkit.derivatives.jumps import without_jumps
-from labkit.derivatives.program import VIEW_METHODS, Allocation, Origin, Program, Unsupported
-from labkit.derivatives.reading import Definition, definition_of
-from labkit.derivatives.scopes import Closure, Described, Flat, Range, Scope, Static, Value, outer
+from labkit.derivatives.program import VIEW_METHODS, Allocation, Program, Unsupported
+from labkit.derivatives.reading import FunctionNode, definition_of
+from labkit.derivatives.scopes import Closure, Described, Flat, Range, Scope, Symbol, Value, outer
 from labkit.derivatives.syntax import Block, callee, expression, name, statements_in
+from labkit.kernel import Line
 from labkit_kernels.storage import narrow, widen
 
-_PURE_IN_CUDA = {
-    "grid",
-    "gridsize",
-    "lanemask_lt",
-    "selp",
-    "fma",
-    "cbrt",
-    "popc",
-    "brev",
-    "clz",
-    "ffs",
-    "libdevice",
-}
+Values = list[Value]
+
+_PURE_IN_CUDA = re.compile(r"cuda\.(grid|gridsize|lanemask_lt|selp|fma|cbrt|popc|brev|clz|ffs|libdevice)\b")
 _SHUFFLE_PARAMETERS = ("mask", "value", "src_lane", "delta", "lane_mask")
 _OPERATORS = {operator.add: "a + b", operator.sub: "a - b", operator.mul: "a * b", operator.truediv: "a / b"}
 
@@ -41,7 +31,7 @@ class Calls(Expressions):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self.callers: list[Definition] = []
+        self.callers: list[FunctionNode] = []
         self.shared_arrays: dict[tuple[ast.Call, Allocation], str] = {}
         self.inlined_by_numba = False
         self.labels: dict[ast.expr, str] = {}  # The name that a value goes by, for a new array to take.
@@ -51,9 +41,7 @@ class Calls(Expressions):
         raise NotImplementedError
 
     def _read_Call(self, node: ast.Call) -> Value:
-        function, *values = self.read_all(
-            [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
-        )
+        function, *values = self.read_all([node.func, *node.args, *(each.value for each in node.keywords)])
         count = len(values) - len(node.keywords)
         args = values[:count]
         keywords = {keyword.arg or "": v for keyword, v in zip(node.keywords, values[count:], strict=True)}
@@ -61,10 +49,9 @@ class Calls(Expressions):
             function, *args = reduction
         if isinstance(function, Closure):
             scope = Scope(function.scope.function, function.definition, function.scope)
-            return self._inline(
-                scope, args, keywords, list(map(self.read, function.definition.args.defaults))
-            )
-        if isinstance(function, Static):
+            defaults = list(map(self.read, function.definition.args.defaults))
+            return self._inline(scope, args, keywords, defaults)
+        if isinstance(function, Symbol):
             if function.path in ("cuda.local.array", "cuda.shared.array"):
                 given = dict(zip(("shape", "dtype"), args, strict=False)) | keywords
                 return self._allocate(node, function.path.split(".")[1], given["shape"], given["dtype"])
@@ -72,11 +59,8 @@ class Calls(Expressions):
                 return result
             if (function.path or "").startswith("cuda.shfl"):
                 args += [keywords.pop(key) for key in _SHUFFLE_PARAMETERS if key in keywords]
-        call = ast.Call(
-            self.plain(function),
-            [self.plain(arg) for arg in args],
-            [ast.keyword(key, self.plain(value)) for key, value in keywords.items()],
-        )
+        call = ast.Call(self.plain(function), list(map(self.plain, args)), [])
+        call.keywords += [ast.keyword(key, self.plain(value)) for key, value in keywords.items()]
         may_write = callee(call).startswith("np.") and any(map(self.program.array_kind, call.args))
         if may_write or not _is_pure(function):
             self.effects.append("")
@@ -85,11 +69,11 @@ class Calls(Expressions):
         length = 2 if callee(call) in ("math.modf", "math.frexp") else axes
         return call if length == 1 else tuple(expression("call[k]", call=call, k=k) for k in range(length))
 
-    def _reduction(self, function: Value, args: list[Value]) -> list[Value] | None:
+    def _reduction(self, function: Value, args: Values) -> Values | None:
         """A helper and its arguments, in place of a sum, minimum or maximum of a row of floats."""
         if isinstance(function, ast.Attribute):
             how, args = function.attr, [function.value, *args]
-        elif isinstance(function, Static) and function.value in (sum, min, max, np.sum, np.min, np.max):
+        elif isinstance(function, Symbol) and function.value in (sum, min, max, np.sum, np.min, np.max):
             how = function.value.__name__
         else:
             return None
@@ -100,7 +84,7 @@ class Calls(Expressions):
         helper, *others = (outer(self.program, how, each) for each in REDUCTIONS[how])
         return [helper, *args, *others]
 
-    def _call_static(self, function: Static, args: list[Value], keywords: dict[str, Value]) -> Value:
+    def _call_static(self, function: Symbol, args: Values, keywords: dict[str, Value]) -> Value:
         """None for a call that stays a call."""
         value = function.value
         if value is print:
@@ -147,9 +131,7 @@ class Calls(Expressions):
         self.inlined_by_numba = around
         return cast_result(result)
 
-    def _declared_casts(
-        self, jitted: Jitted, args: list[Value]
-    ) -> tuple[list[Value], Callable[[Value], Value]]:
+    def _declared_casts(self, jitted: Jitted, args: Values) -> tuple[Values, Callable[[Value], Value]]:
         """A function that was given a signature converts its arguments and its result."""
 
         def cast(value: Value, declared: object) -> Value:
@@ -166,7 +148,7 @@ class Calls(Expressions):
 
     def _allocate(self, site: ast.Call, space: str, shape: Value, dtype: Value) -> Value:
         sizes = self.program.constant(self.plain(shape))
-        if sizes is None or not isinstance(dtype, Static) or dtype.dtype is None:
+        if sizes is None or not isinstance(dtype, Symbol) or dtype.dtype is None:
             raise Unsupported(f"the shape or dtype of this {space} array is not a constant")
         allocation = Allocation(space, tuple(np.atleast_1d(sizes).tolist()), dtype.dtype)
         # A device function has one shared array however often it is called, unless numba inlines it.
@@ -182,9 +164,7 @@ class Calls(Expressions):
             self.emit(ast.Delete([name(array)]))
         return name(array)
 
-    def enter(
-        self, scope: Scope, args: list[Value], keywords: dict[str, Value], defaults: list[Value]
-    ) -> None:
+    def enter(self, scope: Scope, args: Values, keywords: dict[str, Value], defaults: Values) -> None:
         """Make `scope` the current one, with these arguments."""
         signature = scope.definition.args
         names = [argument.arg for argument in signature.posonlyargs + signature.args]
@@ -196,9 +176,7 @@ class Calls(Expressions):
             fixed = scope.is_fixed(parameter)
             scope.values[parameter] = self.named(value, parameter) if fixed else self.store(parameter, value)
 
-    def _inline(
-        self, scope: Scope, args: list[Value], keywords: dict[str, Value], defaults: list[Value]
-    ) -> Value:
+    def _inline(self, scope: Scope, args: Values, keywords: dict[str, Value], defaults: Values) -> Value:
         definition, caller, origin = scope.definition, self.scope, self.origin
         if definition in self.callers:
             raise Unsupported(f"{function_name(definition)} calls itself")
@@ -221,36 +199,23 @@ class Calls(Expressions):
 
 
 def _is_pure(function: Value) -> bool:
-    if isinstance(function, Static):
+    if isinstance(function, Symbol):
         path = function.path or ""
-        return (
-            path.split(".")[1] in _PURE_IN_CUDA
-            if path.startswith("cuda.")
-            else path not in ("", *TAKES.values())
-        )
-    return callee(function) == "type" or (
-        isinstance(function, ast.Attribute) and function.attr in VIEW_METHODS
-    )
+        if path.startswith("cuda."):
+            return bool(_PURE_IN_CUDA.match(path))
+        return path not in ("", *TAKES.values())
+    return callee(function) == "type" or getattr(function, "attr", "") in VIEW_METHODS
 
 
-def function_name(definition: Definition) -> str:
+def function_name(definition: FunctionNode) -> str:
     return getattr(definition, "name", "function")
 
 
-def body_of(definition: Definition) -> Block:
+def body_of(definition: FunctionNode) -> Block:
     if isinstance(definition, ast.Lambda):
         return [ast.copy_location(ast.Return(definition.body), definition)]
     return definition.body
 
 
-def origin_of(scope: Scope, statement: ast.stmt | ast.Lambda) -> Origin:
-    return Origin(scope.function.__code__.co_filename, statement.lineno, function_name(scope.definition))
-
-
-def require_definition(function: FunctionType) -> Definition:
-    if definition := definition_of(function):
-        return definition
-    raise Unsupported(
-        "its source cannot be read. Define it in a notebook cell or a file, not in `exec` or at the `>>>` "
-        "prompt, and import it again if its file has changed"
-    )
+def origin_of(scope: Scope, statement: ast.stmt | ast.Lambda) -> Line:
+    return Line(scope.function.__code__.co_filename, statement.lineno, function_name(scope.definition))

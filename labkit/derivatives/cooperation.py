@@ -8,10 +8,11 @@ import numpy as np
 from labkit.derivatives.jumps import before_jumps, jumps_out, own_jumps, without_jumps
 from labkit.derivatives.program import Program
 from labkit.derivatives.syntax import (
-    LOOPS,
     Block,
+    Loop,
     assigned_by,
     assignment,
+    called_by,
     callee,
     changed,
     code,
@@ -27,26 +28,30 @@ from labkit.derivatives.syntax import (
 )
 
 _OWN_TO_A_THREAD = re.compile(r"cuda\.(threadIdx|lane|grid\(|atomic|activemask|\w+_sync)")
-
-
-def _called(statement: ast.AST) -> str:
-    return callee(getattr(statement, "value", None))
+_WHILE_ANY_THREAD = """
+looping = on
+while True:
+    looping = looping and running and bool(test)
+    anyone = cuda.syncthreads_or(int(looping))
+    if not anyone: break
+    body
+"""
 
 
 def syncs_block(statement: ast.stmt) -> bool:
-    return _called(statement).startswith("cuda.syncthreads") or syncs_grid(statement)
+    return called_by(statement).startswith("cuda.syncthreads") or syncs_grid(statement)
 
 
 def syncs_grid(statement: ast.stmt) -> bool:
-    return _called(statement).endswith(".sync")
+    return called_by(statement).endswith(".sync")
 
 
 def is_barrier(statement: ast.stmt) -> bool:
-    return syncs_block(statement) or _called(statement) == "cuda.syncwarp"
+    return syncs_block(statement) or called_by(statement) == "cuda.syncwarp"
 
 
 def is_warp_operation(statement: ast.AST) -> bool:
-    path = _called(statement)
+    path = called_by(statement)
     return path.startswith("cuda.") and path.endswith(("_sync", ".syncwarp", ".activemask"))
 
 
@@ -56,16 +61,14 @@ def cooperates(block: Block) -> bool:
 
 def plain_barrier(barrier: ast.stmt, orders: set[str]) -> ast.stmt:
     """The same barrier, without a vote or a result."""
-    counts = _called(barrier).startswith("cuda.syncthreads")
+    counts = called_by(barrier).startswith("cuda.syncthreads")
     call = expression("cuda.syncthreads()") if counts else barrier.value  # type: ignore[attr-defined]
     return changed(ast.Expr(call), orders=orders)
 
 
 def is_guard(statement: ast.stmt) -> bool:
     """Whether it is `if ...: return`."""
-    return isinstance(statement, ast.If) and list(map(type, statement.body + statement.orelse)) == [
-        ast.Return
-    ]
+    return isinstance(statement, ast.If) and [*map(type, statement.body + statement.orelse)] == [ast.Return]
 
 
 def without_late_returns(program: Program) -> None:
@@ -112,14 +115,11 @@ def _find_divergent(block: Block, varying: set[str], is_divergent: bool, found: 
             _find_divergent(statement.body, sides[0], parts, found)
             _find_divergent(statement.orelse, sides[1], parts, found)
             varying.update(*sides)
-        elif isinstance(statement, LOOPS):
+        elif isinstance(statement, Loop):
             size = None
             while size != (size := len(varying) + len(found)):
-                parts = (
-                    is_divergent
-                    or _differs(statement, varying)
-                    or not found.isdisjoint(own_jumps(statement.body, ast.Break))
-                )
+                some_break = not found.isdisjoint(own_jumps(statement.body, ast.Break))
+                parts = is_divergent or some_break or _differs(statement, varying)
                 inside = varying - {assigned_by(statement)} | ({assigned_by(statement)} if parts else set())
                 _find_divergent(statement.body, inside, parts, found)
                 varying |= inside
@@ -129,7 +129,7 @@ def _find_divergent(block: Block, varying: set[str], is_divergent: bool, found: 
 
 def _without_continues(block: Block, program: Program) -> Block:
     def simplified(node: ast.AST) -> ast.stmt | None:
-        if isinstance(node, LOOPS):
+        if isinstance(node, Loop):
             body = _without_continues(node.body, program)
             return changed(node, body=without_jumps(body, ast.Continue, program.variable))
         return None
@@ -140,9 +140,7 @@ def _without_continues(block: Block, program: Program) -> Block:
 def _meets_after_return(block: Block) -> bool:
     returned = False
     for statement in statements_in(block):
-        returned |= isinstance(statement, ast.Return | ast.For | ast.While) and jumps_out(
-            [statement], ast.Return
-        )
+        returned |= not isinstance(statement, ast.If) and jumps_out([statement], ast.Return)
         if returned and cooperates([statement]):
             return True
     return False
@@ -167,20 +165,18 @@ class _InStep:
         call: ast.Call = node.value  # type: ignore[assignment]
         if callee(call) == "cuda.activemask":
             return node
-        mask = (
-            expression("mask & lanes", mask=call.args[0], lanes=self.lanes) if call.args else name(self.lanes)
-        )
+        lanes = name(self.lanes)
+        mask = ast.BinOp(call.args[0], ast.BitAnd(), lanes) if call.args else lanes
         return changed(node, value=changed(call, args=[mask, *call.args[1:]]))
 
     def _block(self, block: Block, flags: list[str], looping: str) -> Block:
         on, result = expression(" and ".join(flags)), []
         for statement in block:
             returns = jumps_out([statement], ast.Return)
+            meets = any(map(syncs_block, statements_in([statement]))) or (returns and cooperates([statement]))
             if syncs_block(statement):
                 made = self._barrier(statement, on)
-            elif not any(map(syncs_block, statements_in([statement]))) and not (
-                returns and cooperates([statement])
-            ):
+            elif not meets:
                 made = code("if on: alone", on=on, alone=self._flagged(statement, looping))
                 made += code("lanes = cuda.ballot_sync(-1, running)", **vars(self)) if returns else []
             elif isinstance(statement, ast.If):
@@ -190,7 +186,7 @@ class _InStep:
                 made += self._block(statement.body, [*flags, first], looping)
                 made += self._block(statement.orelse, [*flags, second], looping)
             else:
-                assert isinstance(statement, LOOPS)
+                assert isinstance(statement, Loop)
                 made = self._loop(statement, on)
             result += from_line_of(statement, made)
         return result
@@ -203,45 +199,28 @@ class _InStep:
         return without_jumps(block, ast.Break, self.program.variable)
 
     def _barrier(self, statement: ast.stmt, on: ast.expr) -> Block:
-        variable, path = assigned_by(statement), _called(statement)
+        variable, path = assigned_by(statement), called_by(statement)
         if not variable or syncs_grid(statement):
             return [plain_barrier(statement, set())]
         vote = "not on or bool(vote)" if path.endswith("_and") else "on and bool(vote)"
-        return code(
-            f"votes = {path}(int({vote}))\nif on: variable = votes",
-            votes=self.program.variable("votes", np.int32),
-            vote=statement.value.args[0],  # type: ignore[attr-defined]
-            on=on,
-            variable=variable,
-        )
+        votes, call = self.program.variable("votes", np.int32), own_parts(statement)[-1]
+        template = f"{votes} = {path}(int({vote}))\nif on: {variable} = {votes}"
+        return code(template, vote=call.args[0], on=on)  # type: ignore[attr-defined]
 
-    def _loop(self, loop: ast.For | ast.While, on: ast.expr) -> Block:
+    def _loop(self, loop: Loop, on: ast.expr) -> Block:
         """It goes on while any thread of the block does."""
         looping, anyone = self.program.variable("looping"), self.program.variable("any_looping", np.int32)
         before, body = [], loop.body
         if isinstance(loop, ast.For):
             names = {each: self.program.variable(each, np.int64) for each in ("position", "stop", "stride")}
             for variable, bound in zip(names.values(), range_of(loop), strict=True):
-                before += code(
-                    "variable = np.int64(bound if on else 0)", variable=variable, bound=bound, on=on
-                )
+                before += code(f"{variable} = np.int64(bound if on else 0)", bound=bound, on=on)
             test = expression("(stop - position) * stride > 0", **names)
             dtype = self.program.dtypes[text(loop.target)]
             template = f"counter = np.{dtype}(position)\nposition = position + stride"
             body = code(template, counter=loop.target, **names) + body
         else:
             test = loop.test
-        return before + code(
-            "looping = on\n"
-            "while True:\n"
-            "    looping = looping and running and bool(test)\n"
-            "    anyone = cuda.syncthreads_or(int(looping))\n"
-            "    if not anyone: break\n"
-            "    body",
-            on=on,
-            test=test,
-            looping=looping,
-            running=self.running,
-            anyone=anyone,
-            body=self._block(body, [self.running, looping], looping),
-        )
+        body = self._block(body, [self.running, looping], looping)
+        flags = {"looping": looping, "running": self.running, "anyone": anyone}
+        return before + code(_WHILE_ANY_THREAD, on=on, test=test, body=body, **flags)

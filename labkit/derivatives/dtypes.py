@@ -10,13 +10,13 @@ from numba import types
 from labkit.derivatives.program import MODULES, REGISTERS, UNKNOWN, Program, Unsupported
 from labkit.derivatives.syntax import (
     Block,
-    Node,
     assigned_by,
     assignment,
     changed,
     code,
     name,
     rewrite,
+    rewrite_parts,
     statements_in,
     text,
 )
@@ -61,7 +61,7 @@ class _Probing:
         self.lines = lines
         match statement:
             case ast.For(counter, bounds, body):
-                bounds, self.lines = self._parts(bounds), []
+                bounds, self.lines = rewrite_parts(bounds, self._probed), []
                 self._probed(counter)
                 return [*lines, ast.For(counter, bounds, [*self.lines, *self.block(body)], [])]
             case ast.While(test, body):
@@ -71,13 +71,10 @@ class _Probing:
                 test = rewrite(test, self._probed)
                 return [*lines, ast.If(test, self.block(body), self.block(orelse))]
             case ast.Assign([target], value) | ast.AugAssign(target, _, value):
-                lines.append(assignment(self._parts(target), rewrite(value, self._probed)))
+                lines.append(assignment(rewrite_parts(target, self._probed), rewrite(value, self._probed)))
             case ast.Expr() | ast.Return() | ast.Break() | ast.Continue():
-                lines.append(self._parts(statement))
+                lines.append(rewrite_parts(statement, self._probed))
         return lines
-
-    def _parts(self, node: Node) -> Node:
-        return changed(node, **{field: rewrite(part, self._probed) for field, part in ast.iter_fields(node)})
 
     def _probed(self, node: ast.expr) -> ast.expr | None:
         if isinstance(node, ast.Constant | ast.Slice | ast.Tuple | ast.keyword):
@@ -88,7 +85,7 @@ class _Probing:
         is_register = isinstance(node, ast.Attribute) and node.attr in REGISTERS
         if isinstance(node, ast.Attribute) and not is_register and text(node).partition(".")[0] in MODULES:
             return node
-        value = node if is_register else self._parts(node)
+        value = node if is_register else rewrite_parts(node, self._probed)
         if self.program.array_kind(node):
             return value
         self.nodes.append((variable := f"probe__{len(self.nodes)}", node))

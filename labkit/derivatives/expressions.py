@@ -1,11 +1,9 @@
 """Flattening expressions: a side effect, or a call of a device function, becomes a statement first."""
 
 import ast
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
-from labkit.derivatives.program import REGISTERS, Origin, Program, Unsupported
+from labkit.derivatives.program import REGISTERS, BlockBuilder, Program, Unsupported
 from labkit.derivatives.reading import outer_value
 from labkit.derivatives.scopes import (
     AMBIGUOUS,
@@ -13,7 +11,7 @@ from labkit.derivatives.scopes import (
     Described,
     Flat,
     Scope,
-    Static,
+    Symbol,
     Value,
     as_expression,
     each_part,
@@ -22,41 +20,22 @@ from labkit.derivatives.scopes import (
     parts_of,
     same,
 )
-from labkit.derivatives.syntax import (
-    Block,
-    assignment,
-    changed,
-    expression,
-    name,
-    names_in,
-    statements_in,
-    text,
-)
+from labkit.derivatives.syntax import assignment, changed, expression, name, names_in, statements_in, text
 
 
-class Expressions:
+class Expressions(BlockBuilder):
     """The first layer of `Flattener`. Each `_read_X` method turns a node of type X into a Value."""
 
     scope: Scope
-    origin: Origin
 
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self.block: Block = []
+        super().__init__(program)
         # For each statement so far that may change memory, the array that it names, if it is a store.
         self.effects: list[str] = []
 
-    def emit(self, *statements: ast.stmt) -> None:
-        self.block += [changed(statement, origin=self.origin) for statement in statements]
-
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[Block]:
-        """Collect statements in a new block."""
-        around, self.block = self.block, []
-        yield self.block
-        self.block = around
-
     def read(self, node: ast.expr) -> Value:
+        if isinstance(node, ast.Constant):
+            return node
         method = getattr(self, f"_read_{type(node).__name__}", None)
         if method is None:
             raise Unsupported(f"`{text(node)}` is not an expression that it knows")
@@ -108,18 +87,13 @@ class Expressions:
 
     def named(self, value: Value, label: str) -> Value:
         """The value, with a variable for each part that takes any work."""
-        return each_part(
-            lambda part, label: part if is_cheap(part) else self.copied(part, label), value, label
-        )
+        return each_part(lambda part, own: part if is_cheap(part) else self.copied(part, own), value, label)
 
     def number(self, value: Value) -> Any:
         result = self.plain(value)
         if self.program.array_kind(result):
             raise Unsupported(f"it computes with the whole array `{text(result)}`, not with one element")
         return result
-
-    def _read_Constant(self, node: ast.Constant) -> Value:
-        return node
 
     def _read_Name(self, node: ast.Name) -> Value:
         scope: Scope | None = self.scope
@@ -229,10 +203,10 @@ class Expressions:
     def attribute(self, owner: Value, attribute: str) -> Value:
         if isinstance(owner, tuple):
             return getattr(owner, attribute)
-        if isinstance(owner, Static):
+        if isinstance(owner, Symbol):
             value = outer(self.program, attribute, getattr(owner.value, attribute, None))
-            if (owner.path or "").startswith("cuda") and not (isinstance(value, Static) and value.dtype):
-                member = Static(getattr(owner.value, attribute, None), f"{owner.path}.{attribute}")
+            if (owner.path or "").startswith("cuda") and not (isinstance(value, Symbol) and value.dtype):
+                member = Symbol(getattr(owner.value, attribute, None), f"{owner.path}.{attribute}")
                 return self.plain(member) if attribute in REGISTERS else member
             return value
         result = ast.Attribute(owner, attribute, ast.Load())
@@ -247,7 +221,7 @@ class Expressions:
             return tuple(expression("sizes[k]", sizes=result, k=k) for k in range(kind.ndim or 0))
         if attribute == "size" and allocation and not allocation.is_dynamic:
             return ast.Constant(allocation.nbytes // kind.dtype.itemsize)
-        return {"ndim": ast.Constant(kind.ndim), "dtype": Static(kind.dtype)}.get(attribute, result)
+        return {"ndim": ast.Constant(kind.ndim), "dtype": Symbol(kind.dtype)}.get(attribute, result)
 
     def _read_Subscript(self, node: ast.Subscript) -> Value:
         return self.item(*self.read_all([node.value, node.slice]))

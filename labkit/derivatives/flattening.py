@@ -9,16 +9,17 @@ from types import FunctionType
 import numpy as np
 from numba import cuda
 
-from labkit.derivatives.calls import Calls, function_name, origin_of, require_definition
+from labkit.derivatives.calls import Calls, function_name, origin_of
 from labkit.derivatives.jumps import before_jumps
 from labkit.derivatives.program import Kind, Program, Unsupported
+from labkit.derivatives.reading import definition_of
 from labkit.derivatives.scopes import (
     Closure,
     Cursor,
     Described,
     Range,
     Scope,
-    Static,
+    Symbol,
     Value,
     merged,
     parts_of,
@@ -26,6 +27,7 @@ from labkit.derivatives.scopes import (
 )
 from labkit.derivatives.syntax import (
     Block,
+    Loop,
     assignment,
     callee,
     code,
@@ -40,7 +42,11 @@ from labkit.derivatives.syntax import (
 
 def flatten(function: FunctionType, kinds: Sequence[Kind]) -> Program:
     """The program that the kernel is, for arguments of these kinds."""
-    definition = require_definition(function)
+    if not (definition := definition_of(function)):
+        raise Unsupported(
+            "its source cannot be read. Define it in a notebook cell or a file, not in `exec` or at the "
+            "`>>>` prompt, and import it again if its file has changed"
+        )
     program, scope = Program(function.__name__.strip("<>")), Scope(function, definition)
     names = [argument.arg for argument in definition.args.posonlyargs + definition.args.args]
     if rest := definition.args.vararg:
@@ -84,11 +90,9 @@ class Flattener(Calls):
     def _run_Expr(self, node: ast.Expr) -> None:
         with self.aside() as block:
             result = self.read(node.value)
-        match block, result:
-            case [*_, ast.Assign([ast.Name(target)], ast.Call() as call)], ast.Name(unused) if (
-                target == unused
-            ):
-                self.block += block[:-1]
+        match block:
+            case [*others, ast.Assign([target], ast.Call() as call)] if same(target, result):
+                self.block += others  # Nothing reads the call's result.
                 self.emit(ast.Expr(call))
             case _:
                 self.block += block
@@ -146,9 +150,7 @@ class Flattener(Calls):
         if not isinstance(target, ast.Tuple | ast.List):
             return [(target, value)]
         parts = [self.item(value, ast.Constant(k)) for k in range(len(target.elts))]
-        return [
-            pair for each, part in zip(target.elts, parts, strict=True) for pair in self._unpacked(each, part)
-        ]
+        return [pair for pairs in map(self._unpacked, target.elts, parts) for pair in pairs]
 
     def _assign_name(self, label: str, value: Value) -> None:
         fixed = self.scope.is_fixed(label)
@@ -263,7 +265,7 @@ class Flattener(Calls):
 
     def _is(self, node: ast.expr, function: object) -> bool:
         value = self.read(node) if re.fullmatch(r"[\w.]+", text(node)) else None
-        return isinstance(value, Static) and value.value is function
+        return isinstance(value, Symbol) and value.value is function
 
     def _read_Call(self, node: ast.Call) -> Value:
         """Iterators, and the calls that are stores."""
@@ -315,7 +317,7 @@ class Flattener(Calls):
             return ast.Constant(len(values)), lambda k: self.item(values, k)
         return expression("len(values)", values=self.plain(values)), lambda k: self.item(values, k)
 
-    def _loop(self, node: ast.For | ast.While, head: Block, build: Callable[[Block], ast.stmt]) -> None:
+    def _loop(self, node: Loop, head: Block, build: Callable[[Block], ast.stmt]) -> None:
         origin, before, first_read = self.origin, dict(self.scope.values), len(self.scope.reads)
         with self.aside() as body:
             self.run(node.body)

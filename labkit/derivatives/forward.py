@@ -20,20 +20,20 @@ from labkit.derivatives.syntax import (
     names_in,
     plus,
     rewrite,
+    with_blocks,
 )
 
 _ZERO = name("ZERO")
 
 
-class Forward:
+class ForwardMode:
     """Changes `program` into one that takes (inputs, their tangents, outputs, their tangents)."""
 
     def __init__(self, program: Program, inputs: list[str], wrt: list[str]) -> None:
         self.program, self.inputs = program, inputs
         outputs = [each for each in program.parameters if each not in inputs]
-        self.analysis = Analysis(
-            program, wrt, [each for each in outputs if program.arrays[each].dtype.kind == "f"]
-        )
+        floats = [each for each in outputs if program.arrays[each].dtype.kind == "f"]
+        self.analysis = Analysis(program, wrt, floats)
         prefixes = (f"d{order if order > 1 else ''}_" for order in itertools.count(1))
         prefix = next(each for each in prefixes if not any(p.startswith(each) for p in program.parameters))
         self.twins = {each: program.fresh(prefix + each) for each in sorted(self.analysis.active)}
@@ -56,13 +56,10 @@ class Forward:
         return result
 
     def _statement(self, statement: Any) -> Block:
-        if isinstance(statement, ast.If | ast.While | ast.For):
-            statement = changed(
-                statement, body=self.block(statement.body), orelse=self.block(statement.orelse)
-            )
-            if isinstance(statement, ast.For):
-                return [statement]
-            return [changed(statement, test=self._guarded(statement.test))]
+        if isinstance(statement, ast.For):
+            return [with_blocks(statement, self.block)]
+        if isinstance(statement, ast.If | ast.While):
+            return [changed(with_blocks(statement, self.block), test=self._guarded(statement.test))]
         if not hasattr(statement, "value") or statement.value is None:
             return [statement]
         original, statement = statement, changed(statement, value=self._guarded(statement.value))
@@ -95,9 +92,7 @@ class Forward:
         """None if it is zero. `result` is a variable that already holds the value."""
         if not self.analysis.is_active(node):
             return None
-        if isinstance(node, ast.Name) or (
-            isinstance(node, ast.Subscript) and self.program.array_kind(node.value)
-        ):
+        if self.program.is_place(node):
             return same_place(node, self.twins)
         if choice := as_choice(node):
             first, second = self.tangent(choice.body), self.tangent(choice.orelse)
@@ -111,13 +106,8 @@ class Forward:
     def _guarded(self, node: ast.expr) -> ast.expr:
         """An earlier pass skipped work where a derivative was zero. Its own derivative may not be."""
 
-        def widen(part: ast.AST) -> ast.expr | None:
-            if (
-                isinstance(part, ast.Call)
-                and callee(part) == "nonzero"
-                and (tangent := self.tangent(part.args[0]))
-            ):
-                return expression("part or nonzero(tangent)", part=part, tangent=tangent)
-            return None
+        def widen(part: Any) -> ast.expr | None:
+            tangent = self.tangent(part.args[0]) if callee(part) == "nonzero" else None
+            return tangent and expression("part or nonzero(tangent)", part=part, tangent=tangent)
 
         return rewrite(node, widen) if "nonzero" in names_in(node) else node

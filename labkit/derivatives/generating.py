@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from labkit.base.explaining import quote_line
 from labkit.base.numba_internals.functions import Jitted
-from labkit.derivatives.backward import Backward
+from labkit.derivatives.backward import ReverseMode
 from labkit.derivatives.dtypes import assign_dtypes
 from labkit.derivatives.flattening import flatten
-from labkit.derivatives.forward import Forward
+from labkit.derivatives.forward import ForwardMode
 from labkit.derivatives.launches import Assumptions, Buffer, Launch, Limits, Shape
 from labkit.derivatives.placement import Placement
 from labkit.derivatives.program import Kind, Program, Unsupported
 from labkit.derivatives.splitting import split_by_dtype
 from labkit.derivatives.syntax import assigned_in, rewrite
 from labkit.derivatives.turns import most_turns
-from labkit.derivatives.writing import Listing, listing_of, tidied
-from labkit.kernel import aliases
+from labkit.derivatives.writing import KernelSource, listing_of, tidied
+from labkit.kernel import aliases, first_reading
 
 
 class Request(NamedTuple):
@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Derivative:
-    listing: Listing
+    listing: KernelSource
     # The arguments that it differentiates by: those asked for, and any that share a variable with one.
     wrt: tuple[int, ...]
     # The kernel's last parameters. A backward's first ones are the gradients of `wrt`.
@@ -90,17 +90,11 @@ def forward_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -
     with _refusing(kernel, "forward-mode derivative", "register_jvp"):
         program = _flattened(kernel, request.kinds)
         names = list(program.parameters)
-        result = Forward(program, names[: request.inputs], [names[position] for position in request.wrt])
+        result = ForwardMode(program, names[: request.inputs], [names[position] for position in request.wrt])
         placement = Placement(program, set(result.twins.values()), assumptions, set())
     listing, wrt = listing_of(program, placement.scratch, kernel, "jvp"), tuple(map(names.index, result.wrt))
-    return Derivative(
-        listing,
-        wrt,
-        tuple(placement.scratch),
-        assumptions.limits,
-        assumptions.declined,
-        placement.dynamic_itemsize,
-    )
+    assumed = assumptions.limits, assumptions.declined
+    return Derivative(listing, wrt, tuple(placement.scratch), *assumed, placement.dynamic_itemsize)
 
 
 def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -> Derivative:
@@ -114,7 +108,7 @@ def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -
         program = _flattened(kernel, request.kinds)
         names = list(program.parameters)
         wrt = [names[position] for position in request.wrt]
-        result = Backward(program, names[: request.inputs], wrt, assumptions, request.has_halves)
+        result = ReverseMode(program, names[: request.inputs], wrt, assumptions, request.has_halves)
         taped = tuple(result.tapes.loops_taped())
         turns = [most_turns(result.primal, taped, launch) for launch in launches]
         growing = tuple(loop for loop in taped if any(math.isinf(each[loop]) for each in turns))
@@ -122,27 +116,25 @@ def reverse_mode(kernel: Jitted, request: Request, launches: Sequence[Launch]) -
         tapes = result.tapes.allocate(growing)
         placement = Placement(program, set(result.twins.values()), assumptions, result.for_atomics)
     buffers += placement.scratch + tapes
-    return Derivative(
-        listing_of(program, buffers, kernel, "backward"),
-        tuple(map(names.index, result.wrt)),
-        tuple(buffers),
-        assumptions.limits,
-        assumptions.declined,
-        placement.dynamic_itemsize,
-        taped,
-        result.primal if taped else None,
-        growing,
-    )
+    listing, found = listing_of(program, buffers, kernel, "backward"), tuple(map(names.index, result.wrt))
+    assumed, primal = (assumptions.limits, assumptions.declined), result.primal if taped else None
+    itemsize = placement.dynamic_itemsize
+    return Derivative(listing, found, tuple(buffers), *assumed, itemsize, taped, primal, growing)
 
 
-def _flattened(kernel: Jitted, kinds: Sequence[Kind]) -> Program:
+def _flattened(kernel: Jitted, kinds: tuple[Kind, ...]) -> Program:
+    """Finding the types takes longer than differentiating, so both modes and every `wrt` share it."""
     if any(kind.dtype.kind == "c" for kind in kinds):
         raise Unsupported("it takes complex numbers. Pass torch.view_as_real(z) instead")
-    program = flatten(kernel.py_func, kinds)
-    assign_dtypes(program)
-    _assign_roots(program)
-    split_by_dtype(program)
-    return program
+
+    def typed() -> Program:
+        program = flatten(kernel.py_func, kinds)
+        assign_dtypes(program)
+        _assign_roots(program)
+        split_by_dtype(program)
+        return program
+
+    return first_reading(kernel).derived((Program, kinds), typed).copy()
 
 
 def _assign_roots(program: Program) -> None:

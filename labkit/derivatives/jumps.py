@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable, Iterator
 
-from labkit.derivatives.syntax import LOOPS, Block, assignment, changed, code, rewrite
+from labkit.derivatives.syntax import Block, Loop, assignment, changed, code, rewrite
 
 Jump = type[ast.Return | ast.Break | ast.Continue]
 
@@ -13,7 +13,7 @@ def own_jumps(block: Block, kinds: Jump) -> Iterator[ast.stmt]:
     for statement in block:
         if isinstance(statement, kinds):
             yield statement
-        elif isinstance(statement, ast.If) or (isinstance(statement, LOOPS) and kinds is ast.Return):
+        elif isinstance(statement, ast.If) or (isinstance(statement, Loop) and kinds is ast.Return):
             yield from own_jumps(statement.body + statement.orelse, kinds)
 
 
@@ -27,7 +27,7 @@ def before_jumps(block: Block, kinds: Jump, first: ast.stmt) -> Block:
     def mark(node: ast.AST) -> Block | ast.stmt | None:
         if isinstance(node, kinds):
             return [first, node]
-        return node if isinstance(node, LOOPS) and kinds is not ast.Return else None
+        return node if isinstance(node, Loop) and kinds is not ast.Return else None
 
     return rewrite(block, mark)
 
@@ -51,34 +51,23 @@ def without_jumps(block: Block, kinds: Jump, fresh: Callable[[str], str]) -> Blo
                 return [*done, changed(statement, body=body, orelse=orelse)]
         flag = fresh("finished")
         marked = before_jumps([statement], kinds, assignment(flag, True))
-        if isinstance(statement, LOOPS):
+        if isinstance(statement, Loop):
             marked = [changed(statement, body=_returns_as_breaks(marked[0].body, flag))]  # type: ignore[attr-defined]
-        return done + code(
-            "flag = False\nmarked\nif not flag: rest",
-            flag=flag,
-            marked=without_jumps(marked, kinds, fresh),
-            rest=without_jumps(rest, kinds, fresh),
-        )
+        marked, rest = without_jumps(marked, kinds, fresh), without_jumps(rest, kinds, fresh)
+        return done + code("flag = False\nmarked\nif not flag: rest", flag=flag, marked=marked, rest=rest)
     return block
 
 
 def _always_jumps(block: Block, kinds: Jump) -> bool:
-    return any(
-        isinstance(each, kinds)
-        or (
-            isinstance(each, ast.If) and _always_jumps(each.body, kinds) and _always_jumps(each.orelse, kinds)
-        )
-        for each in block
-    )
+    sides = ((each.body, each.orelse) for each in block if isinstance(each, ast.If))
+    on_both_sides = (all(_always_jumps(side, kinds) for side in both) for both in sides)
+    return any(isinstance(each, kinds) for each in block) or any(on_both_sides)
 
 
 def _returns_as_breaks(body: Block, flag: str) -> Block:
     def leave(node: ast.AST) -> Block | ast.stmt | None:
-        if isinstance(node, LOOPS) and jumps_out(node.body, ast.Return):
-            return [
-                changed(node, body=_returns_as_breaks(node.body, flag)),
-                *code("if flag: break", flag=flag),
-            ]
+        if isinstance(node, Loop) and jumps_out(node.body, ast.Return):
+            return [changed(node, body=_returns_as_breaks(node.body, flag)), *code(f"if {flag}: break")]
         return ast.Break() if isinstance(node, ast.Return) else None
 
     return rewrite(body, leave)

@@ -24,9 +24,8 @@ class Launch(NamedTuple):
 
     @property
     def extents(self) -> dict[str, int]:
-        found = {"shared_bytes": self.shared_bytes} | {
-            f"shared gradient {k}": 1 for k in self.shared_gradients
-        }
+        found = {f"shared gradient {position}": 1 for position in self.shared_gradients}
+        found["shared_bytes"] = self.shared_bytes
         for register, sizes in (("gridDim", self.blocks), ("blockDim", self.threads)):
             found |= {f"cuda.{register}.{x}": size for x, size in zip("xyz", (*sizes, 1, 1), strict=False)}
         return found

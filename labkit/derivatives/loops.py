@@ -11,6 +11,7 @@ from labkit.derivatives.jumps import jumps_out, without_jumps
 from labkit.derivatives.program import UNKNOWN, Allocation, store_in
 from labkit.derivatives.syntax import (
     Block,
+    Loop,
     assigned_in,
     assignment,
     changed,
@@ -63,7 +64,7 @@ for step in range(steps - 1, -1, -1):
 """
 
 
-class Loops(Adjoints):
+class LoopAdjoints(Adjoints):
     # For each running minimum or maximum of the loops being reversed: its loop, and its last value.
     extremes: dict[str, tuple[str, ast.expr]]
 
@@ -86,7 +87,7 @@ class Loops(Adjoints):
         """The thread's variables and local arrays that a replay of the block changes."""
         return self.liveness.written(self.tapes.replayed(block)) - self.tapes.mutable - self.tapes.turns
 
-    def keep_extremes(self, loop: ast.For | ast.While) -> None:
+    def keep_extremes(self, loop: Loop) -> None:
         """Right after the loop: keep the last value of each `v = max(v, new)` that it uses in no other way.
 
         The gradient is all for the one turn that reached that value, so the turns may come in any order.
@@ -96,9 +97,8 @@ class Loops(Adjoints):
             match statement:
                 case ast.Assign([ast.Name(variable)], ast.Call(ast.Name("min" | "max"), [ast.Name(old), _])):
                     if old == variable and uses[variable] == 2 and variable in self.started:
-                        self.extremes.setdefault(
-                            variable, (turn_of(loop), self.held(name(old), f"{old}_last"))
-                        )
+                        last = self.held(name(old), f"{old}_last")
+                        self.extremes.setdefault(variable, (turn_of(loop), last))
 
     def reverse_extreme(self, variable: str, value: ast.Call) -> None:
         old, new, gradient = name(variable), value.args[1], self.twins[variable]
@@ -110,7 +110,7 @@ class Loops(Adjoints):
 
         self.branch(test, hand_on)
 
-    def reverse_loop(self, loop: ast.For | ast.While) -> None:
+    def reverse_loop(self, loop: Loop) -> None:
         body = without_jumps(loop.body, ast.Break, self.program.temporary)
         read_first = self.liveness.needed_by(body)
         self.start(*(read_first & self.twins.keys() - (self.program.arrays.keys() - self.local)))
@@ -129,7 +129,7 @@ class Loops(Adjoints):
         else:
             self._emit_backwards(loop, body, adjoint, sorted(read_first & self.own_state(body)))
 
-    def _order_is_free(self, loop: ast.For | ast.While, adjoint: Block, carried: set[str]) -> bool:
+    def _order_is_free(self, loop: Loop, adjoint: Block, carried: set[str]) -> bool:
         """Whether every turn only reads, or only adds to, each gradient that outlives it, as in a sum."""
         if any(map(is_barrier, statements_in(loop.body))):
             return False
@@ -147,31 +147,23 @@ class Loops(Adjoints):
             read |= reads
         return carried.isdisjoint(added & read)
 
-    def _turns_keep_apart(self, loop: ast.For | ast.While, adjoint: Block, array: str) -> bool:
+    def _turns_keep_apart(self, loop: Loop, adjoint: Block, array: str) -> bool:
         """Whether the loop's counter is the index along one axis, wherever the adjoint uses the array."""
         if isinstance(loop, ast.While) or array not in self.program.arrays:
             return False
         if text(loop.target) in assigned_in(loop.body) or (literal(range_of(loop)[0]) or 0) < 0:
             return False
-        nodes = list(nodes_in(adjoint))
-        uses = [node for node in nodes if isinstance(node, ast.Name) and array in self.program.roots_of(node)]
-        places = [
-            node.slice for node in nodes if isinstance(node, ast.Subscript) and text(node.value) == array
-        ]
-        places += [
-            node.args[1]
-            for node in nodes
-            if isinstance(node, ast.Call) and node.args[1:] and text(node.args[0]) == array
-        ]
-        axes = [
-            {k for k, part in enumerate(indices(place)) if text(part) == text(loop.target)}
-            for place in places
-        ]
-        return len(uses) == len(places) and (not axes or bool(set.intersection(*axes)))
+        uses, places = 0, []
+        for node in nodes_in(adjoint):
+            match node:
+                case ast.Name():
+                    uses += array in self.program.roots_of(node)
+                case ast.Subscript(base, index) | ast.Call(_, [base, index, *_]) if text(base) == array:
+                    places.append(indices(index))
+        axes = [{k for k, part in enumerate(index) if text(part) == text(loop.target)} for index in places]
+        return uses == len(places) and (not axes or bool(set.intersection(*axes)))
 
-    def _emit_backwards(
-        self, loop: ast.For | ast.While, body: Block, adjoint: Block, state: list[str]
-    ) -> None:
+    def _emit_backwards(self, loop: Loop, body: Block, adjoint: Block, state: list[str]) -> None:
         """If the adjoint needs none of the state, pruning leaves a plain reversed loop."""
         names = {each: self.program.temporary(each) for each in ("top", "step", "done")}
         turn = turn_of(loop)
@@ -219,7 +211,7 @@ class Loops(Adjoints):
         )
 
 
-def _halves_or_doubles(loop: ast.For | ast.While) -> bool:
+def _halves_or_doubles(loop: Loop) -> bool:
     if isinstance(loop, ast.For):
         return False
     tested = names_in(loop.test) & assigned_in(loop.body)

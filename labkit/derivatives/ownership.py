@@ -16,6 +16,7 @@ from labkit.derivatives.launches import Assumptions
 from labkit.derivatives.program import Program, Unsupported, store_in
 from labkit.derivatives.syntax import (
     Block,
+    Loop,
     assigned_by,
     assigned_in,
     expression,
@@ -33,28 +34,30 @@ _EXTENTS = {
     f"cuda.{a}Idx.{x}": f"cuda.{b}Dim.{x}" for a, b in [("thread", "block"), ("block", "grid")] for x in "xyz"
 }
 _ALONG_X = ("cuda.threadIdx.x", "cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x")
+# Such a test may keep the threads that store apart from those that load.
+_PICKS_THREADS = re.compile(r"[=!]=|[%&]|lane|< 1\b|>= \D")
 _IN_GRID = re.compile(r"cuda\.(grid|gridsize)\((?:1\)|\d\)\[(\d)\])")
 
 
-class _Site(NamedTuple):
+class _Nesting(NamedTuple):
     statement: ast.stmt
-    loops: tuple[ast.For | ast.While, ...]
+    loops: tuple[Loop, ...]
     branches: frozenset[tuple[ast.If, bool]]
 
 
-class _Access(NamedTuple):
-    site: _Site
+class _Use(NamedTuple):
+    site: _Nesting
     element: ast.Subscript
     how: str  # "load", or as in `Store`.
 
 
-def _sites(block: Block, around: _Site) -> Iterator[_Site]:
+def _sites(block: Block, around: _Nesting) -> Iterator[_Nesting]:
     for statement in block:
         yield (site := around._replace(statement=statement))
         if isinstance(statement, ast.If):
             for side, taken in ((statement.body, True), (statement.orelse, False)):
                 yield from _sites(side, site._replace(branches=site.branches | {(statement, taken)}))
-        elif isinstance(statement, ast.For | ast.While):
+        elif isinstance(statement, Loop):
             yield from _sites(statement.body, site._replace(loops=(*site.loops, statement)))
 
 
@@ -87,7 +90,7 @@ class Ownership:
     def __init__(self, program: Program, outputs: Iterable[str], assumptions: Assumptions) -> None:
         self.program, self.assumptions = program, assumptions
         self.changing = {*outputs, *program.allocations}
-        sites = list(_sites(program.body, _Site(ast.Pass(), (), frozenset())))
+        sites = list(_sites(program.body, _Nesting(ast.Pass(), (), frozenset())))
         counts = Counter(assigned_by(site.statement) for site in sites)
         self.definitions = {
             assigned_by(site.statement): site
@@ -97,19 +100,19 @@ class Ownership:
         self.variables, self.statements = set(counts), [site.statement for site in sites]
         source = "\n".join(map(text, rewrite(program.body, _in_registers)))
         self.unasked = {register for register in _EXTENTS if register not in source}
-        self.accesses: dict[str, list[_Access]] = defaultdict(list)
+        self.accesses: dict[str, list[_Use]] = defaultdict(list)
         for access in (access for site in sites for access in self._accesses(site)):
             for array in program.roots_of(access.element):
                 self.accesses[array].append(access)
 
-    def _accesses(self, site: _Site) -> Iterator[_Access]:
+    def _accesses(self, site: _Nesting) -> Iterator[_Use]:
         target = None
         if store := store_in(site.statement):
             target = own_parts(site.statement)[0]
-            yield _Access(site, target if isinstance(target, ast.Subscript) else store.element, store.how)
+            yield _Use(site, target if isinstance(target, ast.Subscript) else store.element, store.how)
         for node in (node for part in own_parts(site.statement) for node in ast.walk(part)):
             if isinstance(node, ast.Subscript) and node is not target and self.program.loaded_by(node):
-                yield _Access(site, node, "load")
+                yield _Use(site, node, "load")
 
     def mark(self, arrays: Iterable[str]) -> None:
         """Set `is_owned` on each load that no other thread shares, and each store that none repeats.
@@ -124,21 +127,23 @@ class Ownership:
             owned = [each for each in accesses if (each.site, text(each.element)) in updates]
             for how in ("load", "set"):
                 others = [each for each in accesses if each.how == how and each not in owned]
-                if others and self._have_one_owner(array, others):
-                    position = 0 if array in self.changing else list(self.program.parameters).index(array)
-                    if array in self.changing or self.assumptions.assume(
-                        {f"shared gradient {position}": (0, 0)}
-                    ):
-                        owned += others
+                if others and self._have_one_owner(array, others) and self._has_own_gradient(array):
+                    owned += others
             for access in owned:
                 access.element.is_owned = True  # type: ignore[attr-defined]
             last = [each for each in accesses if each.site == accesses[-1].site]
-            if all((each.site, text(each.element)) in updates for each in last) and self._is_last(
-                array, last
-            ):
+            is_update = all((each.site, text(each.element)) in updates for each in last)
+            if is_update and self._is_last(array, last):
                 last[0].element.is_final = True  # type: ignore[attr-defined]
 
-    def _is_last(self, array: str, update: list[_Access]) -> bool:
+    def _has_own_gradient(self, array: str) -> bool:
+        """Whether no other sample adds to it meanwhile."""
+        if array in self.changing:
+            return True
+        position = list(self.program.parameters).index(array)
+        return self.assumptions.assume({f"shared gradient {position}": (0, 0)})
+
+    def _is_last(self, array: str, update: list[_Use]) -> bool:
         """Whether no load can follow this last update in the kernel's text, by a turn of a loop either."""
         loops = update[0].site.loops[:1] if update else None
         others = [each for each in self.accesses[array] if each not in update]
@@ -157,7 +162,7 @@ class Ownership:
                         getattr(load.site.statement, "origin", None),
                     )
 
-    def _surely_race(self, array: str, store: _Access, load: _Access) -> bool:
+    def _surely_race(self, array: str, store: _Use, load: _Use) -> bool:
         first, last = sorted(self.statements.index(each.site.statement) for each in (store, load))
         if text(store.element.value) != text(load.element.value) or store.site.loops != load.site.loops:
             return False
@@ -165,31 +170,23 @@ class Ownership:
             return False
         tests = [text(branch.test) for branch, _ in store.site.branches]
         tests += [text(each) for each in self.statements if is_guard(each)]
-        if cooperates(self.statements[first:last]) or re.search(
-            r"[=!]=|[%&]|lane|< 1\b|>= \D", " ".join(tests)
-        ):
-            return False  # Such a test may keep the threads that store apart from those that load.
-        pairs = [
-            pair
-            for pair in zip(self._index(store), self._index(load), strict=True)
-            if len(set(map(text, pair))) > 1
-        ]
-        if (
-            len(pairs) != 1
-            or text(pairs[0][0]) not in _ALONG_X
-            or self.assumptions.assume({"cuda.blockDim.x": (0, 1)})
-        ):
+        if cooperates(self.statements[first:last]) or _PICKS_THREADS.search(" ".join(tests)):
             return False
-        own, other = map(text, pairs[0])
+        parts = zip(map(text, self._index(store)), map(text, self._index(load)), strict=True)
+        pairs = [(own, other) for own, other in parts if own != other]
+        if len(pairs) != 1 or pairs[0][0] not in _ALONG_X:
+            return False
+        if self.assumptions.assume({"cuda.blockDim.x": (0, 1)}):
+            return False
+        own, other = pairs[0]
         return other in (f"{own} + 1", f"{own} - 1") or (array in self.program.allocations and not tests)
 
     def is_read(self, array: str) -> bool:
         return any(access.how == "load" for access in self.accesses[array])
 
     def may_race(self, output: str) -> bool:
-        return any(
-            each.how == "set" and not hasattr(each.element, "is_owned") for each in self.accesses[output]
-        )
+        stores = (each.element for each in self.accesses[output] if each.how == "set")
+        return not all(hasattr(element, "is_owned") for element in stores)
 
     def is_overwritten(self, output: str) -> bool:
         """Whether a store to it may replace what another has stored or added."""
@@ -201,7 +198,7 @@ class Ownership:
             and all(self._tells_turns(each) and self._have_one_owner(output, [each]) for each in stores)
         )
 
-    def _have_one_owner(self, array: str, accesses: list[_Access]) -> bool:
+    def _have_one_owner(self, array: str, accesses: list[_Use]) -> bool:
         needed = {each for each in _EXTENTS if "thread" in each or array not in self.program.allocations}
         if any(text(each.element.value) != array for each in accesses) or len(self.program.roots[array]) > 1:
             return False
@@ -212,7 +209,7 @@ class Ownership:
         # Threads along an axis that the kernel never asks about would repeat each other.
         return untold <= self.unasked and self.assumptions.assume({_EXTENTS[each]: (0, 1) for each in untold})
 
-    def _expanded(self, node: ast.expr, site: _Site) -> ast.expr:
+    def _expanded(self, node: ast.expr, site: _Nesting) -> ast.expr:
         """In terms of registers, arguments and the counters of the loops around, as far as that goes."""
 
         def expand(part: ast.AST) -> ast.expr | None:
@@ -237,17 +234,17 @@ class Ownership:
     def _is_uniform(self, node: ast.expr) -> bool:
         return self._is_fixed(node) and not re.search("Idx|lane", text(node))
 
-    def _counters(self, site: _Site) -> dict[str, ast.For]:
+    def _counters(self, site: _Nesting) -> dict[str, ast.For]:
         loops = [loop for loop in site.loops if isinstance(loop, ast.For)]
         return {text(loop.target): loop for loop in loops if text(loop.target) not in assigned_in(loop.body)}
 
-    def _index(self, access: _Access) -> list[ast.expr]:
+    def _index(self, access: _Use) -> list[ast.expr]:
         return [self._expanded(part, access.site) for part in indices(access.element.slice)]
 
-    def _bounds(self, loop: ast.For, site: _Site) -> list[ast.expr]:
+    def _bounds(self, loop: ast.For, site: _Nesting) -> list[ast.expr]:
         return [self._expanded(bound, site) for bound in range_of(loop)]
 
-    def _pattern(self, access: _Access) -> str:
+    def _pattern(self, access: _Use) -> str:
         """The index, with each counter's range in its place."""
         counters = self._counters(access.site)
 
@@ -258,7 +255,7 @@ class Ownership:
 
         return text(ast.Tuple(rewrite(self._index(access), ranged)))
 
-    def _told(self, access: _Access) -> set[str]:
+    def _told(self, access: _Use) -> set[str]:
         """The expressions whose values can be worked out from the index."""
         parts, site, counters = self._index(access), access.site, self._counters(access.site)
         for part in parts:  # Grows as it goes.
@@ -270,20 +267,16 @@ class Ownership:
                     for high, low in ((a, b), (b, a)):
                         if (offset := self.program.constant(low)) is not None:
                             parts += [high] if offset >= 0 else []  # A negative index would wrap around.
-                        else:
-                            parts += [
-                                p
-                                for n, size in _factors(high)
-                                if self._is_below(low, size, site)
-                                for p in (n, low)
-                            ]
+                            continue
+                        for count, size in _factors(high):
+                            parts += [count, low] if self._is_below(low, size, site) else []
                 case ast.BinOp(_, ast.Mult()):
                     parts += [n for n, size in _factors(part) if (self.program.constant(size) or 0) > 0]
                 case ast.BinOp(whole, ast.FloorDiv(), size) if self._is_uniform(size):
                     parts += [whole] if text(ast.BinOp(whole, ast.Mod(), size)) in map(text, parts) else []
         return set(map(text, parts))
 
-    def _is_below(self, value: ast.expr, size: ast.expr, site: _Site) -> bool:
+    def _is_below(self, value: ast.expr, size: ast.expr, site: _Nesting) -> bool:
         """Whether 0 <= value < size, with one size in all threads."""
         if not self._is_uniform(size):
             return False
@@ -306,7 +299,7 @@ class Ownership:
                 )
         return False
 
-    def _counts_up(self, loop: ast.For, site: _Site) -> bool:
+    def _counts_up(self, loop: ast.For, site: _Nesting) -> bool:
         """Whether the counter is surely never negative."""
         start, _, step = self._bounds(loop, site)
         return all(
@@ -315,19 +308,16 @@ class Ownership:
             for bound in (start, step)
         )
 
-    def _tells_turns(self, access: _Access) -> bool:
+    def _tells_turns(self, access: _Use) -> bool:
         counters, told = self._counters(access.site), self._told(access)
-        if len(counters) < len(access.site.loops):
-            return False
-        return all(
-            counter in told and self._counts_up(loop, access.site) for counter, loop in counters.items()
-        )
+        are_told = (each in told and self._counts_up(loop, access.site) for each, loop in counters.items())
+        return len(counters) == len(access.site.loops) and all(are_told)
 
-    def _differ(self, first: _Access, second: _Access) -> bool:
+    def _differ(self, first: _Use, second: _Use) -> bool:
         pairs = zip(map(text, self._index(first)), map(text, self._index(second)), strict=False)
         return any(a.isdigit() and b.isdigit() and a != b for a, b in pairs)
 
-    def _never_meet(self, first: _Access, second: _Access) -> bool:
+    def _never_meet(self, first: _Use, second: _Use) -> bool:
         apart = any((branch, not taken) in second.site.branches for branch, taken in first.site.branches)
         alike = list(map(text, self._index(first))) == list(map(text, self._index(second)))
         return self._differ(first, second) or (apart and alike and first.site.loops == second.site.loops)

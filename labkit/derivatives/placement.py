@@ -64,9 +64,8 @@ class Placement:
 
     def _spill(self, array: str) -> None:
         space, shape, dtype = self.program.allocations.pop(array)
-        owners = {"blocks": self.program.block} | (
-            {"threads": self.program.thread} if space == "local" else {}
-        )
+        owners = {"blocks": self.program.block}
+        owners |= {"threads": self.program.thread} if space == "local" else {}
         wish = self.program.temporaries.get(array, array)
         self.scratch.append(Buffer(self.program.fresh(f"all_{wish}"), dtype, "empty", axes=(*owners, *shape)))
         self.views += code(f"{array} = {self.scratch[-1].name}[{', '.join(owners.values())}]")

@@ -12,12 +12,13 @@ Values have no side effects. Device functions are inlined, and each part of a tu
 import ast
 import builtins
 import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import numpy as np
 from numba import cuda
@@ -25,7 +26,7 @@ from numpy.typing import DTypeLike
 
 from labkit.derivatives.helpers import HELPERS, TAKES
 from labkit.derivatives.syntax import Block, callee, changed, code, indices, names_in, text
-from labkit.kernel import constant, function_from_source
+from labkit.kernel import Line, constant, function_from_source
 
 # Python's 1.0 would turn float32 arithmetic into float64. These leave either type as it is.
 NUMBERS = {"ZERO": np.float32(0), "ONE": np.float32(1), "TWO": np.float32(2)}
@@ -45,16 +46,10 @@ class Kind(NamedTuple):
     ndim: int | None = None
 
 
-class Origin(NamedTuple):
-    filename: str
-    line: int
-    function: str
-
-
 class Unsupported(Exception):
     """A reason, which follows the word "because", and the line that it is about."""
 
-    def __init__(self, reason: str, origin: Origin | None = None) -> None:
+    def __init__(self, reason: str, origin: Line | None = None) -> None:
         self.reason, self.origin = reason, origin
 
 
@@ -65,6 +60,25 @@ def blaming(statement: ast.stmt) -> Iterator[None]:
         yield
     except Unsupported as error:
         raise Unsupported(error.reason, error.origin or getattr(statement, "origin", None)) from None
+
+
+class BlockBuilder:
+    """Collects statements in `block`."""
+
+    def __init__(self, program: "Program") -> None:
+        self.program = program
+        self.block: Block = []
+        self.origin: Line | None = None  # The user's line that they come from.
+
+    def emit(self, *statements: ast.stmt) -> None:
+        self.block += [changed(statement, origin=self.origin) for statement in statements]
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[Block]:
+        """Collect them in a new block."""
+        around, self.block = self.block, []
+        yield self.block
+        self.block = around
 
 
 def gradient_dtype(dtype: np.dtype) -> np.dtype:
@@ -117,6 +131,12 @@ class Program:
     temporaries: dict[str, str] = field(default_factory=lambda: {"block__": "block", "thread__": "thread"})
     block, thread = "block__", "thread__"  # For the block's number, and the thread's within it.
 
+    def copy(self) -> Self:
+        """One that can be changed apart. The nodes stay shared, since a pass replaces them."""
+        other = copy.copy(self)
+        vars(other).update({key: copy.copy(value) for key, value in vars(self).items()})
+        return other
+
     def temporary(self, wish: str) -> str:
         self.temporaries[stand_in := f"{wish}__{len(self.temporaries)}"] = wish
         return stand_in
@@ -147,6 +167,14 @@ class Program:
 
     def is_view(self, variable: str) -> bool:
         return variable in self.arrays and variable not in self.roots[variable]
+
+    def is_place(self, node: ast.AST) -> TypeGuard[ast.Name | ast.Subscript]:
+        """Whether it is a variable or an array's element."""
+        return (
+            bool(self.array_kind(node.value))
+            if isinstance(node, ast.Subscript)
+            else isinstance(node, ast.Name)
+        )
 
     def roots_of(self, view: ast.AST) -> set[str]:
         """The parameters, allocations and global arrays that a view or an element may lie in."""
@@ -184,7 +212,7 @@ class Program:
         """A function with this body in place of the program's, for the compiler to read, and its source."""
         definition = code(f"def kernel({', '.join(self.parameters)}): pass")[0]
         source = text(changed(definition, body=self.declarations() + body))
-        return function_from_source("kernel", source, MODULES | self.globals), source
+        return function_from_source(source, MODULES | self.globals), source
 
     def constant(self, node: ast.expr) -> Any:
         """The value of an expression that is the same for every thread and launch, or else None."""

@@ -5,20 +5,21 @@ The backward is first written in full, with every value saved, taped and recompu
 
 import ast
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from labkit.derivatives.program import Program, store_in
 from labkit.derivatives.syntax import (
-    LOOPS,
     Block,
+    Loop,
     assigned_by,
-    callee,
+    called_by,
     changed,
     is_comment,
     own_parts,
     statements_in,
     text,
+    with_blocks,
 )
 
 
@@ -30,12 +31,8 @@ class Effect(NamedTuple):
     reads: set[str]
 
 
-class _Exits(NamedTuple):
-    """What is live where each kind of jump goes."""
-
-    at_return: set[str]
-    at_break: set[str]
-    at_continue: set[str]
+# What is live where each kind of jump goes.
+Exits = dict[type[ast.stmt], set[str]]
 
 
 class Liveness:
@@ -68,12 +65,9 @@ class Liveness:
             case ast.Expr(ast.Call(ast.Name("clear" | "clear_together"), [ast.Name(array), *others])):
                 return Effect({array}, set(), self.reads(*others))
             case ast.Expr(ast.Call(ast.Name("copy"), [source, target])):
-                reads, whole = self.reads(source, target) | roots_of(source), isinstance(target, ast.Name)
-                return (
-                    Effect(roots_of(target), set(), reads)
-                    if whole
-                    else Effect(set(), roots_of(target), reads)
-                )
+                reads, arrays = self.reads(source, target) | roots_of(source), roots_of(target)
+                is_whole = isinstance(target, ast.Name)
+                return Effect(arrays, set(), reads) if is_whole else Effect(set(), arrays, reads)
             case ast.For(ast.Name(counter), bounds):
                 return Effect({counter}, set(), self.reads(bounds))
             case ast.AugAssign(ast.Name(variable)):
@@ -86,11 +80,11 @@ class Liveness:
 
     def _written_by(self, statement: ast.stmt) -> set[str]:
         replaces, updates, _ = self.effect(statement)
-        return (
-            replaces
-            | updates
-            | self.written(getattr(statement, "body", []) + getattr(statement, "orelse", []))
-        )
+        inside = getattr(statement, "body", []) + getattr(statement, "orelse", [])
+        return replaces | updates | self.written(inside)
+
+    def read_in(self, statements: Iterable[ast.stmt]) -> set[str]:
+        return set().union(*(self.effect(statement).reads for statement in statements))
 
     def written(self, block: Block) -> set[str]:
         return set().union(*map(self._written, block))
@@ -104,7 +98,7 @@ class Liveness:
     ) -> tuple[Block, set[str]]:
         """The statements that `results` or `is_kept` ones depend on, and what is live before them."""
         self._is_kept = is_kept
-        return self._prune(block, results, _Exits(results, set(), set()))
+        return self._prune(block, results, {ast.Return: results, ast.Break: set(), ast.Continue: set()})
 
     def pruned(self, block: Block, results: set[str]) -> Block:
         size = None
@@ -112,14 +106,14 @@ class Liveness:
             block = self._without_repeats(self.without_dead(block, results)[0])
         return block
 
-    def _prune(self, block: Block, live: set[str], exits: _Exits) -> tuple[Block, set[str]]:
+    def _prune(self, block: Block, live: set[str], exits: Exits) -> tuple[Block, set[str]]:
         kept: Block = []
         for statement in reversed(block):
             if is_comment(statement):
                 if not kept or is_comment(kept[-1]) or not getattr(kept[-1], "is_adjoint", False):
                     continue
             elif isinstance(statement, ast.Return | ast.Break | ast.Continue):
-                live = getattr(exits, f"at_{type(statement).__name__.lower()}")
+                live = exits[type(statement)]
             elif isinstance(statement, ast.If):
                 body, live_in_body = self._prune(statement.body, live, exits)
                 orelse, live_in_orelse = self._prune(statement.orelse, live, exits)
@@ -129,20 +123,18 @@ class Liveness:
                 statement = changed(statement, body=body, orelse=orelse)
             elif live.isdisjoint(self._written(statement)) and not self._is_kept(statement):
                 continue
-            elif isinstance(statement, LOOPS):
+            elif isinstance(statement, Loop):
                 statement, live = self._prune_loop(statement, live, exits)
             else:
                 live = live - self.effect(statement).replaces | self.effect(statement).reads
             kept.append(statement)
         return kept[::-1], live
 
-    def _prune_loop(
-        self, loop: ast.For | ast.While, after: set[str], exits: _Exits
-    ) -> tuple[ast.stmt, set[str]]:
+    def _prune_loop(self, loop: Loop, after: set[str], exits: Exits) -> tuple[ast.stmt, set[str]]:
         counter, _, reads = self.effect(loop)
         at_start, previous = after | reads, None
         while at_start != previous:
-            body, live = self._prune(loop.body, at_start, _Exits(exits.at_return, after, at_start))
+            body, live = self._prune(loop.body, at_start, exits | {ast.Break: after, ast.Continue: at_start})
             at_start, previous = at_start | live - counter, at_start
         return changed(loop, body=body), at_start
 
@@ -151,16 +143,13 @@ class Liveness:
         kept: Block = []
         holding: dict[str, set[str]] = {}  # Assignments that still hold, and the names in each.
         for statement in block:
-            if isinstance(statement, ast.If | ast.For | ast.While):
-                body, orelse = map(self._without_repeats, (statement.body, statement.orelse))
-                statement = changed(statement, body=body, orelse=orelse)
+            if isinstance(statement, ast.If | Loop):
+                statement = with_blocks(statement, self._without_repeats)
             if kept and hasattr(statement, "orders") and text(statement) == text(kept[-1]):
                 kept[-1] = changed(statement, orders=statement.orders | getattr(kept[-1], "orders", set()))
                 continue
             replaces, updates, reads = self.effect(statement)
-            computes = (
-                isinstance(statement, ast.Assign) or callee(getattr(statement, "value", None)) == "copy"
-            )
+            computes = isinstance(statement, ast.Assign) or called_by(statement) == "copy"
             line = text(statement) if computes and replaces and not updates else None
             if line in holding:
                 continue

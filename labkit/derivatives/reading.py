@@ -7,12 +7,12 @@ import functools
 import linecache
 from types import CodeType, FunctionType
 
-Definition = ast.FunctionDef | ast.Lambda
+FunctionNode = ast.FunctionDef | ast.Lambda
 
 _parse = functools.lru_cache(maxsize=8)(ast.parse)
 
 
-def definition_of(function: FunctionType) -> Definition | None:
+def definition_of(function: FunctionType) -> FunctionNode | None:
     """None if there is no source, as in `exec`, or if its file was edited after it was imported."""
     compiled = function.__code__
     try:
@@ -20,14 +20,14 @@ def definition_of(function: FunctionType) -> Definition | None:
     except SyntaxError:
         return None
     for node in ast.walk(module):
-        if isinstance(node, Definition):
+        if isinstance(node, FunctionNode):
             first_line = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
             if first_line == compiled.co_firstlineno and _compiles_to(node, compiled):
                 return node
     return None
 
 
-def _compiles_to(node: Definition, compiled: CodeType) -> bool:
+def _compiles_to(node: FunctionNode, compiled: CodeType) -> bool:
     if any(isinstance(part, ast.Assert) for part in ast.walk(node)):  # pytest and -O rewrite these.
         return getattr(node, "name", None) == compiled.co_name
     statement = node if isinstance(node, ast.FunctionDef) else ast.copy_location(ast.Expr(node), node)

@@ -81,14 +81,8 @@ STEPS = {"floor", "ceil", "trunc", "round", "rint", "modf[1]", "FloorDiv", "type
 
 _ALIASES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
-    **{
-        "Pow": "pow",
-        "power": "pow",
-        "fabs": "abs",
-        "absolute": "abs",
-        "deg2rad": "radians",
-        "rad2deg": "degrees",
-    },
+    **{"Pow": "pow", "power": "pow", "fabs": "abs", "absolute": "abs"},
+    **{"deg2rad": "radians", "rad2deg": "degrees"},
     **{"fmin": "min", "minimum": "min", "fmax": "max", "maximum": "max", "tgamma": "gamma", "divide": "Div"},
 }
 KNOWN = _SLOPES.keys() | _CHOICES | STEPS
@@ -147,9 +141,7 @@ def as_choice(node: ast.expr) -> ast.IfExp | None:
         *others, b = arguments
         a = others[0] if len(others) == 1 else ast.Call(node.func, others, [])  # type: ignore[attr-defined]
         test = "a <= b" if name == "min" else "a >= b"
-        if (
-            names_in(b) and not text(b).isupper() and dtype_of(b).kind == "f"
-        ):  # CUDA's min and max drop a NaN.
+        if names_in(b) and not text(b).isupper() and dtype_of(b).kind == "f":  # On CUDA they drop a NaN.
             test += " or math.isnan(wide)"
         return expression(f"a if {test} else b", a=a, b=b, wide=_widened(b))
     return None

@@ -1,6 +1,7 @@
 """What each name means while a function is flattened."""
 
 import ast
+import builtins
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,29 +14,26 @@ import numpy as np
 from labkit.base.numba_internals.functions import python_function
 from labkit.derivatives.helpers import HELPERS, PRIMITIVES
 from labkit.derivatives.program import BUILTINS, Kind, Program, Unsupported
-from labkit.derivatives.reading import Definition
+from labkit.derivatives.reading import FunctionNode
 from labkit.derivatives.syntax import expression, name, text
 from labkit.kernel import cuda_path
 
-# A Value is an expression of the program, a Static, a Closure, a Cursor, or a tuple of Values.
+# A Value is an expression of the program, a Symbol, a Closure, a Cursor, or a tuple of Values.
 Value = Any
 # For a name whose meaning depends on the path taken, in a way that no variable can hold.
 AMBIGUOUS: Any = object()
 
+_MEMBERS = {"np.": vars(np), "math.": vars(math), "": {name: getattr(builtins, name) for name in BUILTINS}}
 _NAMES = {
     id(value): f"{prefix}{name}"
-    for prefix, members in [
-        ("np.", vars(np)),
-        ("math.", vars(math)),
-        ("", {name: eval(name) for name in BUILTINS}),
-    ]
+    for prefix, members in _MEMBERS.items()
     for name, value in members.items()
     if callable(value) and getattr(value, "__name__", None) == name
 }
 
 
 @dataclass(frozen=True)
-class Static:
+class Symbol:
     """A module, function or type. `path` is what generated code calls it, if it has a standard name."""
 
     value: Any
@@ -49,7 +47,7 @@ class Static:
 
 @dataclass(frozen=True)
 class Closure:
-    definition: Definition
+    definition: FunctionNode
     scope: "Scope"
 
 
@@ -107,7 +105,7 @@ class Scope:
     """One call of a function."""
 
     function: FunctionType
-    definition: Definition
+    definition: FunctionNode
     parent: "Scope | None" = None
     values: dict[str, Value] = field(default_factory=dict)
     # The program's variable for a name, or for a part of a tuple. An array of another kind gets another.
@@ -141,7 +139,7 @@ class Scope:
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """Every node in a function, but not those in its inner functions."""
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, Definition):
+        if not isinstance(child, FunctionNode):
             yield child
             yield from _own_nodes(child)
 
@@ -156,7 +154,7 @@ def outer(program: Program, wish: str, value: object) -> Value:
         value = np.dtype(str(value)).type
     if isinstance(value, int | float | complex | np.generic | np.ndarray):
         return name(global_name(program, wish, value))
-    return Static(value, _primitive(value) or cuda_path(value) or _NAMES.get(id(value)))
+    return Symbol(value, _primitive(value) or cuda_path(value) or _NAMES.get(id(value)))
 
 
 def _primitive(value: object) -> str | None:
@@ -187,7 +185,7 @@ def as_expression(program: Program, value: Value) -> ast.expr:
         return value.whole
     if isinstance(value, tuple):
         return ast.Tuple([as_expression(program, part) for part in value], ast.Load())
-    if isinstance(value, Static):
+    if isinstance(value, Symbol):
         if value.path:
             return expression(value.path)
         return name(global_name(program, getattr(value.value, "__name__", "constant"), value.value))
@@ -226,11 +224,10 @@ def same(first: Value, second: Value) -> bool:
         return len(first) == len(second) and all(map(same, first, second))
     if isinstance(first, ast.AST) and isinstance(second, ast.AST):
         return text(first) == text(second)
-    return isinstance(first, Static) and first == second
+    return isinstance(first, Symbol) and first == second
 
 
 def merged(first: dict[str, Value], second: dict[str, Value]) -> dict[str, Value]:
     """The names' meanings where two paths meet."""
-    return first | {
-        key: v if key not in first or same(first[key], v) else AMBIGUOUS for key, v in second.items()
-    }
+    differing = [key for key in first if key in second and not same(first[key], second[key])]
+    return first | second | dict.fromkeys(differing, AMBIGUOUS)

@@ -39,11 +39,9 @@ def split_by_dtype(program: Program) -> None:
             read[node.id].add(node.dtype)
     variables: dict[tuple[str, np.dtype], str] = {}
     for variable, own in dtypes.items():
-        if len(own | read[variable]) > 1 and UNKNOWN not in own | read[variable]:
+        if len(every := own | read[variable]) > 1 and UNKNOWN not in every:
             # The widest dtype that is read keeps the name.
-            ranked = sorted(
-                own | read[variable], key=lambda d: (d in read[variable], d.kind == "f", d.itemsize, d.kind)
-            )
+            ranked = sorted(every, key=lambda d: (d in read[variable], d.kind == "f", d.itemsize, d.kind))
             for dtype in ranked:
                 new = variable if dtype == ranked[-1] else program.fresh(f"{variable}_{dtype}")
                 variables[variable, dtype], program.dtypes[new] = new, dtype
@@ -51,9 +49,7 @@ def split_by_dtype(program: Program) -> None:
 
     def converted(variable: str, dtype: np.dtype, value: ast.expr) -> Block:
         """Where paths join, numba may widen the value. Those conversions that nothing reads are pruned."""
-        wider = [
-            each for each in sorted(read[variable], key=str) if each != dtype and np.can_cast(dtype, each)
-        ]
+        wider = [each for each in sorted(read[variable] - {dtype}, key=str) if np.can_cast(dtype, each)]
         casts = [changed(expression(f"np.{each}(value)", value=value), dtype=each) for each in wider]
         return [changed(assignment(variables[variable, c.dtype], c), is_optional=True) for c in casts]
 
@@ -61,10 +57,9 @@ def split_by_dtype(program: Program) -> None:
         if isinstance(node, ast.Name):
             key = node.id, dtype_of(node)
             return changed(node, id=variables[key]) if key in variables else None
-        if (
-            not isinstance(node, ast.Assign | ast.For)
-            or (key := (assigned_by(node), _new_dtype(node))) not in variables
-        ):
+        if not isinstance(node, ast.Assign | ast.For):
+            return None
+        if (key := (assigned_by(node), _new_dtype(node))) not in variables:
             return None
         own = changed(name(variables[key]), dtype=key[1])
         if isinstance(node, ast.For):
@@ -76,10 +71,8 @@ def split_by_dtype(program: Program) -> None:
         return from_line_of(node, [first, *converted(*key, value if is_constant else own)])
 
     if variables:
-        body = rewrite(program.body, split)
-        program.body = Liveness(program).without_dead(
-            body, set(), lambda s: not getattr(s, "is_optional", False)
-        )[0]
+        body, prune = rewrite(program.body, split), Liveness(program).without_dead
+        program.body = prune(body, set(), lambda statement: not getattr(statement, "is_optional", False))[0]
 
 
 def _new_dtype(statement: ast.Assign | ast.For) -> np.dtype:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 Block = list[ast.stmt]
 Node = TypeVar("Node", bound=ast.AST)
-LOOPS = (ast.For, ast.While)
+Loop = ast.For | ast.While
 
 
 def rewrite(node: Any, replace: Callable[[Any], Any]) -> Any:
@@ -21,7 +21,17 @@ def rewrite(node: Any, replace: Callable[[Any], Any]) -> Any:
         return replacement
     if isinstance(node, ast.Name | ast.Constant):
         return node
-    return changed(node, **{field: rewrite(value, replace) for field, value in ast.iter_fields(node)})
+    return rewrite_parts(node, replace)
+
+
+def rewrite_parts(node: Node, replace: Callable[[Any], Any]) -> Node:
+    """As `rewrite`, but never replacing the node itself."""
+    return changed(node, **{field: rewrite(part, replace) for field, part in ast.iter_fields(node)})
+
+
+def with_blocks(statement: ast.If | Loop, change: Callable[[Block], Block]) -> Any:
+    """A branch or a loop, with `change` applied to each of its blocks."""
+    return changed(statement, body=change(statement.body), orelse=change(statement.orelse))
 
 
 def changed(node: Node, **fields: object) -> Node:
@@ -70,6 +80,7 @@ def is_comment(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
+@functools.lru_cache(maxsize=4096)
 def text(node: ast.AST) -> str:
     if isinstance(node, ast.Name):
         return node.id
@@ -80,6 +91,11 @@ def text(node: ast.AST) -> str:
 def callee(node: ast.AST | None) -> str:
     """For example "math.exp"; "" for anything but a call."""
     return text(node.func) if isinstance(node, ast.Call) else ""
+
+
+def called_by(statement: ast.AST) -> str:
+    """The `callee` of a statement's value."""
+    return callee(getattr(statement, "value", None))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,7 +126,7 @@ def from_line_of(original: ast.stmt, block: Block) -> Block:
     return [changed(each, origin=getattr(each, "origin", None) or origin) for each in block]
 
 
-def turn_of(loop: ast.For | ast.While) -> str:
+def turn_of(loop: Loop) -> str:
     """The variable that counts a loop's turns, which `Tapes` gives it."""
     return vars(loop)["turn"]
 
@@ -144,9 +160,8 @@ def own_parts(statement: ast.stmt) -> list[ast.expr]:
 
 
 def renamed(block: Block, new_names: dict[str, str]) -> Block:
-    return rewrite(
-        block, lambda node: name(new_names[node.id]) if getattr(node, "id", "") in new_names else None
-    )
+    nodes = {old: name(new) for old, new in new_names.items()}
+    return rewrite(block, lambda node: nodes.get(getattr(node, "id", "")))
 
 
 def indices(index: ast.expr) -> list[ast.expr]:

@@ -8,6 +8,8 @@ thread can *replay* any part of its own work alone, reading them back, as if no 
 import ast
 from collections import defaultdict
 from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +24,8 @@ from labkit.derivatives.dtypes import dtype_of
 from labkit.derivatives.launches import Buffer
 from labkit.derivatives.program import UNKNOWN, Kind, Program, Unsupported, arrays_under, store_in
 from labkit.derivatives.syntax import (
-    LOOPS,
     Block,
+    Loop,
     Node,
     assigned_by,
     assignment,
@@ -36,11 +38,21 @@ from labkit.derivatives.syntax import (
     names_in,
     own_parts,
     rewrite,
+    rewrite_parts,
     statements_in,
     text,
     turn_of,
+    with_blocks,
 )
 from labkit.derivatives.tiles import Reloading, is_final
+
+
+class _Hoisting(NamedTuple):
+    """A statement, the counters of the loops around it, and the loads that have been taken out of it."""
+
+    statement: ast.stmt
+    turns: tuple[str, ...]
+    loads: Block
 
 
 class Tapes:
@@ -77,22 +89,21 @@ class Tapes:
 
     def _with_loads_apart(self, statement: ast.stmt, turns: tuple[str, ...]) -> Block:
         loads: Block = []
-        if isinstance(statement, LOOPS):
+        hoisting = _Hoisting(statement, turns, loads)
+        if isinstance(statement, Loop):
             self.turns.add(turn := self.program.temporary("turn"))
             inside, tiles = (*turns, turn), self._reloading.self_contained[statement]
-            loop = changed(
-                statement, body=self._marked(statement.body, inside), turn=turn, self_contained=tiles
-            )
+            body = self._marked(statement.body, inside)
+            loop = changed(statement, body=body, turn=turn, self_contained=tiles)
             if isinstance(statement, ast.For):
-                bounds = self._hoisted(statement, statement.iter, [], turns, loads)
+                bounds = self._hoisted(statement.iter, hoisting, [])
                 return [*loads, changed(loop, iter=bounds)]
-            test = self._hoisted(statement, statement.test, [], inside, loads)
+            test = self._hoisted(statement.test, hoisting._replace(turns=inside), [])
             head = from_line_of(statement, loads + code("if not test: break", test=test))
-            return [changed(loop, test=ast.Constant(True), body=head + loop.body) if loads else loop]
+            return [changed(loop, test=ast.Constant(True), body=head + body) if loads else loop]
         if isinstance(statement, ast.If):
-            test = self._hoisted(statement, statement.test, [], turns, loads)
-            body, orelse = self._marked(statement.body, turns), self._marked(statement.orelse, turns)
-            return [*loads, changed(statement, test=test, body=body, orelse=orelse)]
+            statement = changed(statement, test=self._hoisted(statement.test, hoisting, []))
+            return [*loads, with_blocks(statement, lambda side: self._marked(side, turns))]
         value = getattr(statement, "value", None)
         is_taped = assigned_by(statement) and (
             is_barrier(statement)
@@ -100,46 +111,34 @@ class Tapes:
             or (statement, value) in self._unstable
             or self.program.stored_by(statement) & self.mutable
         )
-        self._unstable.discard(
-            (statement, value) if assigned_by(statement) or isinstance(statement, ast.Expr) else None
-        )
-        new = self._parts_hoisted(statement, statement, [], turns, loads)
+        if assigned_by(statement) or isinstance(statement, ast.Expr):  # The value is a statement already.
+            self._unstable.discard((statement, value))
+        new = rewrite_parts(statement, lambda part: self._hoisted(part, hoisting, []))
         if statement in self._reloading.tile_stores:
             new = changed(new, is_tile=True)
         return [*loads, self._taped(new, turns) if is_taped else new]
 
-    def _parts_hoisted(
-        self, statement: ast.stmt, node: Node, guards: list[ast.expr], turns: tuple[str, ...], loads: Block
-    ) -> Node:
-        def hoisted(part: ast.AST) -> ast.AST:
-            return self._hoisted(statement, part, guards, turns, loads)
-
-        return changed(node, **{field: rewrite(part, hoisted) for field, part in ast.iter_fields(node)})
-
-    def _hoisted(
-        self, statement: ast.stmt, node: Node, guards: list[ast.expr], turns: tuple[str, ...], loads: Block
-    ) -> Node | ast.Name:
+    def _hoisted(self, node: Node, hoisting: _Hoisting, guards: list[ast.expr]) -> Node | ast.Name:
         """The expression with a variable for each taped load. `guards` must hold for it to be evaluated."""
         if isinstance(node, ast.IfExp):
-            test = self._hoisted(statement, node.test, guards, turns, loads)
-            first = self._hoisted(statement, node.body, [*guards, test], turns, loads)
-            second = self._hoisted(
-                statement, node.orelse, [*guards, ast.UnaryOp(ast.Not(), test)], turns, loads
-            )
+            test = self._hoisted(node.test, hoisting, guards)
+            first = self._hoisted(node.body, hoisting, [*guards, test])
+            second = self._hoisted(node.orelse, hoisting, [*guards, ast.UnaryOp(ast.Not(), test)])
             return changed(node, test=test, body=first, orelse=second)
         if isinstance(node, ast.BoolOp):
             parts: list[ast.expr] = []
             for part in node.values:
                 so_far = parts if isinstance(node.op, ast.And) else [ast.UnaryOp(ast.Not(), p) for p in parts]
-                parts.append(self._hoisted(statement, part, guards + so_far, turns, loads))
+                parts.append(self._hoisted(part, hoisting, guards + so_far))
             return changed(node, values=parts)
         if isinstance(node, ast.Compare) and len(node.ops) > 1:  # `a < b < c` stops at the first that fails.
-            parts = [self._hoisted(statement, node.left, guards, turns, loads)]
+            parts = [self._hoisted(node.left, hoisting, guards)]
             for k, part in enumerate(node.comparators):
                 earlier: list[ast.expr] = [ast.Compare(parts[0], node.ops[:k], parts[1:])] if k else []
-                parts.append(self._hoisted(statement, part, guards + earlier, turns, loads))
+                parts.append(self._hoisted(part, hoisting, guards + earlier))
             return changed(node, left=parts[0], comparators=parts[1:])
-        new = self._parts_hoisted(statement, node, guards, turns, loads)
+        new = rewrite_parts(node, lambda part: self._hoisted(part, hoisting, guards))
+        statement, turns, loads = hoisting
         if (statement, node) not in self._unstable:
             return new
         dtype = dtype_of(node)
@@ -157,12 +156,11 @@ class Tapes:
             tape = self.program.temporary(f"tape_{variable}")
             self._tapes[self.program.add_array(tape, Kind(self.program.dtypes[variable], len(turns)))] = turns
             return changed(statement, slot=expression(f"{tape}[{', '.join(turns)}]"))
-        is_alone = self._definitions.count(variable) == 1
-        return changed(
-            statement, slot=None if is_alone else name(self.program.temporary(f"{variable}_saved"))
-        )
+        if self._definitions.count(variable) == 1:
+            return changed(statement, slot=None)
+        return changed(statement, slot=name(self.program.temporary(f"{variable}_saved")))
 
-    def counted(self, loop: ast.For | ast.While, body: Block) -> Block:
+    def counted(self, loop: Loop, body: Block) -> Block:
         """The loop with another body, counting its turns."""
         turn = turn_of(loop)
         return [*code(f"{turn} = -1"), changed(loop, body=code(f"{turn} += 1") + body)]
@@ -170,11 +168,10 @@ class Tapes:
     def recorded(self, block: Block) -> Block:
         result: Block = []
         for statement in block:
-            if isinstance(statement, LOOPS):
+            if isinstance(statement, Loop):
                 result += self.counted(statement, self.recorded(statement.body))
             elif isinstance(statement, ast.If):
-                body, orelse = self.recorded(statement.body), self.recorded(statement.orelse)
-                result.append(changed(statement, body=body, orelse=orelse))
+                result.append(with_blocks(statement, self.recorded))
             elif not is_final(statement):
                 result.append(changed(statement, orders=self.mutable) if is_barrier(statement) else statement)
                 if slot := getattr(statement, "slot", None):
@@ -185,23 +182,21 @@ class Tapes:
         result: Block = []
         for statement in block:
             inside = refills or hasattr(statement, "refills")
-            if isinstance(statement, LOOPS):
-                result += self.counted(statement, self.replayed(statement.body, inside))
-                continue
-            if isinstance(statement, ast.If):
-                body, orelse = self.replayed(statement.body, inside), self.replayed(statement.orelse, inside)
-                result.append(changed(statement, body=body, orelse=orelse))
-                continue
             if inside and is_barrier(statement):
                 result.append(plain_barrier(statement, self.tiles))
-            is_shared = self.program.stored_by(statement) & self.mutable or cooperates([statement])
-            if hasattr(statement, "slot"):
+            if isinstance(statement, Loop):
+                result += self.counted(statement, self.replayed(statement.body, inside))
+            elif isinstance(statement, ast.If):
+                result.append(with_blocks(statement, partial(self.replayed, refills=inside)))
+            elif hasattr(statement, "slot"):
                 result += [assignment(assigned_by(statement), statement.slot)] if statement.slot else []
-            elif (inside and hasattr(statement, "is_tile")) or not (
-                is_shared or isinstance(statement, ast.Return)
-            ):
+            elif (inside and hasattr(statement, "is_tile")) or self._is_private(statement):
                 result.append(statement)
         return result
+
+    def _is_private(self, statement: ast.stmt) -> bool:
+        is_seen = self.program.stored_by(statement) & self.mutable or cooperates([statement])
+        return not is_seen and not isinstance(statement, ast.Return)
 
     def loops_taped(self) -> list[str]:
         used = self.program.names_used()
@@ -230,26 +225,22 @@ class Tapes:
         def placed(node: ast.AST) -> Block | ast.expr | None:
             if isinstance(node, ast.Subscript) and text(node.value) in places:
                 return places[text(node.value)]
-            if (
-                not isinstance(node, ast.Assign)
-                or not (store := store_in(node))
-                or text(store.array) not in places
-            ):
+            store = store_in(node) if isinstance(node, ast.Assign) else None
+            if not store or text(store.array) not in places:
                 return None
             if program.dtypes[text(store.array)] == UNKNOWN:
                 reason = f"`{text(store.value)}` is not one number, so no tape can hold it"
                 raise Unsupported(reason, getattr(node, "origin", None))
             place = places[text(store.array)]
+            record = [assignment(place, store.value)]
             axes = {
-                text(turn): axis for axis, turn in enumerate(indices(place.slice)) if text(turn) in growing
+                turn: axis for axis, turn in enumerate(map(text, indices(place.slice))) if turn in growing
             }
             if not axes:
-                return [assignment(place, store.value)]
+                return record
             fits = " and ".join(f"{turn} < {text(place.value)}.shape[{axis}]" for turn, axis in axes.items())
             notes = "; ".join(f"cuda.atomic.max({needed}, {list(growing).index(t)}, {t} + 1)" for t in axes)
-            return code(
-                f"if {fits}: record\nelse: {full} = True; {notes}", record=[assignment(place, store.value)]
-            )
+            return code(f"if {fits}: record\nelse: {full} = True; {notes}", record=record)
 
         program.body = rewrite(program.body, placed)
         if growing:
@@ -264,9 +255,8 @@ class Tapes:
             any_full = " or ".join(f"{needed}[{k}] > 0" for k in range(count))
             stop = f"cuda.cg.this_grid().sync()\nif {any_full}: return"
         else:
-            stop = (
-                f"if cuda.syncthreads_or(int({full})): return" if cooperates(body) else f"if {full}: return"
-            )
+            any_full = f"cuda.syncthreads_or(int({full}))" if cooperates(body) else full
+            stop = f"if {any_full}: return"
         self.program.body = code(f"{full} = False") + body[:end] + code(stop) + body[end:]
 
 

@@ -15,21 +15,14 @@ from typing import NamedTuple
 from labkit.derivatives.cooperation import syncs_block
 from labkit.derivatives.jumps import jumps_out
 from labkit.derivatives.program import Program, store_in
-from labkit.derivatives.syntax import (
-    LOOPS,
-    Block,
-    assigned_in,
-    callee,
-    range_of,
-    text,
-)
+from labkit.derivatives.syntax import Block, Loop, assigned_in, callee, range_of, text
 
 # How a value changes from turn to turn: 0 not at all, 1 never down, -1 never up, None in any way.
 Trend = int | None
 Trends = dict[str, Trend]
 
 
-class _Step(NamedTuple):
+class _PathStep(NamedTuple):
     """One level of the way to a statement."""
 
     block: Block
@@ -41,7 +34,7 @@ class _Step(NamedTuple):
         return self.block[self.position]
 
 
-Path = tuple[_Step, ...]
+Path = tuple[_PathStep, ...]
 
 
 def is_final(statement: ast.stmt) -> bool:
@@ -51,13 +44,13 @@ def is_final(statement: ast.stmt) -> bool:
 
 def _paths(block: Block, around: Path = (), is_else: bool = False) -> Iterator[Path]:
     for position, statement in enumerate(block):
-        yield (path := (*around, _Step(block, position, (is_else, position))))
+        yield (path := (*around, _PathStep(block, position, (is_else, position))))
         yield from _paths(getattr(statement, "body", []), path)
         yield from _paths(getattr(statement, "orelse", []), path, True)
 
 
 def _loops(path: Path) -> list[ast.stmt]:
-    return [step.statement for step in path if isinstance(step.statement, LOOPS)]
+    return [step.statement for step in path if isinstance(step.statement, Loop)]
 
 
 def _sum(*trends: Trend) -> Trend:
@@ -109,7 +102,7 @@ class Reloading:
         outermost = [step.statement for step in load].index(loops[0])
         for step in load[outermost + 1 : depth]:
             self._follow(step.block[: step.position], trends, 0, {})
-            if isinstance(step.statement, LOOPS):
+            if isinstance(step.statement, Loop):
                 trends |= dict.fromkeys(assigned_in([step.statement]))
         self._follow(block, trends, 0, found)
         trend = _sum(*(found.get(path[-1].statement) for path in stores))
@@ -149,7 +142,7 @@ class Reloading:
                         found |= dict.fromkeys(pair, around)  # Whatever the test says.
                 for variable in assigned_in([statement]):
                     trends[variable] = 0 if test == sides[0][variable] == sides[1][variable] == 0 else None
-            elif isinstance(statement, LOOPS):
+            elif isinstance(statement, Loop):
                 inside, turns = trends | dict.fromkeys(assigned_in([statement])), None
                 if isinstance(statement, ast.For) and not jumps_out(statement.body, ast.Break):
                     start, stop, step = (self._trend(bound, trends) for bound in range_of(statement))

@@ -13,7 +13,7 @@ import numpy as np
 from labkit.derivatives.jumps import jumps_out
 from labkit.derivatives.launches import Launch
 from labkit.derivatives.program import Program
-from labkit.derivatives.syntax import Block, assigned_in, callee, indices, range_of, text, turn_of
+from labkit.derivatives.syntax import Block, Loop, assigned_in, callee, indices, range_of, text, turn_of
 
 # The least and the most that a number can be. A truth value is 0 or 1.
 Interval = tuple[float, float]
@@ -95,12 +95,9 @@ class _Bounds:
     def __init__(self, program: Program, loops: tuple[str, ...], launch: Launch) -> None:
         self.program, self.left = program, _STATEMENTS_TO_SPEND
         self.turns: dict[str, float] = dict.fromkeys(loops, 0)
-        known = program.globals | {array: each.shape for array, each in program.allocations.items()}
-        known |= {
-            array: (launch.shared_bytes // each.dtype.itemsize,)
-            for array, each in program.allocations.items()
-            if each.is_dynamic
-        }
+        known = dict(program.globals)
+        for array, each in program.allocations.items():
+            known[array] = (launch.shared_bytes // each.dtype.itemsize,) if each.is_dynamic else each.shape
         known |= dict(zip(program.parameters, launch.arguments, strict=True)) | launch.extents
         self.fixed: Values = {"cuda.laneid": (0, 31), "cuda.warpsize": (32, 32)}
         for key, value in known.items():
@@ -110,14 +107,9 @@ class _Bounds:
                 self.fixed[key] = int(value), int(value)
         for x in "xyz":
             blocks, threads = (launch.extents[f"cuda.{each}Dim.{x}"] for each in ("grid", "block"))
-            self.fixed |= {
-                f"cuda.blockIdx.{x}": (0, max(0, blocks - 1)),
-                f"cuda.threadIdx.{x}": (0, threads - 1),
-            }
-            self.fixed |= {
-                f"grid.{x}": (0, max(0, blocks * threads - 1)),
-                f"gridsize.{x}": (max(1, blocks * threads),) * 2,
-            }
+            counts = {"cuda.blockIdx": blocks, "cuda.threadIdx": threads, "grid": blocks * threads}
+            self.fixed |= {f"{index}.{x}": (0, max(0, count - 1)) for index, count in counts.items()}
+            self.fixed[f"gridsize.{x}"] = (max(1, blocks * threads),) * 2
 
     def run(self, block: Block, values: Values) -> bool:
         """Update the values, and say whether the block's end may be reached."""
@@ -142,11 +134,10 @@ class _Bounds:
                     self._loop(statement, values)
         return True
 
-    def _loop(self, loop: ast.For | ast.While, values: Values) -> None:
+    def _loop(self, loop: Loop, values: Values) -> None:
         changing = assigned_in([loop])
-        unknown = dict.fromkeys(changing, _ANY) | {
-            f"{each}.{k}": _SIZE for each in changing & self.program.arrays.keys() for k in range(8)
-        }
+        unknown: Values = dict.fromkeys(changing, _ANY)
+        unknown |= {f"{each}.{k}": _SIZE for each in changing & self.program.arrays.keys() for k in range(8)}
         if (turn := turn_of(loop)) not in self.turns and isinstance(loop, ast.For):
             values |= unknown
             return
@@ -169,9 +160,8 @@ class _Bounds:
             while goes_on and (test := _truth(self.value(loop.test, values)))[1]:
                 before, fewest, most = dict(values), fewest + test[0], most + 1
                 goes_on = self.run(loop.body, values)
-                if goes_on and (
-                    values == before or is_loose(fewest, most) or most > _MOST_FOLLOWED or self.left < 0
-                ):
+                gives_up = is_loose(fewest, most) or most > _MOST_FOLLOWED or self.left < 0
+                if goes_on and (gives_up or values == before):
                     most, goes_on = math.inf, False
                     self.run(loop.body, values | unknown)
         if isinstance(loop, ast.For) or breaks or fewest < most:  # Else it was followed to its very end.
@@ -189,9 +179,7 @@ class _Bounds:
                 return self.shape(base, values)[::-1]
             case ast.Subscript(base, index) if not any(text(k) in ("...", "None") for k in indices(index)):
                 sizes, parts = self.shape(base, values), indices(index)
-                sliced = [
-                    (0, size[1]) for size, k in zip(sizes, parts, strict=False) if isinstance(k, ast.Slice)
-                ]
+                sliced = [(0, n[1]) for n, k in zip(sizes, parts, strict=False) if isinstance(k, ast.Slice)]
                 if len(found := sliced + sizes[len(parts) :]) == ndim:
                     return found
         return [_SIZE] * ndim

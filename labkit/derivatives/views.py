@@ -8,11 +8,11 @@ import ast
 
 import numpy as np
 
-from labkit.derivatives.program import Program, Unsupported, arrays_under, blaming
+from labkit.derivatives.program import VIEW_METHODS, Program, Unsupported, arrays_under, blaming
 from labkit.derivatives.pruning import Liveness
 from labkit.derivatives.syntax import (
-    LOOPS,
     Block,
+    Loop,
     assigned_by,
     assigned_in,
     assignment,
@@ -33,17 +33,17 @@ _INDEX = "index__"
 def describe_carried_views(program: Program) -> None:
     liveness = Liveness(program)
 
-    def carried(loop: ast.For | ast.While) -> list[str]:
+    def carried(loop: Loop) -> list[str]:
         views = set(filter(program.is_view, assigned_in(loop.body)))
         return sorted(views and views & liveness.needed_by(loop.body))
 
-    loops = [each for each in statements_in(program.body) if isinstance(each, LOOPS)]
+    loops = [each for each in statements_in(program.body) if isinstance(each, Loop)]
     if not (wanted := {view for loop in loops for view in carried(loop)}):
         return
     described = _Descriptions(program, wanted, assigned_in(loops))
 
     def with_numbers(node: ast.AST) -> Block | ast.stmt | None:
-        if isinstance(node, LOOPS):
+        if isinstance(node, Loop):
             made = [statement for view in carried(node) for statement in described.making(view)]
             return changed(node, body=made + rewrite(node.body, with_numbers))
         if isinstance(node, ast.Assign) and assigned_by(node) in described.forms:
@@ -97,7 +97,7 @@ class _Descriptions:
             def blank(node: ast.AST, old: str = old, added: list[ast.expr] = added) -> ast.expr | None:
                 if isinstance(node, ast.Name) and node.id == base:
                     return expression(old)
-                is_method = isinstance(node, ast.Attribute) and node.attr in ("reshape", "transpose", "ravel")
+                is_method = isinstance(node, ast.Attribute) and node.attr in VIEW_METHODS
                 if is_method or isinstance(node, ast.Slice | ast.Tuple) or self.program.array_kind(node):
                     return None
                 assert isinstance(node, ast.expr)

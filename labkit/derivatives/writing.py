@@ -1,9 +1,7 @@
 """Writing a program out as numba.cuda source, and making a kernel of it."""
 
 import ast
-import hashlib
 import inspect
-import linecache
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,28 +13,25 @@ from labkit.derivatives.helpers import HELPERS
 from labkit.derivatives.launches import Buffer
 from labkit.derivatives.program import MODULES, Program
 from labkit.derivatives.syntax import Block, changed, code, renamed, rewrite, text
+from labkit.kernel import function_from_source
 
 
-class Listing(NamedTuple):
+class KernelSource(NamedTuple):
     """A generated kernel in a form that can be kept on disk."""
 
-    name: str
     module: str
     source: str
     given: dict[str, object]  # The globals that it has from the original kernel.
 
     def kernel(self) -> Jitted:
         """A lazy `@cuda.jit` kernel with a `source` attribute. Tracebacks and `inspect` find that too."""
-        filename = f"<labkit {self.name} {hashlib.sha256(self.source.encode()).hexdigest()[:8]}>"
-        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
         namespace = {"__name__": self.module, **MODULES, **HELPERS, **self.given}
-        exec(compile(ast.Module(ast.parse(self.source).body[-1:], []), filename, "exec"), namespace)
-        kernel: Jitted = namespace[self.name]
+        kernel: Jitted = function_from_source(self.source, namespace)
         kernel.source = self.source
         return kernel
 
 
-def listing_of(program: Program, buffers: Sequence[Buffer], original: Jitted, suffix: str) -> Listing:
+def listing_of(program: Program, buffers: Sequence[Buffer], original: Jitted, suffix: str) -> KernelSource:
     program.body = rewrite(program.body, tidied)
     used = program.names_used()
     real = {each: program.fresh(wish) for each, wish in program.temporaries.items() if each in used}
@@ -48,7 +43,7 @@ def listing_of(program: Program, buffers: Sequence[Buffer], original: Jitted, su
     given = {key: value for key, value in program.globals.items() if key in used}
     source = f"{_preamble(given)}\n\n\n@cuda.jit{'(fastmath=True)' if options else ''}\n{function}\n"
     constants = {key: value for key, value in given.items() if key not in HELPERS}
-    return Listing(name, original.py_func.__module__, source, constants)
+    return KernelSource(original.py_func.__module__, source, constants)
 
 
 def _preamble(given: dict[str, object]) -> str:
@@ -60,19 +55,15 @@ def _preamble(given: dict[str, object]) -> str:
         elif key not in HELPERS:
             constants.append(f"# {key} is as in the original kernel.")
     helpers = [inspect.getsource(HELPERS[key].py_func).rstrip() for key in given if key in HELPERS]
-    top = "\n\n".join(
-        filter(None, ["import math\n\nimport numpy as np\nfrom numba import cuda", "\n".join(constants)])
-    )
-    return "\n\n\n".join([top, *helpers])
+    top = "\n".join(["import math", "", "import numpy as np", "from numba import cuda", "", *constants])
+    return "\n\n\n".join([top.rstrip(), *helpers])
 
 
 def tidied(node: ast.AST) -> Block | ast.stmt | None:
     match node:
         case ast.Delete():
             return []
-        case ast.Assign([ast.Name(variable) as target], ast.BinOp(ast.Name(left), operator, right)) if (
-            left == variable
-        ):
+        case ast.Assign([ast.Name() as target], ast.BinOp(left, operator, right)) if text(left) == target.id:
             return ast.AugAssign(target, operator, right)
         case ast.If(test, body, orelse):
             body, orelse = rewrite(body, tidied), rewrite(orelse, tidied)
@@ -80,12 +71,8 @@ def tidied(node: ast.AST) -> Block | ast.stmt | None:
                 return ast.If(_opposite(test), orelse, []) if orelse else []
             return ast.If(test, body, orelse)
         case ast.For() | ast.While():
-            return changed(node, body=_or_pass(rewrite(node.body, tidied)))
+            return changed(node, body=rewrite(node.body, tidied) or [ast.Pass()])
     return node if isinstance(node, ast.stmt) else None
-
-
-def _or_pass(block: Block) -> Block:
-    return block or [ast.Pass()]
 
 
 def _opposite(test: ast.expr) -> ast.expr:

@@ -4,6 +4,7 @@ import dis
 import functools
 import itertools
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -24,15 +25,7 @@ from labkit.base.numba_internals.functions import (
 
 _COMPILERS = frozenset(["numba", "numpy", "llvmlite", *sys.stdlib_module_names])
 _DEVICE_OPTIONS = ("fastmath", "inline", "forceinline", "debug", "opt", "lineinfo")
-_KERNEL_OPTIONS = (
-    *_DEVICE_OPTIONS,
-    "launch_bounds",
-    "max_registers",
-    "link",
-    "extensions",
-    "lto",
-    "shared_memory_carveout",
-)
+_KERNEL_OPTIONS = ("launch_bounds", "max_registers", "link", "extensions", "lto", "shared_memory_carveout")
 
 
 def is_compilers(module: str | None) -> bool:
@@ -42,21 +35,18 @@ def is_compilers(module: str | None) -> bool:
 
 def jit_like(original: object, function: FunctionType, *, device: bool, **changes: Any) -> Jitted:
     """`function` as a lazy kernel or device function, with the options that `original` was given."""
-    given, names = jit_options(original), _DEVICE_OPTIONS if device else _KERNEL_OPTIONS
+    given, names = jit_options(original), _DEVICE_OPTIONS + (() if device else _KERNEL_OPTIONS)
     options = {name: given[name] for name in names if given.get(name) is not None}
     return cuda.jit(function, device=device, **options | changes)
 
 
 @functools.lru_cache(1024)
-def _names(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals and the attributes that a function and its inner functions load."""
-    steps = list(_instructions(code))
-    loaded = (
-        [step.argval for step in steps if step.opname in operations]
-        for operations in (("LOAD_GLOBAL",), ("LOAD_ATTR", "LOAD_METHOD"))
-    )
-    global_names, attributes = (tuple(dict.fromkeys(names)) for names in loaded)
-    return global_names, attributes
+def _names(code: CodeType) -> dict[str, list[str]]:
+    """For each kind of instruction, the names that it has in a function and in its inner functions."""
+    names = defaultdict(list)
+    for step in _instructions(code):
+        names[step.opname].append(step.argval)
+    return names
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -127,8 +117,8 @@ class Walk:
     def _function(self, original: Any) -> object:
         function = python_function(original) or original
         code = self.look_up(function, "__code__")
-        global_names, attributes = _names(code)
-        self._attributes.update(dict.fromkeys(attributes))
+        names = _names(code)
+        self._attributes.update(dict.fromkeys(names["LOAD_ATTR"] + names["LOAD_METHOD"]))
         # Other names are kept without their values, for "Did you mean".
         namespace = {
             name: value if name.startswith("__") else None
@@ -144,7 +134,7 @@ class Walk:
         }
         vars(copy).update(vars(function))
         result = self._copies[id(original)] = self.wrap(original, copy)
-        for name in global_names:
+        for name in dict.fromkeys(names["LOAD_GLOBAL"]):
             self._fill(namespace, function.__globals__, name)
         for cell, own in zip(cells, function.__closure__ or (), strict=True):
             try:
@@ -175,13 +165,9 @@ def is_followed(value: object, package: str = "") -> bool:
     return bool(is_near) and not _keeps_state(value.__code__) and vars(value).keys() <= {"__wrapped__"}
 
 
-@functools.lru_cache(1024)
 def _keeps_state(code: CodeType) -> bool:
     """Whether it assigns to a variable outside itself, which a copy would then have for its own."""
-    return any(
-        step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-        for step in _instructions(code)
-    )
+    return bool(_names(code)["STORE_GLOBAL"] or set(_names(code)["STORE_DEREF"]) & set(code.co_freevars))
 
 
 def copy_kernel(

@@ -37,10 +37,7 @@ def cuda_path(value: Any) -> str | None:
         return _MODULES[value.__name__]
     if id(value) in _paths():
         return _paths()[id(value)][0]
-    if (
-        callable(value)
-        and (module := _MODULES.get(getattr(value, "__module__", "")))
-        and hasattr(value, "__name__")
-    ):
+    module = _MODULES.get(getattr(value, "__module__", ""))
+    if module and callable(value) and hasattr(value, "__name__"):
         return f"{module}.{value.__name__.removeprefix('__')}"
     return None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from labkit.kernel.effects import Effects
 from labkit.kernel.formulas import FUNCTIONS, THREADS
-from labkit.kernel.operations import Access, Line
+from labkit.kernel.operations import Line, Touch
 
 _BLOCKS = {2: (32, 8), 3: (32, 4, 2)}
 _MAX_THREADS = 1024
@@ -38,25 +38,21 @@ def default_grid(effects: Effects) -> Callable[[Sequence[object]], tuple[Shape, 
             raise UnknownGrid(f"it uses threadIdx.{axis[-1]} beside cuda.grid", access.line)
     count = max(("xyz".index(axis[-1]) + 1 for axis in used), default=0)
     shares = bool(effects.shared_sizes)
-    if (shares and (kind, count, effects.shared_sizes) != ("grid", 1, {THREADS})) or (
-        effects.cooperates and count != 1
-    ):
+    fits_default_block = (kind, count, effects.shared_sizes) == ("grid", 1, {THREADS})
+    if (shares and not fits_default_block) or (effects.cooperates and count != 1):
         raise UnknownGrid("its threads cooperate, so the size of a block matters")
     if not count and effects.asks:
         raise UnknownGrid("it asks for a thread's position, but indexes no array by it")
     if not count:
         return lambda args: (1, 1)
-    extents = [
-        _extent(effects, f"{kind}.{axis}") if f"{kind}.{axis}" in used else "1" for axis in "xyz"[:count]
-    ]
-    listed = ", ".join(extents)
+    axes = (f"{kind}.{axis}" for axis in "xyz"[:count])
+    listed = ", ".join(_extent(effects, axis) if axis in used else "1" for axis in axes)
     if kind == "thread" or count > 1:
         shape = f"{'one_block' if kind == 'thread' else 'tiled'}(({listed},))"
     else:
         shape = f"(covering({listed})[0], {THREADS})" if shares else f"covering({listed})"
-    return eval(
-        f"lambda args: {shape}", FUNCTIONS | {"covering": covering, "one_block": _one_block, "tiled": _tiled}
-    )
+    names = FUNCTIONS | {"covering": covering, "one_block": _one_block, "tiled": _tiled}
+    return eval(f"lambda args: {shape}", names)
 
 
 def _extent(effects: Effects, axis: str) -> str:
@@ -79,7 +75,7 @@ def _extent(effects: Effects, axis: str) -> str:
     return f"ceil(max(0, {', '.join(sorted(needs))}))"
 
 
-def _limits(access: Access, axis: str) -> list[str]:
+def _limits(access: Touch, axis: str) -> list[str]:
     guards, bounds = (
         sorted(each.formula for each in limits if each.axis == axis)
         for limits in (access.guards, access.bounds)
@@ -98,7 +94,5 @@ def _one_block(extents: tuple[int, ...]) -> tuple[Shape, Shape]:
 
 
 def _tiled(extents: tuple[int, ...]) -> tuple[Shape, Shape]:
-    threads = tuple(
-        max(1, min(size, extent)) for size, extent in zip(_BLOCKS[len(extents)], extents, strict=True)
-    )
+    threads = tuple(max(1, min(pair)) for pair in zip(_BLOCKS[len(extents)], extents, strict=True))
     return tuple(-(-extent // size) for extent, size in zip(extents, threads, strict=True)), threads

@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
 
+from labkit.base.numba_internals.compiler import ir
 from labkit.kernel.flow import Flow, Frame, Summary
-from labkit.kernel.operations import Access, Line, Threads
+from labkit.kernel.operations import Line, Threads, Touch
 from labkit.kernel.reading import Reading
 from labkit.kernel.values import Rank, argument, known, views_in
 
 
 @dataclass
 class Uses:
-    """The first line of each kind of `Access` to one argument."""
+    """The first line of each kind of `Touch` to one argument."""
 
     lines: dict[str, Line] = field(default_factory=dict)
 
@@ -36,7 +36,7 @@ class Uses:
 class Effects(Threads):
     names: tuple[str, ...]
     uses: tuple[Uses, ...]
-    accesses: tuple[Access, ...]
+    accesses: tuple[Touch, ...]
 
 
 def _follow(flow: Flow, function: FunctionType, ranks: Sequence[Rank]) -> tuple[Summary, tuple[str, ...]]:
@@ -73,8 +73,7 @@ def aliases(function: FunctionType, ranks: Sequence[Rank]) -> dict[str, set[str]
     return {name: roots for name, roots in found.items() if not name.startswith("$")}
 
 
-def constants_in(form: Any) -> dict[str, object]:
+def constants_in(form: ir.FunctionIR) -> dict[str, object]:
     """The constant that each variable holds, or None, in numba's intermediate form of one function."""
-    return {
-        name: known(value) for name, value in Frame(Flow(follows_calls=False), form, []).run().values.items()
-    }
+    values = Frame(Flow(follows_calls=False), form, []).run().values
+    return {name: known(value) for name, value in values.items()}

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from types import CellType, CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import cuda
 
@@ -19,8 +19,8 @@ from labkit.base.numba_internals.forms import plain_form
 from labkit.base.numba_internals.functions import overloads_of, python_function
 from labkit.kernel.copying import is_compilers
 from labkit.kernel.cuda_names import cuda_path
-from labkit.kernel.formulas import Limit, Test, combined, mixed, negation
-from labkit.kernel.operations import Access, Line, Statement, Threads
+from labkit.kernel.formulas import Bound, Test, combined, mixed, negation
+from labkit.kernel.operations import Line, Statement, Threads, Touch
 from labkit.kernel.values import UNKNOWN, Loop, Method, Parts, Static, Value, any_of, blurred, static
 
 # A kernel whose tuples nest ever deeper does not compile, and the launch will say so.
@@ -29,7 +29,7 @@ _MAX_ROUNDS = 50
 
 class Summary(NamedTuple):
     result: Value = UNKNOWN
-    accesses: Sequence[Access] = ()
+    accesses: Sequence[Touch] = ()
     # What each variable may hold.
     values: dict[str, Value] = {}
 
@@ -74,9 +74,8 @@ def _implementations(callee: object) -> list[FunctionType]:
         return []
     found: list[FunctionType] = []
     for overload, _ in overloads_of(callee):
-        found += [
-            _inner(code, overload) for code in overload.__code__.co_consts if isinstance(code, CodeType)
-        ]
+        inner = (code for code in overload.__code__.co_consts if isinstance(code, CodeType))
+        found += [_inner(code, overload) for code in inner]
         found += filter(inspect.isfunction, map(overload.__globals__.get, overload.__code__.co_names))
     return found if overloads_of(callee) else [callee]
 
@@ -91,11 +90,11 @@ def _inner(code: CodeType, outer: FunctionType) -> FunctionType:
 class Frame:
     """One function, for one set of arguments. `prefix` keeps its own arrays apart from the kernel's."""
 
-    def __init__(self, flow: Flow, form: Any, args: Sequence[Value], prefix: str = "") -> None:
+    def __init__(self, flow: Flow, form: ir.FunctionIR, args: Sequence[Value], prefix: str = "") -> None:
         self.flow, self.form, self.args, self.prefix = flow, form, args, prefix
         self.function, self.graph = form.func_id.func, control_flow(form.blocks)
         self.values: dict[str, Value] = {}
-        self.found: dict[int, list[Access]] = {}
+        self.found: dict[int, list[Touch]] = {}
         statements = [statement for block in form.blocks.values() for statement in block.body]
         self.assignments = [each for each in statements if isinstance(each, ir.Assign)]
         self.used = {
@@ -109,13 +108,14 @@ class Frame:
         }
 
     def run(self) -> Summary:
+        has_loops = bool(self.graph.loops())
         for _ in range(_MAX_ROUNDS):
             before = dict(self.values)
             for label in self.graph.topo_order():
                 self.found[label] = []
                 for statement in self.form.blocks[label].body:
                     self._run(statement, self.found[label])
-            if before == self.values:
+            if not has_loops or before == self.values:
                 break
         ends = {label: block.terminator for label, block in self.form.blocks.items()}
         results = {label: self._of(end.value) for label, end in ends.items() if isinstance(end, ir.Return)}
@@ -124,14 +124,14 @@ class Frame:
         choosing = {label for phi in phis for label in phi.incoming_blocks}
         choosing |= {label for label, result in results.items() if result != static(None)}
         for label in choosing & self.found.keys():
-            self.found[label].append(Access("place", frozenset(), self._line(ends[label])))
+            self.found[label].append(Touch("place", frozenset(), self._line(ends[label])))
         accesses = [access for label in self.found for access in self._with_conditions(label)]
         return Summary(any_of(results.values()), accesses, self.values)
 
-    def _with_conditions(self, label: int) -> list[Access]:
+    def _with_conditions(self, label: int) -> list[Touch]:
         """A block's accesses, with what the blocks on every path to it have shown."""
         axes: frozenset[str] = frozenset()
-        guards: frozenset[Limit] = frozenset()
+        guards: frozenset[Bound] = frozenset()
         dominators = self.graph.dominators()
         bounds = frozenset().union(
             *(each.bounds for block in dominators[label] for each in self.found[block])
@@ -155,17 +155,17 @@ class Frame:
             for access in self.found[label]
         ]
 
-    def _line(self, node: Any) -> Line:
+    def _line(self, node: ir.Inst) -> Line:
         return Line(self.function.__code__.co_filename, node.loc.line, self.function.__name__)
 
     def _of(self, variable: object) -> Value:
         return self.values.get(variable.name, UNKNOWN) if isinstance(variable, ir.Var) else UNKNOWN
 
-    def _index(self, node: Any) -> Value:
+    def _index(self, node: ir.Inst) -> Value:
         index = getattr(node, "index", None)
         return self._of(index) if isinstance(index, ir.Var) else static(index)
 
-    def _run(self, node: Any, found: list[Access]) -> None:
+    def _run(self, node: ir.Inst, found: list[Touch]) -> None:
         statement = Statement(self.flow.threads, found, self._line(node))
         if isinstance(node, ir.Assign):
             target = node.target
@@ -178,7 +178,7 @@ class Frame:
             statement.touch("store", self._of(node.target), self._index(node), self._of(node.value))
             statement.touch("read", self._of(node.value))
 
-    def _value(self, statement: Statement, node: Any, target: Any) -> Value:
+    def _value(self, statement: Statement, node: ir.Inst, target: ir.Var) -> Value:
         if isinstance(node, ir.Var):
             return self._of(node)
         if isinstance(node, ir.Arg):
@@ -202,17 +202,14 @@ class Frame:
                 return statement.loop(operands[0])
             case "exhaust_iter":
                 whole = operands[0]
-                return (
-                    whole if isinstance(whole, Parts) else Parts((statement.loop(whole).item,) * node.count)
-                )
+                if isinstance(whole, Parts):
+                    return whole
+                return Parts((statement.loop(whole).item,) * node.count)
             case "pair_first" | "pair_second" if isinstance(operands[0], Loop):
                 return operands[0].item if node.op == "pair_first" else operands[0].more
-            case "binop":
-                return statement.binary(node.fn, self._of(node.lhs), self._of(node.rhs), in_place=False)
-            case "inplace_binop":
-                return statement.binary(
-                    node.immutable_fn, self._of(node.lhs), self._of(node.rhs), in_place=True
-                )
+            case "binop" | "inplace_binop" as how:
+                function = node.fn if how == "binop" else node.immutable_fn
+                return statement.binary(function, self._of(node.lhs), self._of(node.rhs), how != "binop")
             case "unary" if node.fn is operator.not_:
                 return negation(operands[0])
             case "unary" if node.fn is operator.neg:
@@ -223,7 +220,7 @@ class Frame:
                 return static(_inner(node.code, self.function))
         return mixed(operands)
 
-    def _call(self, statement: Statement, node: Any) -> Value:
+    def _call(self, statement: Statement, node: ir.Inst) -> Value:
         callee, args = self._of(node.func), [self._of(variable) for variable in node.args]
         keywords = {name: self._of(variable) for name, variable in node.kws}
         if isinstance(starred := self._of(node.vararg), Parts):
@@ -235,7 +232,7 @@ class Frame:
         return any_of([self._call_one(statement, option, args, keywords) for option in callee.options])
 
     def _call_one(
-        self, statement: Statement, callee: Any, args: list[Value], keywords: dict[str, Value]
+        self, statement: Statement, callee: object, args: list[Value], keywords: dict[str, Value]
     ) -> Value:
         path = "cuda.cg.this_grid" if callee is cuda.cg.this_grid else cuda_path(callee)
         if path and not python_function(callee):

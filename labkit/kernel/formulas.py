@@ -12,25 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-SYMBOLS: dict[object, str] = {
-    **{operator.add: "+", operator.sub: "-", operator.mul: "*", operator.floordiv: "//", operator.mod: "%"},
-    **{
-        operator.lshift: "<<",
-        operator.rshift: ">>",
-        operator.and_: "&",
-        operator.or_: "|",
-        operator.pow: "**",
-    },
-    **{
-        operator.lt: "<",
-        operator.le: "<=",
-        operator.gt: ">",
-        operator.ge: ">=",
-        operator.eq: "==",
-        operator.ne: "!=",
-    },
-    operator.truediv: "/",
+_OPERATORS = {
+    **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"},
+    **{"lshift": "<<", "rshift": ">>", "and_": "&", "or_": "|"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
+SYMBOLS: dict[object, str] = {getattr(operator, name): symbol for name, symbol in _OPERATORS.items()}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!=", "+": "+", "*": "*"}
 # Given that `v OP c < bound`, the bound on v.
 _INVERSES = {
@@ -61,7 +48,7 @@ def constant(expression: str | ast.expr, known: Mapping[str, object] | None = No
         return None  # It may lie in a branch that never runs.
 
 
-class Limit(NamedTuple):
+class Bound(NamedTuple):
     """The position along `axis` is under `formula`."""
 
     axis: str
@@ -91,27 +78,27 @@ class AtLeast(Number):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Position(Number):
+class Coordinate(Number):
     """At least what `steps` make of a thread's position. Each step is an operator and its other operand."""
 
     steps: tuple[tuple[str, str], ...] = ()
 
-    def under(self, bound: str) -> frozenset[Limit]:
+    def under(self, bound: str) -> frozenset[Bound]:
         for symbol, operand in reversed(self.steps):
             bound = _INVERSES[symbol].format(bound=bound, c="1" if operand == BLOCK_SIZE else operand)
-        return frozenset(Limit(axis, bound) for axis in self.axes)
+        return frozenset(Bound(axis, bound) for axis in self.axes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Test(Number):
     """A comparison, with what follows from each answer."""
 
-    if_true: frozenset[Limit] = frozenset()
-    if_false: frozenset[Limit] = frozenset()
+    if_true: frozenset[Bound] = frozenset()
+    if_false: frozenset[Bound] = frozenset()
 
 
-def position(axis: str) -> Position:
-    return Position(frozenset([axis]))
+def position(axis: str) -> Coordinate:
+    return Coordinate(frozenset([axis]))
 
 
 def mixed(values: Iterable[object]) -> Number:
@@ -135,38 +122,37 @@ def combined(symbol: str | None, left: object, right: object) -> Number:
     if isinstance(left, Test) and isinstance(right, Test) and symbol in "&|":
         both = {"if_true": left.if_true | right.if_true}, {"if_false": left.if_false | right.if_false}
         return Test(unknown.axes, **both[symbol == "|"])
-    if isinstance(left, Position) and isinstance(right, Position):
+    if isinstance(left, Coordinate) and isinstance(right, Coordinate):
         return (symbol == "+" and (_in_grid(left, right) or _in_grid(right, left))) or unknown
     if symbol in _MIRRORED and _rank(right) > _rank(left):
         symbol, left, right = _MIRRORED[symbol], right, left
     if isinstance(left, AtLeast) and isinstance(right, Uniform | AtLeast) and symbol in ("+", "*"):
         return AtLeast(formula=f"({left.formula} {symbol} {right.formula})")
-    if not isinstance(left, Position):
+    if not isinstance(left, Coordinate):
         return unknown
     if isinstance(right, AtLeast) and (symbol == "+" or (symbol == "*" and right.is_block_size)):
         operand = BLOCK_SIZE if symbol == "*" else right.formula
-        return Position(left.axes, steps=(*left.steps, (symbol, operand)))
+        return Coordinate(left.axes, steps=(*left.steps, (symbol, operand)))
     if not isinstance(right, Uniform):
         return unknown
     if symbol in _INVERSES and (symbol in "+-" or (constant(right.formula) or 0) >= 0):
-        return Position(left.axes, steps=(*left.steps, (symbol, right.formula)))
+        return Coordinate(left.axes, steps=(*left.steps, (symbol, right.formula)))
     return _compared(symbol, left, right.formula)
 
 
 def _rank(value: object) -> int:
-    return 2 if isinstance(value, Position) else isinstance(value, AtLeast)
+    return 2 if isinstance(value, Coordinate) else isinstance(value, AtLeast)
 
 
-def _compared(symbol: str, value: Position, bound: str) -> Number:
+def _compared(symbol: str, value: Coordinate, bound: str) -> Number:
     if symbol not in ("<", "<=", "==", ">=", ">", "!="):
         return Number(value.axes)
     limits = value.under(bound if symbol in ("<", ">=") else f"({bound} + 1)")
-    return (
-        Test(value.axes, if_true=limits) if symbol in ("<", "<=", "==") else Test(value.axes, if_false=limits)
-    )
+    test = Test(value.axes, if_true=limits)
+    return test if symbol in ("<", "<=", "==") else negation(test)
 
 
-def _in_grid(block: Position, thread: Position) -> Position | None:
+def _in_grid(block: Coordinate, thread: Coordinate) -> Coordinate | None:
     """`blockIdx.x * blockDim.x + threadIdx.x`, which is `cuda.grid(1)` written out."""
     for axis in "xyz":
         if block.axes == {f"block.{axis}"} and thread == position(f"thread.{axis}"):
@@ -177,7 +163,7 @@ def _in_grid(block: Position, thread: Position) -> Position | None:
 
 def joined(first: Number, second: Number) -> Number:
     """A variable that holds either. A position that a loop only adds to is at least its start."""
-    if isinstance(first, Position) and isinstance(second, Position) and first.axes == second.axes:
+    if isinstance(first, Coordinate) and isinstance(second, Coordinate) and first.axes == second.axes:
         start, later = sorted((first, second), key=lambda value: len(value.steps))
         added = later.steps[len(start.steps) :]
         rises = all(symbol == "+" and (constant(operand) or 0) >= 0 for symbol, operand in added)

@@ -10,9 +10,10 @@ import numba
 import numpy as np
 from numba import cuda
 
+from labkit.base.numba_internals.reshaping import view_at
 from labkit.kernel import formulas
 from labkit.kernel.cuda_names import cuda_path
-from labkit.kernel.formulas import AtLeast, Limit, Number, Position, Uniform, combined, mixed
+from labkit.kernel.formulas import AtLeast, Bound, Coordinate, Number, Uniform, combined, mixed
 from labkit.kernel.values import (
     UNKNOWN,
     Loop,
@@ -42,7 +43,7 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Access:
+class Touch:
     """`kind` is "read", "store", "add" (an atomic add or subtract whose result is dropped) or "atomic".
 
     It may also be "place", where a thread's position counts though no element is touched, as in taking a row.
@@ -54,8 +55,8 @@ class Access:
     # The positions that decide where it goes and, for a write, what it writes and whether it happens.
     axes: frozenset[str] = frozenset()
     # What is known about the position from the tests on the way here, and from the indices.
-    guards: frozenset[Limit] = frozenset()
-    bounds: frozenset[Limit] = frozenset()
+    guards: frozenset[Bound] = frozenset()
+    bounds: frozenset[Bound] = frozenset()
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Statement:
     """One statement's operations. They leave their accesses in `found`."""
 
     threads: Threads
-    found: list[Access]
+    found: list[Touch]
     line: Line
     # The root for an array that it allocates, and whether anything reads its result.
     target: str = ""
@@ -86,9 +87,9 @@ class Statement:
         parts = _indices(index)
         for view in views_in(target):
             places = zip(parts, view.shape, strict=False) if _is_positional(parts) else ()
-            bounds = [part.under(size) for part, size in places if isinstance(part, Position) and size]
+            bounds = [part.under(size) for part, size in places if isinstance(part, Coordinate) and size]
             axes = mixed([*parts, stored]).axes
-            self.found.append(Access(kind, view.roots, self.line, axes, bounds=frozenset().union(*bounds)))
+            self.found.append(Touch(kind, view.roots, self.line, axes, bounds=frozenset().union(*bounds)))
 
     def binary(self, function: object, left: Value, right: Value, in_place: bool) -> Value:
         if isinstance(left, Parts) and isinstance(right, Parts) and function is operator.add:
@@ -114,7 +115,7 @@ class Statement:
                 return _array_attribute(owner, name)
         return mixed([owner])
 
-    def _position(self, axis: str) -> Position:
+    def _position(self, axis: str) -> Coordinate:
         self.threads.asks.add(axis)
         return formulas.position(axis)
 
@@ -124,11 +125,8 @@ class Statement:
                 return Parts(items[slice(*bounds)]) if bounds else Loop(any_of(items))
             case Parts(items), _:
                 place = known(index)
-                return (
-                    items[place]
-                    if isinstance(place, int) and -len(items) <= place < len(items)
-                    else any_of(items)
-                )
+                is_inside = isinstance(place, int) and -len(items) <= place < len(items)
+                return items[place] if is_inside else any_of(items)
             case Loop(item), _:
                 return owner if isinstance(index, Slice) else item
             case Method(view), _:  # A field of an array of records.
@@ -174,9 +172,7 @@ class Statement:
                 return Loop(Parts((UNKNOWN, self.loop(first).item)), self.loop(first).more)
             case [Uniform(formula=formula)] if _is_integer_type(callee):
                 return Uniform(formula=f"int({formula})")
-            case [_] if (
-                callee is iter or callee is bool or name == "literal_unroll" or _is_integer_type(callee)
-            ):
+            case [_] if name in ("iter", "bool", "literal_unroll") or _is_integer_type(callee):
                 return first
             case [_] if callee is next:
                 return self.loop(first).item
@@ -186,6 +182,8 @@ class Statement:
                 return Uniform(formula=f"{name}({left}, {right})")
             case [owner, index] if callee is operator.getitem:
                 return self.item(owner, index)
+            case [View() as view, _, shape] if callee is view_at:
+                return View(view.roots, (None,) * len(_indices(shape)))
             case [View() as view, *others] if name in _RESHAPING:
                 return self.method(view, name, others)
         written = given[callee.nin :] if isinstance(callee, np.ufunc) else given[: callee is operator.setitem]
@@ -251,11 +249,8 @@ def _is_positional(parts: Sequence[Value]) -> bool:
 
 
 def _is_integer_type(callee: object) -> bool:
-    return (
-        isinstance(callee, numba.types.Integer)
-        or callee is int
-        or callee in np.signedinteger.__subclasses__() + np.unsignedinteger.__subclasses__()
-    )
+    is_numpys = isinstance(callee, type) and issubclass(callee, np.integer)
+    return callee is int or is_numpys or isinstance(callee, numba.types.Integer)
 
 
 def _range(*bounds: Value) -> Loop:

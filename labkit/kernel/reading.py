@@ -77,9 +77,8 @@ class Bindings:
             if isinstance(owner, CellType):
                 tests.append(f"_content(owner{k}) is value{k}")
             else:
-                tests.append(
-                    f"owner{k}{f'.get({name!r})' if isinstance(owner, dict) else f'.{name}'} is value{k}"
-                )
+                lookup = f"get({name!r})" if isinstance(owner, dict) else name
+                tests.append(f"owner{k}.{lookup} is value{k}")
         for k, (array, content) in enumerate(self.arrays):
             names |= {f"array{k}": array, f"content{k}": content}
             tests.append(f"array{k}.tobytes() == content{k}")
@@ -93,7 +92,7 @@ def _content(cell: CellType) -> object:
         return None
 
 
-class _Reader(Walk):
+class _Freezer(Walk):
     def __init__(self, bindings: Bindings, earlier: Bindings | None) -> None:
         super().__init__()
         self.bindings, self.earlier = bindings, earlier
@@ -116,19 +115,15 @@ class _Reader(Walk):
 
     def wrap(self, original: object, function: FunctionType) -> object:
         self.functions.append(copy := super().wrap(original, function))
-        options = sorted(jit_options(copy).items())
-        self.note(
-            function.__name__, file_label(function.__code__.co_filename), options, declared_signatures(copy)
-        )
+        self.note(function.__name__, file_label(function.__code__.co_filename))
+        self.note(sorted(jit_options(copy).items()), declared_signatures(copy))
         self._note_code(function.__code__)
         self._numbers[id(original)] = len(self._numbers)
         return copy
 
     def _note_code(self, code: CodeType) -> None:
-        self.note(
-            code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_argcount, code.co_flags
-        )
-        self.note(code.co_firstlineno, code.co_linetable, code.co_exceptiontable)
+        self.note(code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_argcount)
+        self.note(code.co_flags, code.co_firstlineno, code.co_linetable, code.co_exceptiontable)
         for value in code.co_consts:
             self._note_code(value) if isinstance(value, CodeType) else self.note(value)
 
@@ -166,11 +161,7 @@ class _Reader(Walk):
             return value.__name__, getattr(value, "_fields", None)
         module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
         is_known = isinstance(module, str) and (is_compilers(module) or _is_installed(module))
-        if (
-            (is_known or isinstance(value, np.ufunc))
-            and isinstance(name, str)
-            and _is_public(value, module, name)
-        ):
+        if (is_known or isinstance(value, np.ufunc)) and _is_public(value, module, name):
             return module, name
         if path := cuda_path(value):
             return path
@@ -182,9 +173,9 @@ def _is_installed(module: str) -> bool:
     return module.partition(".")[0] in ("labkit", "labkit_kernels", "torch")
 
 
-def _is_public(value: object, module: str | None, name: str) -> bool:
+def _is_public(value: object, module: str | None, name: object) -> bool:
     """Whether the name is enough to find it. That is not so for a bound method, or a wrapper of user code."""
-    return getattr(sys.modules.get(module or "numpy"), name, None) is value
+    return isinstance(name, str) and getattr(sys.modules.get(module or "numpy"), name, None) is value
 
 
 def _is_librarys(owner: Owner) -> bool:
@@ -198,7 +189,7 @@ _earlier: ContextVar[Bindings | None] = ContextVar("labkit_earlier_bindings", de
 
 
 def _read(root: object, bindings: Bindings, earlier: Bindings | None = None) -> Reading:
-    reader = _Reader(bindings, earlier)
+    reader = _Freezer(bindings, earlier)
     copy = reader.copy(root)
     reading = Reading(copy, reader.digest.hexdigest()[:32], tuple(reader.functions), reader.is_portable)
     if python_function(copy) is None:

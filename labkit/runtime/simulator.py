@@ -12,6 +12,7 @@ import numba
 import numpy as np
 
 from labkit.base.numba_internals.functions import Jitted, python_function
+from labkit.base.numba_internals.reshaping import view_at
 from labkit.base.numba_internals.simulator import simulate, simulated_cuda_module
 from labkit.kernel import copy_kernel, cuda_path
 from labkit.runtime.geometry import Dim3
@@ -47,6 +48,8 @@ def _simulated(value: object) -> object:
     """What a name stands for in the simulator, if that is not what `copy_kernel` makes of it."""
     if path := cuda_path(value):
         return _Simulated(path)
+    if value is view_at:
+        return lambda vector, start, shape: vector[start : start + math.prod(shape)].reshape(shape)
     if value is numba:
         return SimpleNamespace(**vars(numba) | {"cuda": _Simulated("cuda")})
     function = python_function(value)

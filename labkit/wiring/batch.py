@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from torch import Tensor
 from labkit.base.numba_internals.functions import Jitted
 from labkit.kernel import effects_of, first_reading
 from labkit.runtime import MAX_COOPERATIVE_THREADS, DeadlockError, launch_eagerly, launch_shape, ranks_of
-from labkit.wiring.folding import batched_kernel
-from labkit.wiring.sample_grid import stack_grids
+from labkit.wiring.folding import batched_kernel, stack_grids
 
 Shape = tuple[int, ...]
 Extent = int | Sequence[int]
+# Blocks, threads, and bytes of dynamic shared memory.
+Grid = tuple[Extent, Extent, int]
 
 # Row tables of small batches are kept, since building one costs as much as a small kernel.
 _LARGEST_KEPT_BATCH = 1024
@@ -83,21 +84,17 @@ class Batch:
         effects = effects_of(reading, ranks := ranks_of(args, self.levels))
 
         def launch_all() -> None:
-            layout, stacked = stack_grids(launch_shape(blocks, threads)[0], self.size)
-            batched = batched_kernel(reading, layout, self.levels, ranks)
+            stacking, stacked = stack_grids(launch_shape(blocks, threads)[0], self.size)
+            batched = batched_kernel(reading, stacking, self.levels, ranks)
             launch_eagerly(batched, stacked, threads, self.shape, *args, shared_bytes=shared_bytes)
 
         if not effects.syncs_grid:
             return launch_all()
-        # Samples may sync their grids a different number of times. A GPU would hang, but the CPU raises.
-        tensors = [(arg, use) for arg, use in zip(args, effects.uses, strict=True) if isinstance(arg, Tensor)]
-        if tensors[0][0].is_cpu and _fits_one_grid(blocks, threads, self.size):
-            starts = [(tensor, tensor.clone()) for tensor, use in tensors if use.write]
-            try:
-                return launch_all()
-            except DeadlockError:
-                for tensor, start in starts:
-                    tensor.copy_(start)
+        written = [arg for arg, use in zip(args, effects.uses, strict=True) if use.write]
+        grid, block = launch_shape(blocks, threads)
+        # A deeper grid would be stacked with spare blocks, which would miss a sync.
+        if grid[2] == 1 and sync_together(launch_all, self.size * math.prod(grid + block), args, written):
+            return
         for sample in itertools.product(*map(range, self.shape)):
             own = (
                 arg[tuple(map(min, sample, (n - 1 for n in arg.shape)))] if isinstance(arg, Tensor) else arg
@@ -106,10 +103,23 @@ class Batch:
             launch_eagerly(kernel, blocks, threads, *own, shared_bytes=shared_bytes)
 
 
-def _fits_one_grid(blocks: Extent, threads: Extent, samples: int) -> bool:
-    """Whether one launch can hold all the samples at once, with no spare block that would miss a sync."""
-    grid, block = launch_shape(blocks, threads)
-    return grid[2] == 1 and samples * math.prod(grid) * math.prod(block) <= MAX_COOPERATIVE_THREADS
+def sync_together(
+    launch: Callable[[], None], threads: int, args: Sequence[Any], written: Sequence[Any]
+) -> bool:
+    """Try samples that sync their grids in one launch. False if that fails, and then nothing has changed.
+
+    They may sync a different number of times. A GPU would hang, but the CPU raises.
+    """
+    if threads > MAX_COOPERATIVE_THREADS or not all(arg.is_cpu for arg in args if isinstance(arg, Tensor)):
+        return False
+    starts = [(tensor, tensor.clone()) for tensor in written if isinstance(tensor, Tensor)]
+    try:
+        launch()
+    except DeadlockError:
+        for tensor, start in starts:
+            tensor.copy_(start)
+        return False
+    return True
 
 
 ONE_SAMPLE = Batch(0, ())

@@ -31,9 +31,3 @@ def call_plain(op: Definition, inputs: Values, validate: bool) -> tuple[Tensor, 
     if not op.outputs_is_pure and torch.is_grad_enabled() and any(start.requires_grad for start in starts):
         return call_op(with_starts(op, len(inputs), len(starts)), (*inputs, *starts), False)
     return fill(op, ONE_SAMPLE, inputs, starts)
-
-
-def packed(op: Definition, outputs: tuple[Any, ...]) -> Any:
-    """The outputs in the structure that `outputs` gave them."""
-    kind = op.found.structure
-    return outputs[0] if kind is None else getattr(kind, "_make", kind)(outputs)

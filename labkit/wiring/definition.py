@@ -11,7 +11,8 @@ from torch import Tensor
 from labkit.base.explaining import quote_caller
 from labkit.kernel import Bindings, Effects, Reading, effects_of
 from labkit.runtime import ranks_of
-from labkit.wiring.batch import Batch, Extent, Shape
+from labkit.wiring.batch import Batch, Grid, Shape
+from labkit.wiring.growing import Growth
 from labkit.wiring.rules import Rules, Values, definition_of
 
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Findings:
     """What calls of an op have shown."""
 
     # The type of tuple or list that `outputs` returns, or None for a tensor.
-    structure: Any = None
+    structure: type | None = None
     # False once its backward has been seen to compute with a gradient. See `summing`.
     backward_may_sum: bool = True
     derived: dict[Hashable, Any] = field(default_factory=dict)
@@ -61,6 +62,8 @@ class Definition:
     starts: tuple[int | None, ...] | None = None
     # The inputs that the kernel does not take.
     hidden: tuple[int, ...] = ()
+    # For a generated derivative: its tapes whose length depends on the data.
+    growth: Growth | None = None
     found: Findings = field(init=False, default_factory=Findings)
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -87,6 +90,11 @@ class Definition:
     def passed(self, inputs: Values) -> Values:
         """Those that the kernel takes."""
         return [value for k, value in enumerate(inputs) if k not in self.hidden] if self.hidden else inputs
+
+    def packed(self, outputs: Values) -> Any:
+        """The outputs in the structure that `outputs` gave them."""
+        kind = self.found.structure
+        return outputs[0] if kind is None else getattr(kind, "_make", kind)(outputs)
 
     def effects(self, inputs: Values, outputs: Values, levels: int = 0) -> Effects:
         return effects_of(self.reading, ranks_of((*self.passed(inputs), *outputs), levels))
@@ -122,7 +130,7 @@ class Definition:
             f"{made!r}. For example, torch.empty_like(x).{definition_of(self.outputs)}"
         )
 
-    def given_grid(self, inputs: Values) -> tuple[Extent, Extent, int]:
+    def given_grid(self, inputs: Values) -> Grid:
         """What `grid` makes of one sample's inputs: blocks, threads and bytes of dynamic shared memory."""
         assert self.grid is not None
         try:

@@ -1,8 +1,8 @@
 """One call of an op on plain tensors: check, make the outputs, choose a kernel and launch it."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from labkit.base.explaining import quote_line
 from labkit.base.numba_internals.functions import Jitted
 from labkit.kernel import UnknownGrid, Uses, default_grid, effects_of
 from labkit.runtime import record_launch, runs_tuned, use_huge_pages
-from labkit.wiring.batch import ONE_SAMPLE, Batch, Extent
+from labkit.wiring.batch import ONE_SAMPLE, Batch, Extent, Grid
 from labkit.wiring.definition import Call, Definition, Values
 from labkit.wiring.rules import definition_of
 from labkit.wiring.samples import Samples
@@ -20,7 +20,7 @@ from labkit.wiring.samples import Samples
 SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """One sample's launch. `args` are the inputs and then the outputs."""
 
     kernel: Jitted
@@ -55,11 +55,8 @@ def fill(op: Definition, batch: Batch, inputs: Values, starts: list[Tensor]) -> 
     """The outputs, from their starting values. A start that only this list holds is written in place."""
     outputs = _writable(starts)
     use_huge_pages(outputs)
-    if (
-        op.rules.cpu
-        and runs_tuned(outputs[0])
-        and op.rules.cpu(batch, *inputs, *outputs) is not NotImplemented
-    ):
+    tuned = op.rules.cpu
+    if tuned and runs_tuned(outputs[0]) and tuned(batch, *inputs, *outputs) is not NotImplemented:
         record_launch()
     elif not op.rules.launch or op.rules.launch(batch, *inputs, *outputs) is NotImplemented:
         kernel, blocks, threads, args, shared_bytes = plan(op, batch, inputs, outputs)
@@ -110,7 +107,7 @@ class _Form:
                 )
 
     @functools.cached_property
-    def grid(self) -> Any:
+    def grid(self) -> Callable[[Values], tuple[Extent, Extent]]:
         return default_grid(self.effects)
 
 
@@ -119,7 +116,7 @@ def _form(op: Definition, args: Values, outputs: int, levels: int) -> _Form:
     return op.found.derived.get(key) or op.derived(key, lambda: _Form(op, key[1:], len(args) - outputs))
 
 
-def plan(op: Definition, batch: Batch, inputs: Values, outputs: Sequence[Tensor]) -> Plan:
+def plan(op: Definition, batch: Batch, inputs: Values, outputs: Sequence[Tensor]) -> LaunchPlan:
     args, levels = [*op.passed(inputs), *outputs], batch.levels
     form = _form(op, args, len(outputs), levels)
     if not op.grid:
@@ -136,7 +133,7 @@ def plan(op: Definition, batch: Batch, inputs: Values, outputs: Sequence[Tensor]
                     value = value.narrow(level, 0, 1)
             dtype = kernel_dtype(value.dtype, form.effects.uses[position])
             args[position] = value.to(dtype).contiguous()
-    return Plan(op.reading.kernel, blocks, threads, args, shared_bytes)
+    return LaunchPlan(op.reading.kernel, blocks, threads, args, shared_bytes)
 
 
 def kernel_dtype(dtype: torch.dtype, uses: Uses) -> torch.dtype:
@@ -145,7 +142,7 @@ def kernel_dtype(dtype: torch.dtype, uses: Uses) -> torch.dtype:
     return torch.float32 if widened else dtype
 
 
-def sample_grid(op: Definition, inputs: Values, outputs: Values) -> tuple[Extent, Extent, int]:
+def sample_grid(op: Definition, inputs: Values, outputs: Values) -> Grid:
     """One sample's blocks, threads and bytes of dynamic shared memory. Of the outputs, only shapes count."""
     if op.grid:
         return op.given_grid(inputs)
@@ -153,7 +150,7 @@ def sample_grid(op: Definition, inputs: Values, outputs: Values) -> tuple[Extent
     return _default_grid(op, _form(op, args, len(outputs), 0), args)
 
 
-def _default_grid(op: Definition, form: _Form, args: Values) -> tuple[Extent, Extent, int]:
+def _default_grid(op: Definition, form: _Form, args: Values) -> Grid:
     try:
         blocks, threads = form.grid(args)
         return blocks, threads, 0

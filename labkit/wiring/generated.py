@@ -5,6 +5,7 @@ user's kernel: a derivative's own backward comes from forward mode, because seco
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,11 +17,11 @@ from labkit.base.numba_internals.functions import Jitted
 from labkit.derivatives import Buffer, Derivative, forward_mode, reverse_mode
 from labkit.kernel import first_reading
 from labkit.wiring import summing
-from labkit.wiring.batch import ONE_SAMPLE, Extent
+from labkit.wiring.batch import ONE_SAMPLE, Batch, Grid, Shape
 from labkit.wiring.calling import call_op
 from labkit.wiring.definition import Definition, Values
-from labkit.wiring.execution import Plan, plan, sample_grid
-from labkit.wiring.growing import Growth, growing
+from labkit.wiring.execution import LaunchPlan, fill, plan, sample_grid
+from labkit.wiring.growing import Growth
 from labkit.wiring.registry import add_entry
 from labkit.wiring.rules import Rule, Rules
 from labkit.wiring.variants import Sample, launch_of, require_suits, variant
@@ -44,17 +45,15 @@ def jvp(op: Definition, inputs: Values, tangents: Values) -> list[Any]:
     derived, wrt = jvp_op(op, inputs, starts, positions([tangent is not None for tangent in tangents]))
     count, floats = len(starts), positions([start.is_floating_point() for start in starts])
     del starts
-    given = [
-        torch.zeros_like(inputs[k]) if tangents[k] is None else tangents[k].to(inputs[k].dtype) for k in wrt
-    ]
+    given = [torch.zeros_like(inputs[k]) if tangents[k] is None else tangents[k].to(inputs[k]) for k in wrt]
     return placed(call_op(derived, (*inputs, *given))[count:], floats, count)
 
 
-def kernel(op: Definition, mode: Callable[..., Derived], inputs: Values, wrt: Sequence[str] | None) -> Jitted:
+def kernel(mode: Callable[..., Derived], op: Definition, inputs: Values, wrt: Sequence[str] | None) -> Jitted:
     """The kernel of `backward_op` or `jvp_op`, for a learner to read and launch."""
     names, starts = op.names(len(inputs)), op.starting_outputs(inputs)
     floats = [
-        name for name, v in zip(names, inputs, strict=True) if isinstance(v, Tensor) and v.is_floating_point()
+        names[k] for k, value in enumerate(inputs) if torch.is_tensor(value) and value.is_floating_point()
     ]
     chosen = floats if wrt is None else [wrt] if isinstance(wrt, str) else wrt
     if not chosen or not set(chosen) <= set(floats):
@@ -64,9 +63,9 @@ def kernel(op: Definition, mode: Callable[..., Derived], inputs: Values, wrt: Se
         )
     derived = mode(op, inputs, starts, positions([name in chosen for name in names]))[0]
 
-    def its_plan(*args: Any) -> Plan:
+    def its_plan(*args: Any) -> LaunchPlan:
         outputs = [start.detach().clone() for start in derived.starting_outputs(args)]
-        if growth := derived.found.derived[Growth]:
+        if growth := derived.growth:
             outputs = growth.with_room(outputs, growth.first_guess(outputs))
         return plan(derived, ONE_SAMPLE, args, outputs)
 
@@ -95,9 +94,8 @@ def jvp_op(
     op: Definition, inputs: Values, outputs: Values, wrt: Sequence[int], others: Sequence[Sample] = ()
 ) -> Derived:
     """An op from the inputs and their tangents to the outputs, the float ones' tangents, and its scratch."""
-    made, taken = variant(
-        op, forward_mode, [(inputs, outputs), *others], [k for k in wrt if k not in op.hidden]
-    )
+    visible = [k for k in wrt if k not in op.hidden]
+    made, taken = variant(op, forward_mode, [(inputs, outputs), *others], visible)
     # A starting value's tangent is where its output's tangent starts, so the kernel need not take it.
     wrt = (*taken, *(k for k in wrt if k in (op.starts or ()) and k not in taken))
     is_float = [output.is_floating_point() for output in outputs]
@@ -116,9 +114,8 @@ def _make_backward_op(op: Definition, made: Derivative, wrt: tuple[int, ...], co
 
     def outputs(*args: Any) -> list[Tensor]:
         inputs, grads, results = args[:count], args[count:], []
-        starts = (
-            op.starting_outputs(inputs) if any(each.start == "output" for each in made.buffers) else grads
-        )
+        reads_outputs = any(each.start == "output" for each in made.buffers)
+        starts = op.starting_outputs(inputs) if reads_outputs else ()
         for buffer in (each for each in made.buffers if each.like is not None):
             like = [*op.passed(inputs), *(starts if buffer.start == "output" else grads)][buffer.like or 0]
             like, dtype = like if buffer.start == "output" else _indexable(like), _dtype_of(buffer)
@@ -134,16 +131,24 @@ def _make_backward_op(op: Definition, made: Derivative, wrt: tuple[int, ...], co
             to_inputs = _by_input(jvp(other, args, along + to_grads), its, inputs)
         return to_inputs + (jvp(op, inputs, along) if any(needs[count:]) else to_grads)
 
-    def grid(*args: Any) -> tuple[Extent, Extent, int]:
+    def grid(*args: Any) -> Grid:
         return _grid(op, made, args[:count], args[count:])
 
-    loops = {loop: number for number, loop in enumerate(made.growing)}
+    starts = tuple(map(source, made.buffers))
+    return _derived(
+        op, "backward", made, second_order, outputs=outputs, grid=grid, starts=starts, growth=_growth(made)
+    )
+
+
+def _growth(made: Derivative) -> Growth | None:
     tapes = {
-        k: {axis: loops[a] for axis, a in enumerate(b.axes) if a in loops} for k, b in enumerate(made.buffers)
+        position: {
+            axis: made.growing.index(size) for axis, size in enumerate(each.axes) if size in made.growing
+        }
+        for position, each in enumerate(made.buffers)
+        if not set(made.growing).isdisjoint(each.axes)
     }
-    growth = Growth({k: axes for k, axes in tapes.items() if axes}, len(made.buffers) - 1) if loops else None
-    parts = {"outputs": outputs, "grid": grid, "starts": tuple(map(source, made.buffers))}
-    return _derived(op, "backward", made, second_order, growth, **parts)
+    return Growth(tapes, len(made.buffers) - 1) if tapes else None
 
 
 def _make_jvp_op(
@@ -163,48 +168,60 @@ def _make_jvp_op(
         ]
         return values + tangents + _scratch(op, made, args[:count], values)
 
-    def grid(*args: Any) -> tuple[Extent, Extent, int]:
+    def grid(*args: Any) -> Grid:
         return _grid(op, made, args[:count], () if op.grid else op.starting_outputs(args[:count]))
 
     def second_order(args: Values, outputs: Values, cotangents: Values, needs: Sequence[bool]) -> list[Any]:
         # Only the tangents leave this op, so only they have gradients.
         grads = placed(cotangents[results:], floats, results)
         wanted = [need or k in wrt for k, need in enumerate(needs[:count])]
-        gradients, changes = _changes_of_backward(
-            op, args[:count], grads, wanted, placed(args[count:], wrt, count)
-        )
+        tangents = placed(args[count:], wrt, count)
+        gradients, changes = _changes_of_backward(op, args[:count], grads, wanted, tangents)
         return changes + [gradients[k] for k in wrt]
 
-    if growth := op.found.derived.get(Growth):
+    if growth := op.growth:
         twins = {results + floats.index(k): axes for k, axes in growth.tapes.items() if k in floats}
         growth = growth._replace(tapes=growth.tapes | twins)
     hidden = (*op.hidden, *range(count + len(made.wrt), count + len(wrt)))
     all_starts = (*starts, *tangent_starts, *[None] * len(made.buffers))
-    return _derived(
-        op, "jvp", made, second_order, growth, outputs=outputs, grid=grid, starts=all_starts, hidden=hidden
-    )
+    parts = {"outputs": outputs, "grid": grid, "starts": all_starts, "hidden": hidden, "growth": growth}
+    return _derived(op, "jvp", made, second_order, **parts)
 
 
-def _derived(
-    op: Definition,
-    suffix: str,
-    made: Derivative,
-    backward: Callable[..., Values],
-    growth: Growth | None,
-    **parts: Any,
-) -> Definition:
+def _derived(op: Definition, suffix: str, made: Derivative, backward: Callable, **parts: Any) -> Definition:
     name, reading = f"{op.name}_{suffix}", first_reading(made.kernel)
     key = f"{op.key} {suffix}={reading.fingerprint},{made.limits},{parts['starts']}"
     rules = Rules(backward=Rule("backward", name, backward))
     derived = dataclasses.replace(op, name=name, key=key, reading=reading, rules=rules, **parts)
-    derived = growing(derived, growth) if growth else derived
-    derived.found.backward_may_sum = False
-    derived.found.derived |= {Derivative: made, Growth: growth}
+    derived = _growing(derived, derived.growth) if derived.growth else derived
+    derived.found.backward_may_sum, derived.found.derived[Derivative] = False, made
     add_entry(op.module, name)
     return derived
 
 
-def _grid(op: Definition, made: Derivative, inputs: Values, outputs: Values) -> tuple[Extent, Extent, int]:
+def _growing(op: Definition, growth: Growth) -> Definition:
+    @functools.lru_cache(maxsize=64)
+    def room_for(shapes: tuple[Shape, ...]) -> list[int]:
+        """What the last call with these shapes needed."""
+        return []
+
+    def launch(batch: Batch, *args: Any) -> None:
+        split = len(op.hidden) + len(op.parameters) - len(op.starts or ())
+        inputs, outputs = args[:split], args[split:]
+        last = room_for(tuple(each.shape for each in args if isinstance(each, Tensor)))
+        # `fill` copies the starts that we still hold, so a failed try leaves them as they were.
+        last[:] = growth.fill(
+            outputs,
+            list(last) or growth.first_guess(outputs),
+            lambda room: fill(op, batch, inputs, growth.with_room(outputs, room, batch.levels)),
+        )
+
+    # The validation does nothing, but marks the op as one that reads values on the host.
+    rules = dataclasses.replace(op.rules, launch=launch, validation=lambda *inputs: None)
+    return dataclasses.replace(op, rules=rules)
+
+
+def _grid(op: Definition, made: Derivative, inputs: Values, outputs: Values) -> Grid:
     blocks, threads, shared_bytes = grid = sample_grid(op, inputs, outputs)
     require_suits(op, made, launch_of(op, inputs, outputs, grid))
     return blocks, threads, made.shared_bytes(shared_bytes)
@@ -237,10 +254,8 @@ def _summed(inputs: Values) -> list[int]:
     """The inputs for which the samples of a vmap may add into one gradient."""
     if not (attempt := summing.attempt.get()):
         return []
-    shapes = [shape for shape, needed, shared in attempt.inputs if needed and shared]
-    shapes = [
-        shape for shape in shapes if math.prod(shape) * attempt.samples.batch.size >= summing.WORTH_SUMMING
-    ]
+    fewest = summing.WORTH_SUMMING / attempt.samples.batch.size
+    shapes = [own for own, needed, shared in attempt.inputs if needed and shared and math.prod(own) >= fewest]
     return [k for k, value in enumerate(inputs) if isinstance(value, Tensor) and value.shape in shapes]
 
 
@@ -252,11 +267,9 @@ def _changes_of_backward(
 
     def gradients(*moved: Tensor) -> dict[int, Tensor]:
         values = tuple(moved[moving.index(k)] if k in moving else value for k, value in enumerate(inputs))
-        if rule := op.rules.backward:
-            outputs = call_op(op, values, False) if rule.reads_outputs else (None,) * len(grads)
-            found = rule.call(values, outputs, grads, op.names(len(inputs)), needs)
-        else:
-            found = backward(op, values, grads, needs)
+        reads_outputs = op.rules.backward and op.rules.backward.reads_outputs
+        outputs = call_op(op, values, False) if reads_outputs else (None,) * len(grads)
+        found = op.derivatives.backward(op, values, outputs, grads, needs)
         return {k: gradient for k, gradient in enumerate(found) if needs[k] and gradient is not None}
 
     starts, steps = (tuple(values[k].contiguous() for k in moving) for values in (inputs, tangents))

@@ -1,16 +1,10 @@
 """Tapes whose length only the data can tell: launch with a guess, and again if that was too short."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
-
-from labkit.wiring.batch import Batch, Shape
-from labkit.wiring.definition import Definition
-from labkit.wiring.execution import fill
 
 _FIRST_GUESS_BYTES = 4 * 2**20
 _FEWEST_TURNS, _MOST_TURNS = 8, 4096
@@ -39,30 +33,18 @@ class Growth(NamedTuple):
             made[k] = outputs[k].new_empty([room[loops[axis]] if axis in loops else n for axis, n in sizes])
         return made
 
+    def fill(
+        self, outputs: Sequence[Tensor], room: list[int], launch: Callable[[list[int]], Sequence[Tensor]]
+    ) -> list[int]:
+        """Fill the outputs that are no tapes, and return the room that sufficed.
 
-def growing(op: Definition, growth: Growth) -> Definition:
-    @functools.lru_cache(maxsize=64)
-    def room_for(shapes: tuple[Shape, ...]) -> list[int]:
-        """What the last call with these shapes needed."""
-        return []
-
-    def launch(batch: Batch, *args: Any) -> None:
-        split = len(op.hidden) + len(op.parameters) - len(op.starts or ())
-        inputs, outputs = args[:split], args[split:]
-        room = room_for(tuple(each.shape for each in args if isinstance(each, Tensor)))
-        room[:] = room or growth.first_guess(outputs)
-        while True:
-            # `fill` copies the starts that we still hold, so a failed try leaves them as they were.
-            results = fill(op, batch, inputs, growth.with_room(outputs, list(room), batch.levels))
-            needed = results[growth.needed].reshape(-1, len(room)).amax(0).tolist()
-            if not any(needed):
-                break
-            room[:] = map(max, room, needed)
-            del results
+        `launch(room)` returns its results, and leaves `outputs` as they were.
+        """
+        results = launch(room)
+        while any(needed := results[self.needed].reshape(-1, len(room)).amax(0).tolist()):
+            del results  # Free the short tapes first.
+            results = launch(room := list(map(max, room, needed)))
         for k, output in enumerate(outputs):
-            if k not in growth.tapes:
+            if k not in self.tapes:
                 output.copy_(results[k])
-
-    # The validation does nothing, but marks the op as one that reads values on the host.
-    rules = dataclasses.replace(op.rules, launch=launch, validation=lambda *inputs: None)
-    return dataclasses.replace(op, rules=rules)
+        return room

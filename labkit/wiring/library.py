@@ -16,9 +16,9 @@ from labkit.base import torch_internals as internals
 from labkit.wiring.definition import Call, Definition, Values
 from labkit.wiring.execution import describe_outputs, execute
 
-_SCHEMA = (
-    "(str key, str inputs, Tensor[] tensors, Scalar[]? symbols, bool validate, int levels, int[] summed)"
-)
+Runner = Callable[[Call, Values], Sequence[Tensor]]
+
+_SCHEMA = "str key, str inputs, Tensor[] tensors, Scalar[]? symbols, bool validate, int levels, int[] summed"
 _PYTHON_TYPES = {"bool": bool, "int": int, "float": float, "complex": complex}
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -40,18 +40,13 @@ def _packet_name(name: str) -> str:
     return plain
 
 
-def register(
-    module: str,
-    name: str,
-    find: Callable[[str], Definition],
-    apply: Callable[[Call, Values], Sequence[Tensor]],
-) -> None:
+def register(module: str, name: str, find: Callable[[str], Definition], apply: Runner) -> None:
     """Define `torch.ops.labkit.NAME.import_MODULE`, which is what torch says that a saved program lacks.
 
     `find` gives the definition for a key from another process, and `apply` calls one with gradients.
     """
 
-    def unpacked(function: Callable[[Call, Values], Sequence[Tensor]]) -> Callable[..., list[Tensor]]:
+    def unpacked(function: Runner) -> Callable[..., list[Tensor]]:
         def run(key: str, written: str, tensors: Values, symbols: Values | None, *how: Any) -> list[Tensor]:
             op, (validate, levels, summed) = _traced.get(key) or _traced.setdefault(key, find(key)), how
             lists = {"tensor": iter(tensors), "symbol": iter(symbols or ())}
@@ -68,7 +63,7 @@ def register(
     # An op that reads values on the host cannot be part of a CUDA graph.
     variants = {overload: (), f"{overload}_waits": (torch.Tag.cudagraph_unsafe,)}
     for variant, tags in variants.items():
-        _library.define(f"{packet}.{variant}{_SCHEMA} -> Tensor[]", tags=tags)
+        _library.define(f"{packet}.{variant}({_SCHEMA}) -> Tensor[]", tags=tags)
         _library.impl(f"{packet}.{variant}", unpacked(_execute), "CompositeExplicitAutograd")
         # A saved program calls the entry directly, and must still get its gradients.
         _library.impl(f"{packet}.{variant}", unpacked(apply), "Autograd")

@@ -20,15 +20,16 @@ from labkit.base.numba_internals.functions import Jitted, jit_option, python_fun
 from labkit.kernel import Bindings, Follower, Reading
 from labkit.wiring import differentiating, generated, registry
 from labkit.wiring.batch import ONE_SAMPLE
-from labkit.wiring.calling import call_op, call_plain, packed
+from labkit.wiring.calling import call_op, call_plain
 from labkit.wiring.definition import Definition
-from labkit.wiring.execution import SIXTEEN_BIT, Plan, plan
+from labkit.wiring.execution import SIXTEEN_BIT, LaunchPlan, plan
 from labkit.wiring.rules import Rule, Rules, Values
 from labkit.wiring.specialising import arrange, specialised
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NUMBERS = (int, float, complex, np.number, np.bool_, torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONSTANTS = "is a constant, so it must be an int, a float, a bool, a dtype or a tuple of those"
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, bool, int, float, np.float32, np.float64}
 
 
@@ -122,14 +123,9 @@ class Op:
             kernel, outputs, grid = readings
             # `outputs` counts too, or torch.compile's own cache would keep a graph for its old dtypes.
             key = f"{self.key} {kernel.fingerprint} {outputs.fingerprint[:12]}{grid.fingerprint[:12]}"
-            parts = (
-                outputs.kernel,
-                grid.kernel,
-                rules,
-                differentiating,
-                outputs.is_portable and grid.is_portable,
-            )
-            return Definition(self.name, key, kernel, bindings, *parts)
+            is_pure = outputs.is_portable and grid.is_portable
+            functions = outputs.kernel, grid.kernel
+            return Definition(self.name, key, kernel, bindings, *functions, rules, differentiating, is_pure)
 
         self.rules, self.definition = rules, Follower([self.kernel, self.outputs, self.grid], define).current
 
@@ -169,20 +165,16 @@ class Op:
         It takes the inputs, each output's gradient, zeros for the gradient of each input named in `wrt` (by
         default, every floating-point tensor), and any scratch. `.plan(*inputs, *grads)` gives its launch.
         """
-        return self._derivative(generated.backward_op, inputs, wrt)
+        return generated.kernel(generated.backward_op, *self.bind(inputs, {}), wrt)
 
     def jvp_kernel(self, *inputs: Any, wrt: Sequence[str] | None = None) -> Jitted:
         """As `backward_kernel`, for forward mode.
 
         It takes the inputs, their tangents, the outputs, zeros for the outputs' tangents, and any scratch.
         """
-        return self._derivative(generated.jvp_op, inputs, wrt)
+        return generated.kernel(generated.jvp_op, *self.bind(inputs, {}), wrt)
 
-    def _derivative(self, mode: Callable[..., Any], inputs: Values, wrt: Sequence[str] | None) -> Jitted:
-        definition, leaves = self.bind(inputs, {})
-        return generated.kernel(definition, mode, leaves, wrt)
-
-    def plan(self, *inputs: Any, **keywords: Any) -> Plan:
+    def plan(self, *inputs: Any, **keywords: Any) -> LaunchPlan:
         """One sample's launch for these inputs, with fresh outputs. Nothing is launched."""
         definition, leaves = self.bind(inputs, keywords)
         leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -203,7 +195,7 @@ class Op:
         is_simple = not (keywords or self._defaults or self.constants)
         if is_simple and _PLAIN_TYPES.issuperset(map(type, inputs)) and internals.call_is_plain(inputs):
             definition = self.definition()
-            return packed(definition, call_plain(definition, inputs, True))
+            return definition.packed(call_plain(definition, inputs, True))
         return self._call(inputs, keywords)
 
     @torch.compiler.disable  # After a graph break, Dynamo would otherwise trace into NumPy and numba.
@@ -211,7 +203,7 @@ class Op:
         validate = "validate" in self.parameters or keywords.pop("validate", True)
         definition, leaves = self.bind(inputs, keywords)
         call = call_plain if internals.call_is_plain(leaves) else call_op
-        return packed(definition, call(definition, leaves, validate))
+        return definition.packed(call(definition, leaves, validate))
 
     def bind(self, inputs: Values, keywords: Mapping[str, Any]) -> tuple[Definition, Values]:
         """The op as it is now, in the form for these inputs, and the tensors and numbers to call it on."""
@@ -225,10 +217,7 @@ class Op:
                 try:
                     arrangements.append(arrange(value, name in self.constants, own))
                 except TypeError as error:
-                    needs = (
-                        "is a constant, so it must be an int, a float, a bool, a dtype or a tuple of those"
-                    )
-                    raise self._refusal(name, needs, f"a {error}") from None
+                    raise self._refusal(name, _CONSTANTS, f"a {error}") from None
                 leaves += [self._taken(name, leaf) for leaf in own]
             return specialised(definition, tuple(arrangements)), leaves
         for position, value in enumerate(inputs):
@@ -237,9 +226,8 @@ class Op:
         return definition, inputs
 
     def _in_order(self, inputs: Values, keywords: Mapping[str, Any]) -> list[Any]:
-        given = {position: each.default for position, each in self._defaults.items()} | dict(
-            enumerate(inputs)
-        )
+        given = {position: each.default for position, each in self._defaults.items()}
+        given.update(enumerate(inputs))
         for name, value in keywords.items():
             if name not in self.parameters[len(inputs) : -1]:
                 problem = "twice" if name in self.parameters[: len(inputs)] else "but has no such input"
@@ -266,19 +254,17 @@ class Op:
 
     def _taken(self, name: str, value: Any) -> Any:
         """A tensor or a number as the op takes it, which under autocast may be in another dtype."""
-        if not (_is_dense(value) if isinstance(value, Tensor) else isinstance(value, _NUMBERS)):
-            got = "sparse or nested. For a ragged batch, use labkit.ragged_vmap"
-            needs = "must be a dense tensor, a number, None or a tuple of those"
-            raise self._refusal(
-                name, needs, got if isinstance(value, Tensor) else f"a {type(value).__name__}"
-            )
-        if not isinstance(value, Tensor) or value.dtype not in (torch.float32, *SIXTEEN_BIT):
+        needs = "must be a dense tensor, a number, None or a tuple of those"
+        if isinstance(value, _NUMBERS):
             return value
-        if not (internals.autocast_is_on() and torch.is_autocast_enabled(value.device.type)):
+        if not isinstance(value, Tensor):
+            raise self._refusal(name, needs, f"a {type(value).__name__}")
+        if not _is_dense(value):
+            raise self._refusal(name, needs, "sparse or nested. For a ragged batch, use labkit.ragged_vmap")
+        may_cast = value.dtype in (torch.float32, *SIXTEEN_BIT) and internals.autocast_is_on()
+        if not (may_cast and torch.is_autocast_enabled(kind := value.device.type)):
             return value
-        return value.to(
-            torch.get_autocast_dtype(value.device.type) if name in self.autocast else torch.float32
-        )
+        return value.to(torch.get_autocast_dtype(kind) if name in self.autocast else torch.float32)
 
     def __repr__(self) -> str:
         return f"<labkit.op {self.name}({', '.join(self.parameters)})>"

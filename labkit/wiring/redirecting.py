@@ -15,7 +15,7 @@ from numba import cuda
 from labkit.base.numba_internals.functions import Jitted
 from labkit.kernel import copy_kernel, jit_like
 
-_REGISTERS = ("blockIdx", "gridDim", "threadIdx", "blockDim")
+REGISTERS = ("blockIdx", "gridDim", "threadIdx", "blockDim")
 _CALL = ("PRECALL", "CALL") if sys.version_info < (3, 12) else ("CALL",)
 
 
@@ -64,12 +64,9 @@ class _Redirection:
         if step.name == "LOAD_GLOBAL":
             return self.function.__globals__.get(parts[-1])
         if step.name in ("LOAD_ATTR", "LOAD_METHOD"):
-            owner = cuda if parts[-1] in _REGISTERS else top
-            return (
-                getattr(owner, parts[-1], None)
-                if isinstance(owner, ModuleType) or owner is cuda.shared
-                else None
-            )
+            owner = cuda if parts[-1] in REGISTERS else top
+            is_namespace = isinstance(owner, ModuleType) or owner is cuda.shared
+            return getattr(owner, parts[-1], None) if is_namespace else None
         if "_FAST" in step.name or "_DEREF" in step.name:
             names = [getattr(part, "name", part) for part in parts]
             if step.name.startswith("STORE") and isinstance(top, ModuleType):
@@ -88,9 +85,8 @@ class _Redirection:
                 return None
             size = shape.arg if shape.name in ("LOAD_CONST", "LOAD_SMALL_INT") else self._loaded(shape, None)
             return "dynamic_shared" if isinstance(size, int | tuple) and size in (0, (0,)) else None
-        return next(
-            (name for name in (*_REGISTERS, "grid", "gridsize") if value is getattr(cuda, name)), None
-        )
+        roles = (name for name in (*REGISTERS, "grid", "gridsize") if value is getattr(cuda, name))
+        return next(roles, None)
 
     def _instead_of(self, step: Any, role: str | None) -> list[Any]:
         if role is None or role not in self.stand_ins:
@@ -100,7 +96,7 @@ class _Redirection:
         at = step.location
         # An attribute's owner is on the stack, and is no longer needed.
         steps = [Instr("POP_TOP", location=at)] if step.name in ("LOAD_ATTR", "LOAD_METHOD") else []
-        if role in _REGISTERS:
+        if role in REGISTERS:
             call = [Instr(operation, 0, location=at) for operation in _CALL]
             return [*steps, Instr("LOAD_GLOBAL", (True, name), location=at), *call]
         is_callee = step.name == "LOAD_METHOD" or (isinstance(step.arg, tuple) and step.arg[0] is True)

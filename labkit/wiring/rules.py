@@ -1,10 +1,11 @@
 """The functions that have been registered on an op, and the checks on what its derivatives return."""
 
+import copy
 import dis
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -12,6 +13,15 @@ from labkit.base.explaining import quote_line
 
 # Tensors and numbers, and among gradients and tangents None too.
 Values: TypeAlias = Sequence[Any]
+
+
+class Adapter(NamedTuple):
+    """Between the inputs of a form of an op and those that the op's own rules take."""
+
+    # `to_own(values, fixed)`, with `fixed(value)` for each input that the form has fixed.
+    to_own: Callable[..., Values]
+    from_own: Callable[[Values], Values]
+    own_names: Sequence[str]
 
 
 def definition_of(function: Any) -> str:
@@ -26,9 +36,9 @@ class Rule:
     def __init__(self, kind: str, op_name: str, function: Callable[..., Any]) -> None:
         self.kind, self.title, self.function = kind, f"the {kind} of op {op_name}", function
         signature = inspect.signature(function)
-        self.takes_needs = kind == "backward" and "needs" in signature.parameters
+        takes_needs = kind == "backward" and "needs" in signature.parameters
         try:
-            signature.bind((), (), (), **{"needs": ()} if self.takes_needs else {})
+            signature.bind((), (), (), **{"needs": ()} if takes_needs else {})
         except TypeError:
             last = "grads" if kind == "backward" else "tangents"
             raise TypeError(
@@ -36,18 +46,13 @@ class Rule:
                 + definition_of(function)
             ) from None
         self.reads_outputs = _may_read_second_argument(function)
+        self._run: Callable[..., Any] = function if takes_needs else lambda *given, needs: function(*given)
 
     def call(
-        self,
-        inputs: Values,
-        outputs: Values,
-        changes: Values,
-        names: Sequence[str],
-        needs: Sequence[bool] = (),
+        self, inputs: Values, outputs: Values, changes: Values, names: Sequence[str], needs: Values = ()
     ) -> Values:
         """What the function returns, as one item for each name."""
-        keywords = {"needs": tuple(needs)} if self.takes_needs else {}
-        returned = self.function(tuple(inputs), tuple(outputs), tuple(changes), **keywords)
+        returned = self._run(tuple(inputs), tuple(outputs), tuple(changes), needs=tuple(needs))
         results = returned if isinstance(returned, tuple | list) else (returned,)
         if len(results) != len(names):
             what = "gradient" if self.kind == "backward" else "tangent"
@@ -59,43 +64,24 @@ class Rule:
 
     def require_shape(self, result: Any, name: str, shape: Sequence[int]) -> None:
         if not isinstance(result, Tensor) or result.shape != shape:
-            got = (
-                f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-            )
+            got = f"shape {(*result.shape,)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
             raise ValueError(
                 f"{self.title} returned {got} for `{name}`, which needs a tensor of shape {tuple(shape)} "
                 f"or None.{definition_of(self.function)}"
             )
 
+    def adapted(self, adapter: Adapter) -> "Rule":
+        to_own, from_own, names = adapter
 
-class _Adapted(Rule):
-    """A rule for a form of the op that takes other inputs. See `Rules.adapted`."""
+        def backward(inputs: Values, outputs: Values, grads: Values, needs: Values) -> Values:
+            return from_own(self.call(to_own(inputs), outputs, grads, names, to_own(needs, lambda _: False)))
 
-    def __init__(
-        self,
-        rule: Rule,
-        to_own: Callable[..., Values],
-        from_own: Callable[[Values], Values],
-        names: Sequence[str],
-    ) -> None:
-        vars(self).update(
-            {name: getattr(rule, name) for name in ("kind", "title", "function", "reads_outputs")}
-        )
-        self._rule, self._to_own, self._from_own, self._names = rule, to_own, from_own, names
+        def jvp(inputs: Values, outputs: Values, tangents: Values, needs: Values) -> Values:
+            return self._run(to_own(inputs), outputs, to_own(tangents, lambda _: None), needs=needs)
 
-    def call(
-        self,
-        inputs: Values,
-        outputs: Values,
-        changes: Values,
-        names: Sequence[str],
-        needs: Sequence[bool] = (),
-    ) -> Values:
-        own = self._to_own(inputs)
-        if self.kind == "jvp":
-            return self._rule.call(own, outputs, self._to_own(changes, lambda constant: None), names)
-        own_needs = self._to_own(needs, lambda constant: False)
-        return self._from_own(self._rule.call(own, outputs, changes, self._names, own_needs))
+        rule = copy.copy(self)
+        rule._run = backward if self.kind == "backward" else jvp
+        return rule
 
 
 def _may_read_second_argument(function: Callable[..., Any]) -> bool:
@@ -121,25 +107,13 @@ class Rules:
     def reads_outputs(self) -> bool:
         return any(rule.reads_outputs for rule in (self.backward, self.jvp) if rule)
 
-    def adapted(
-        self,
-        count: int,
-        to_own: Callable[..., Values],
-        from_own: Callable[[Values], Values],
-        names: Sequence[str],
-    ) -> "Rules":
-        """The rules for a form of the op that takes `count` other inputs.
-
-        `to_own(values, fixed)` arranges those as the rules take them, with `fixed(value)` for each input that
-        the form has fixed. `from_own` goes the other way, and `names` are those of the rules' inputs.
-        """
+    def adapted(self, count: int, adapter: Adapter) -> "Rules":
+        """The rules for a form of the op that takes `count` other inputs."""
 
         def filling(rule: Callable[..., Any] | None) -> Callable[..., Any] | None:
-            return rule and (lambda batch, *args: rule(batch, *to_own(args[:count]), *args[count:]))
+            return rule and (lambda batch, *args: rule(batch, *adapter.to_own(args[:count]), *args[count:]))
 
-        backward, jvp = (
-            rule and _Adapted(rule, to_own, from_own, names) for rule in (self.backward, self.jvp)
-        )
+        backward, jvp = (rule and rule.adapted(adapter) for rule in (self.backward, self.jvp))
         check = self.validation
-        validation = check and (lambda *inputs: check(*to_own(inputs)))
+        validation = check and (lambda *inputs: check(*adapter.to_own(inputs)))
         return Rules(backward, jvp, filling(self.cpu), filling(self.launch), validation)

@@ -21,6 +21,7 @@ import torch
 
 from labkit.kernel import function_from_source, jit_like, read
 from labkit.wiring.definition import Definition, Values
+from labkit.wiring.rules import Adapter
 
 # One input: "value" for a tensor or a number, ("none",), ("constant", kind, text) or ("tuple", fields,
 # parts). It is made of strings and tuples alone, so that a saved program can hold it.
@@ -58,11 +59,8 @@ def arrange(value: object, is_constant: bool, leaves: list[Any]) -> Arrangement:
     if value is None:
         return ("none",)
     if isinstance(value, tuple):
-        return (
-            "tuple",
-            getattr(value, "_fields", ()),
-            tuple([arrange(part, is_constant, leaves) for part in value]),
-        )
+        parts = [arrange(part, is_constant, leaves) for part in value]
+        return "tuple", getattr(value, "_fields", ()), tuple(parts)
     if not is_constant:
         leaves.append(value)
         return VALUE
@@ -116,18 +114,14 @@ def _specialise(op: Definition, arrangements: tuple[Arrangement, ...]) -> Defini
     def flattened(gradients: Values) -> list[Any]:
         return [leaf for pair in zip(arrangements, gradients, strict=True) for leaf in _leaves(*pair)]
 
-    def outputs(*leaves: object) -> object:
-        starts = op.starting_outputs(assembled(leaves))
-        return starts[0] if (kind := op.found.structure) is None else getattr(kind, "_make", kind)(starts)
-
     count, names = len(flattened([None] * len(arrangements))), op.names(len(arrangements))
     return dataclasses.replace(
         op,
         key=f"{op.key} inputs={str(arrangements).replace(' ', '')}",
         reading=op.reading.derived(arrangements, lambda: read(_wrapper(op, arrangements))),
-        outputs=outputs,
+        outputs=lambda *leaves: op.packed(op.starting_outputs(assembled(leaves))),
         grid=op.grid and (lambda *leaves: op.given_grid(assembled(leaves))),
-        rules=op.rules.adapted(count, assembled, flattened, names),
+        rules=op.rules.adapted(count, Adapter(assembled, flattened, names)),
     )
 
 
@@ -140,10 +134,8 @@ def _wrapper(op: Definition, arrangements: Sequence[Arrangement]) -> object:
     def written(arrangement: Arrangement, name: str) -> str:
         match arrangement:
             case "tuple", fields, parts:
-                labels = (f"{name}_{label}" for label in fields or range(len(parts)))
-                items = "".join(
-                    f"{written(part, fresh(label))}, " for part, label in zip(parts, labels, strict=True)
-                )
+                labels = [fresh(f"{name}_{label}") for label in fields or range(len(parts))]
+                items = "".join(f"{item}, " for item in map(written, parts, labels))
                 if fields:
                     namespace[kind := fresh(f"{name}_type")] = _named_tuple(fields)
                 return f"{kind if fields else ''}({items})"
@@ -163,10 +155,8 @@ def _wrapper(op: Definition, arrangements: Sequence[Arrangement]) -> object:
 
     names = [name.replace(" ", "_") for name in op.names(max(len(arrangements), len(op.parameters)))]
     arguments = list(map(written, arrangements, names))
-    rest = names[len(arrangements) :] + ["*labkit_rest"] * bool(
-        function.__code__.co_flags & inspect.CO_VARARGS
-    )
-    source = (
-        f"def {title}({', '.join(parameters + rest)}):\n    {title}_body({', '.join(arguments + rest)})\n"
-    )
-    return jit_like(kernel, function_from_source(title, source, namespace), device=False)
+    rest = names[len(arrangements) :]
+    if function.__code__.co_flags & inspect.CO_VARARGS:
+        rest.append("*labkit_rest")
+    source = f"def {title}({', '.join(parameters + rest)}):\n    {title}_body({', '.join(arguments + rest)})"
+    return jit_like(kernel, function_from_source(source, namespace), device=False)

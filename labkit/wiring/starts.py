@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.base import torch_internals as internals
 from labkit.wiring.definition import Definition, Values
+from labkit.wiring.rules import Adapter
 
 _FILLS = ("empty", "zeros", "ones", "full")
 # With the number of tensors that each takes for its sizes alone. Any further one gives it values.
@@ -70,9 +71,8 @@ def settle_starts(op: Definition, inputs: Values) -> tuple[Definition, Values]:
     with _Constants() as constants:
         starts = op.starting_outputs(inputs)
     # A tracer makes a new symbol for each value that is read, so it must see them read only once.
-    if not all(id(start) in constants.made for start in starts) or (
-        constants.reads_values and internals.is_tracing()
-    ):
+    reads_while_tracing = constants.reads_values and internals.is_tracing()
+    if reads_while_tracing or not all(id(start) in constants.made for start in starts):
         return with_starts(op, len(inputs), len(starts)), (*inputs, *starts)
     if remembers and not constants.reads_values:
         if len(known) >= _KEPT_SIGNATURES:
@@ -86,18 +86,16 @@ def with_starts(op: Definition, count: int, outputs: int) -> Definition:
 
     def make() -> Definition:
         places = tuple(range(count, count + outputs))
+        # A registered derivative is the whole derivative, so nothing is left for the starts.
+        adapter = Adapter(
+            lambda own, _=None: own[:count], lambda own: (*own, *[None] * outputs), op.names(count)
+        )
         return dataclasses.replace(
             op,
             key=f"{op.key} starts={count},{outputs}",
             outputs=lambda *inputs: inputs[count:],
             grid=op.grid and (lambda *inputs: op.given_grid(inputs[:count])),
-            # A registered derivative is the whole derivative, so nothing is left for the starts.
-            rules=op.rules.adapted(
-                count + outputs,
-                lambda inputs, fixed=None: tuple(inputs[:count]),
-                lambda gradients: (*gradients, *[None] * outputs),
-                op.names(count),
-            ),
+            rules=op.rules.adapted(count + outputs, adapter),
             starts=places,
             hidden=places,
         )

@@ -62,9 +62,9 @@ class Summing:
             return apply(call, inputs)
         starts = op.starting_outputs(inputs)
         uses, given = op.effects(inputs, starts).uses[-len(starts) :], op.starts or [None] * len(starts)
-        only_adds = [use.only_adds and place is None for use, place in zip(uses, given, strict=True)]
         summed = tuple(
-            self._levels_to_sum(t) if adds else 0 for adds, t in zip(only_adds, starts, strict=True)
+            self._levels_to_sum(start) if use.only_adds and place is None else 0
+            for start, use, place in zip(starts, uses, given, strict=True)
         )
         del starts
         shown = samples.show(inputs)
@@ -73,9 +73,7 @@ class Summing:
             return apply(call, inputs)
         self.made_a_sum = True
         outputs = apply(call._replace(levels=samples.batch.levels, summed=summed), shown)
-        return tuple(
-            Sum(t) if bits else samples.hide([t])[0] for t, bits in zip(outputs, summed, strict=True)
-        )
+        return tuple(Sum(t) if summed[k] else samples.hide([t])[0] for k, t in enumerate(outputs))
 
 
 attempt: ContextVar[Summing | None] = ContextVar("labkit_summing", default=None)

@@ -12,9 +12,9 @@ from torch import Tensor
 from labkit.base import torch_internals as internals
 from labkit.base.disk_cache import disk_cache
 from labkit.derivatives import Derivative, Kind, Launch, Request
-from labkit.kernel import Reading
+from labkit.kernel import Reading, Uses
 from labkit.runtime import MAX_BLOCKS, MAX_SHARED_BYTES
-from labkit.wiring.batch import Extent
+from labkit.wiring.batch import Grid
 from labkit.wiring.definition import Definition, Values
 from labkit.wiring.execution import SIXTEEN_BIT, kernel_dtype, sample_grid
 
@@ -33,14 +33,8 @@ def variant(
     inputs, outputs = samples[0]
     places: list[Any] = [*op.passed(range(len(inputs))), *(op.starts or ())]
     values = (*op.passed(inputs), *outputs)
-    if has_halves := any(isinstance(value, Tensor) and value.dtype in SIXTEEN_BIT for value in values):
-        pairs = zip(values, op.effects(inputs, outputs).uses, strict=True)
-        kinds = [
-            _kind(kernel_dtype(v.dtype, uses), v.dim()) if isinstance(v, Tensor) else _kind_of(v)
-            for v, uses in pairs
-        ]
-    else:
-        kinds = list(map(_kind_of, values))
+    has_halves = any(isinstance(value, Tensor) and value.dtype in SIXTEEN_BIT for value in values)
+    kinds = map(_kind_of, values, op.effects(inputs, outputs).uses) if has_halves else map(_kind_of, values)
     request = Request(tuple(kinds), len(values) - len(outputs), tuple(map(places.index, wrt)), has_halves)
     shared = [places.index(k) for k in shared]
     launches = [launch_of(op, *sample, _known_grid(op, *sample), shared) for sample in samples]
@@ -67,7 +61,7 @@ def _local(reading: Reading) -> tuple[object, ...]:
     return *reading.files, *reading.functions
 
 
-def _known_grid(op: Definition, inputs: Values, outputs: Values) -> tuple[Extent, Extent, int]:
+def _known_grid(op: Definition, inputs: Values, outputs: Values) -> Grid:
     try:
         return sample_grid(op, inputs, outputs)
     except RuntimeError:
@@ -77,11 +71,7 @@ def _known_grid(op: Definition, inputs: Values, outputs: Values) -> tuple[Extent
 
 
 def launch_of(
-    op: Definition,
-    inputs: Values,
-    outputs: Values,
-    grid: tuple[Extent, Extent, int],
-    shared: Collection[int] = (),
+    op: Definition, inputs: Values, outputs: Values, grid: Grid, shared: Collection[int] = ()
 ) -> Launch:
     arguments: tuple[Any, ...] = tuple(
         value.shape if isinstance(value, Tensor) else value if isinstance(value, _INTEGERS) else None
@@ -99,9 +89,9 @@ def require_suits(op: Definition, made: Derivative, launch: Launch) -> None:
         )
 
 
-def _kind_of(value: object) -> Kind:
+def _kind_of(value: object, uses: Uses | None = None) -> Kind:
     if isinstance(value, Tensor):
-        return _kind(value.dtype, value.dim())
+        return _kind(kernel_dtype(value.dtype, uses) if uses else value.dtype, value.dim())
     return Kind(np.dtype(_SYMBOLS.get(type(value), type(value))))
 
 

@@ -152,7 +152,7 @@ def test_a_file_that_was_edited_after_its_import_is_refused(tmp_path, monkeypatc
     (tmp_path / "edited_kernel.py").write_text(source.replace("* 2", "/ 2 "))
     linecache.checkcache()
     with pytest.raises(NotImplementedError, match="if its file has changed"):
-        forward_mode(kernel, [VECTOR], [VECTOR], [0])
+        forward_mode(kernel, [VECTOR], [Kind(np.dtype(np.float64), 1)], [0])
 
 
 @pytest.mark.slow

@@ -23,9 +23,7 @@ def place():
 def threads_for(body):
     body = f"i = cuda.grid(1)\n{body}" if re.search(r"\bi\b", body) else body
     source = f"def kernel(x, image, n, out):\n{textwrap.indent(body, '    ')}"
-    function = function_from_source(
-        "kernel", source, {"__name__": "a", "cuda": cuda, "int32": int32, "place": place}
-    )
+    function = function_from_source(source, {"__name__": "a", "cuda": cuda, "int32": int32, "place": place})
     shape = default_grid(effects_of(read(cuda.jit(function)), ranks_of(ARGS)))(ARGS)
     return tuple(blocks * threads for blocks, threads in zip(*launch_shape(*shape), strict=True))
 

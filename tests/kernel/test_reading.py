@@ -1,5 +1,6 @@
 """However a kernel reaches a constant, a helper or an array, every part of the kit sees the same thing."""
 
+import linecache
 import random
 from types import ModuleType
 
@@ -10,7 +11,7 @@ from numba import cuda
 from torch.func import grad, vmap
 
 import labkit
-from labkit.kernel import function_from_source, read
+from labkit.kernel import read
 
 pytestmark = pytest.mark.slow
 
@@ -91,14 +92,14 @@ def hidden_kernels(seed):
         source += f"\n@cuda.jit\ndef {name}(x, out):\n{indented(body)}\n"
     config = ModuleType("config")
     config.inner = ModuleType("config.inner")
-    namespace = {"__name__": "hidden", "config": config}
-    function_from_source("nothing", f"{source}\ndef nothing(): pass", namespace)
+    namespace, cell = {"__name__": "hidden", "config": config}, f"<cell {seed}>"
+    linecache.cache[cell] = len(source), None, source.splitlines(keepends=True), cell
+    exec(compile(source, cell, "exec"), namespace)
     return namespace, lambda value: exec(setter.format(value), namespace)
 
 
 @pytest.mark.parametrize("seed", range(7))
-def test_value_gradient_vmap_trace_and_guard_agree(seed, monkeypatch):
-    monkeypatch.setattr("labkit.base.explaining._GENERATED", ())  # So that the source counts as a user's.
+def test_value_gradient_vmap_trace_and_guard_agree(seed):
     namespace, set_scale = hidden_kernels(seed)
     good, bad = (
         labkit.op(outputs=torch.zeros_like, grid=lambda x: (1, 1))(namespace[n]) for n in ("good", "bad")

@@ -1,8 +1,7 @@
 """Ops, ragged ones too, train under DistributedDataParallel as they do in one process."""
 
 import math
-import os
-import subprocess
+import multiprocessing
 import sys
 
 import pytest
@@ -13,7 +12,7 @@ from torch import distributed, nn
 import labkit
 
 # The molecules of each step, for each process. One gets an empty molecule, and then none at all.
-STEPS = [([3, 40, 2], [5, 0, 5, 1]), ([4, 4], []), ([1], [33, 2])]
+STEPS = [([3, 30, 2], [5, 0, 5, 1]), ([4, 4], []), ([1], [13, 2])]
 
 
 @labkit.op(outputs=lambda atoms, weights: atoms.new_zeros(1))
@@ -46,26 +45,29 @@ def train(model, ranks):
     return [parameter.detach() for parameter in model.parameters()]
 
 
+def train_as(rank, folder):
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    torch.save(train(nn.parallel.DistributedDataParallel(Model()), [rank]), folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_processes_train_as_one(tmp_path):
+def test_two_processes_train_as_one(tmp_path, monkeypatch):
     expected = train(Model(), [0, 1])
     assert not torch.equal(expected[0], Model().weights)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    workers = [
-        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment) for rank in (0, 1)
-    ]
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # A fork need not import or compile again. Where there is a GPU, autograd's threads do not survive one.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+    workers = [context.Process(target=train_as, args=(rank, tmp_path)) for rank in (0, 1)]
+    for worker in workers:
+        worker.start()
     try:
-        assert [worker.wait(300) for worker in workers] == [0, 0]
+        assert [worker.join(300) or worker.exitcode for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
     for rank in (0, 1):
         torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
-
-
-if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), sys.argv[2]
-    distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
-    torch.save(train(nn.parallel.DistributedDataParallel(Model()), [rank]), f"{folder}/{rank}.pt")
-    distributed.destroy_process_group()

@@ -15,8 +15,7 @@ from labkit.inspecting import compile_report, compiler_available
 from labkit.kernel import read
 from labkit.runtime import MAX_BLOCKS
 from labkit.wiring import Batch
-from labkit.wiring.folding import batched_kernel
-from labkit.wiring.sample_grid import Layout, stack_grids
+from labkit.wiring.folding import Stacking, batched_kernel, stack_grids
 from tests.wiring.user_ops import histogram, lookup, norm
 
 # Made by exec, so that it has no source file.
@@ -98,15 +97,15 @@ ROWS, INTEGERS = torch.ones(2, 4), torch.ones(2, 4, dtype=torch.int64)
 @pytest.mark.parametrize(
     ("kernel", "layout", "levels", "args"),
     [
-        (report, Layout(True, True), 1, (torch.ones(2).int(), torch.ones(2, 2, 2, 2, 9).int())),
+        (report, Stacking(True, True), 1, (torch.ones(2).int(), torch.ones(2, 2, 2, 2, 9).int())),
         (
             histogram.kernel,
-            Layout(False, False),
+            Stacking(False, False),
             2,
             (ROWS[None], INTEGERS[None], 4, ROWS[None], INTEGERS[None]),
         ),
-        (lookup.kernel, Layout(True, False), 1, (ROWS, ROWS, ROWS)),
-        (norm.kernel, Layout(False, True), 1, (ROWS, ROWS[:, 0].clone())),
+        (lookup.kernel, Stacking(True, False), 1, (ROWS, ROWS, ROWS)),
+        (norm.kernel, Stacking(False, True), 1, (ROWS, ROWS[:, 0].clone())),
     ],
 )
 def test_batched_kernels_compile_to_cubins(kernel, layout, levels, args):
@@ -133,7 +132,7 @@ def test_samples_that_sync_their_grids():
 
 def test_a_batched_kernel_keeps_its_options():
     kernel = cuda.jit(lookup.kernel.py_func, debug=True, opt=False, launch_bounds=64)
-    options = batched_kernel(read(kernel), Layout(False, False), 1, (1, 1, 1)).targetoptions
+    options = batched_kernel(read(kernel), Stacking(False, False), 1, (1, 1, 1)).targetoptions
     assert (options["debug"], options["opt"], options["launch_bounds"]) == (True, False, 64)
     with pytest.raises(ValueError, match="launch_bounds=64, so a GPU refuses blocks of 128"):
         torch.vmap(labkit.op(outputs=lookup.outputs)(kernel))(torch.ones(2, 100), torch.ones(2, 100))

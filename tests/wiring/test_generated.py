@@ -109,9 +109,9 @@ def test_a_hessian_where_the_gradient_is_zero():
     target = wave_reference(table, x)
 
     def curvature(f):
-        return hessian(lambda table: (f(table, x) - target).square().sum())(table)
+        return hessian(lambda *inputs: (f(*inputs) - target).square().sum(), BOTH)(table, x)
 
-    assert curvature(wave_values).abs().sum() > 1
+    assert curvature(wave_values)[0][0].abs().sum() > 1
     assert_close(curvature(wave_values), curvature(wave_reference))
 
 
@@ -176,6 +176,10 @@ def test_zero_dimensional_tensors_and_threads_that_repeat_a_store():
     a, b = torch.tensor(3.0), torch.tensor(5.0)
     assert grad(product, BOTH)(a, b) == (30, 9)
     assert vmap(grad(product))(torch.stack([a, b]), torch.stack([b, a])).tolist() == [30, 30]
+    with labkit.cpu_backend("simulator"):
+        assert vmap(vmap(product), (0, None))(torch.tensor([[1.0, 2]]), torch.stack([a, b])).tolist() == [
+            [3, 20]
+        ]
 
 
 def test_a_grid_axis_that_the_kernel_ignores():

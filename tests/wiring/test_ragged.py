@@ -287,6 +287,18 @@ def test_starting_values(outputs):
     assert launches.count == 4
 
 
+def test_a_start_that_is_filled_through_numpy():
+    def sevens(x):
+        start = torch.zeros(len(x), dtype=x.dtype)
+        start.numpy()[:] = 7
+        return start
+
+    x, offsets = torch.ones(3, dtype=torch.float64), torch.tensor([0, 1, 3])
+    assert (
+        ragged_vmap(labkit.op(outputs=sevens)(add_pairs), ragged_output=True)(x, offsets).tolist() == [8] * 3
+    )
+
+
 def test_random_starting_values_follow_randomness():
     op = labkit.op(outputs=torch.rand_like)(add_pairs)
     x, offsets = torch.zeros(5, dtype=torch.float64), torch.tensor([0, 2, 4, 5])

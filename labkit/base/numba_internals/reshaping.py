@@ -1,30 +1,22 @@
-"""`reshape` inside a kernel. numba's own needs a C library on a GPU, and indexing cannot give a 0-d view."""
+"""Reshaping inside a kernel. numba's `reshape` needs a C library on a GPU, and no index gives a 0-d view."""
 
-from typing import Any
-
+from llvmlite.ir import IRBuilder, Value
 from numba import types
 from numba.extending import intrinsic
 
-from labkit.base.numba_internals.compiler import array_value, populate_array
+from labkit.base.numba_internals import compiler
 
 
 @intrinsic
-def reshape(typing_context: Any, vector: types.Array, shape: types.BaseTuple) -> Any:
-    """The first elements of a contiguous 1-D array, in a shape of int64 sizes. It must hold that many."""
+def view_at(
+    _: object, vector: types.Array, start: types.Integer, shape: types.BaseTuple
+) -> compiler.Intrinsic:
+    """A contiguous 1-D array from `start` on, in a shape of int64 sizes. It must hold that many elements."""
     result = vector.copy(ndim=len(shape), layout="C")
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        given = context.make_array(vector)(context, builder, args[0])
-        view = context.make_array(result)(context, builder)
-        sizes = [builder.extract_value(args[1], axis) for axis in range(result.ndim)]
-        strides = [
-            context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(vector.dtype)))
-        ]
-        for size in reversed(sizes):
-            strides.insert(0, builder.mul(size, strides[0]))
-        populate_array(
-            view, data=given.data, shape=sizes, strides=strides[1:], itemsize=strides[-1], meminfo=None
-        )
-        return array_value(view)
+    def generate(context: compiler.CPUContext, builder: IRBuilder, _: object, args: list[Value]) -> Value:
+        data = builder.gep(context.make_array(vector)(context, builder, args[0]).data, [args[1]])
+        sizes = [builder.extract_value(args[2], axis) for axis in range(result.ndim)]
+        return compiler.array_value(compiler.contiguous_array(context, builder, result, data, sizes))
 
-    return result(vector, shape), generate
+    return result(vector, types.intp, shape), generate

@@ -34,13 +34,9 @@ def bind(
     if internals.autocast_is_on():
         with torch.autocast(raggeds[0].flat.device.type, enabled=False):
             uncast = op.bind(*arguments)[1]
-    values = [
-        leaf
-        if not isinstance(leaf, Tensor)
-        else Ragged(
-            leaf.reshape(leaf.numel()),
-            layouts.get(id(own)) or Layout.uniform(segments, leaf.shape, shared=True),
-        )
-        for leaf, own in zip(leaves, uncast, strict=True)
-    ]
+    values = list(leaves)
+    for position, (leaf, own) in enumerate(zip(leaves, uncast, strict=True)):
+        if isinstance(leaf, Tensor):
+            layout = layouts.get(id(own)) or Layout.uniform(segments, leaf.shape, shared=True)
+            values[position] = Ragged(leaf.reshape(leaf.numel()), layout)
     return definition, values, validate

@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.wiring.calling import packed
 from labkit.wiring.op import Op
 from labkit.wiring.ragged.binding import bind
 from labkit.wiring.ragged.derivatives import RaggedOp
@@ -46,12 +45,9 @@ class RaggedCall:
         # For each kind of segment: its lengths, how many there are, and each output's shape.
         self.lengths, self.shapes = segments.lengths, [layout.shapes for layout in self._plan.layouts]
         self.counts, self.dtypes = segments.counts, self._plan.dtypes
+        self.packed = self._op.packed
 
     def run(self) -> list[Tensor]:
         """Each output, as the segments' elements one after another."""
         outputs = RaggedOp(self._op, self._segments)(self._values, self._validate, plan=self._plan)
         return [output.flat for output in outputs]
-
-    def packed(self, outputs: Sequence[Any]) -> Any:
-        """In the structure that the op returns."""
-        return packed(self._op, tuple(outputs))

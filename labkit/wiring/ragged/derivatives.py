@@ -9,6 +9,7 @@ from torch import Tensor
 
 from labkit.wiring import generated
 from labkit.wiring.definition import Definition, Values
+from labkit.wiring.function import is_differentiable
 from labkit.wiring.generated import Derived, placed, positions
 from labkit.wiring.ragged.form import run_ragged
 from labkit.wiring.ragged.planning import Irregular, RaggedPlan, plan_for, remembered
@@ -40,17 +41,14 @@ class RaggedOp(NamedTuple):
         self,
         values: Values,
         validate: bool = False,
-        *,
         plan: RaggedPlan | None = None,
         totals: Collection[int] = (),
     ) -> list[Ragged]:
         def differentiate(op: Definition, inputs: Sequence[Layout | None], plan: RaggedPlan) -> _OnFlat:
             return _OnFlat(self._replace(op=op), inputs, plan)
 
-        return run_ragged(self.op, plan or self._plan(values), values, differentiate, validate, totals)
-
-    def _plan(self, values: Values) -> RaggedPlan:
-        return plan_for(self.op, self.segments, values)
+        plan = plan or plan_for(self.op, self.segments, values)
+        return run_ragged(self.op, plan, values, differentiate, validate, totals)
 
     def _call_another(self, op: Definition, values: Values, validate: bool) -> list[Ragged]:
         return RaggedOp(op, self.segments)(values, validate)
@@ -59,19 +57,14 @@ class RaggedOp(NamedTuple):
         """A gradient or None for each input. That of a shared input may not have been summed yet."""
         if self.own_backward:
             return self.own_backward(inputs, grads, needs)
+        layouts = layouts_of(_chosen(inputs, needs))
         if rule := self.op.rules.backward:
-            likes = [layout if need else None for layout, need in zip(layouts_of(inputs), needs, strict=True)]
-            arguments = inputs, outputs, [grad if _is_float(grad.flat.dtype) else None for grad in grads]
-            return run_rule(
-                rule, self.segments, self._call_another, arguments, self.op.names(len(inputs)), likes, needs
-            )
+            arguments, names = (inputs, outputs, _differentiable(grads)), self.op.names(len(inputs))
+            return run_rule(rule, self.segments, self._call_another, arguments, names, layouts, needs)
         # All the segments add into one gradient of a large input that they share.
-        shared = [
-            k
-            for k in positions(needs)
-            if inputs[k].layout.shared and inputs[k].layout.size * self.segments.count >= WORTH_SUMMING
-        ]
-        derived, wrt = self._backward_op(inputs, grads, needs, tuple(shared))
+        fewest = WORTH_SUMMING / self.segments.count
+        shared = positions([bool(own and own.shared and own.size >= fewest) for own in layouts])
+        derived, wrt = self._backward_op(inputs, grads, needs, shared)
         totals = [position for position, k in enumerate(wrt) if k in shared]
         return _by_input(derived((*inputs, *grads), totals=totals), wrt, inputs)
 
@@ -80,41 +73,30 @@ class RaggedOp(NamedTuple):
         find: Callable[..., Derived],
         inputs: Values,
         outputs: Values,
-        wrt: tuple[int, ...],
+        wrt: Hashable,
         **options: Hashable,
     ) -> Derived:
         """A generated derivative that suits every kind of segment."""
         common, sizes = signature((*inputs, *outputs))
-        suited: dict[Hashable, Derived] = remembered(self.op, RaggedOp).setdefault(
-            (find, common, wrt, *options.values()), {}
-        )
+        key = find, common, wrt, *options.values()
+        suited: dict[Hashable, Derived] = remembered(self.op, RaggedOp).setdefault(key, {})
         if len(found := set(map(suited.get, sizes))) > 1 or None in found:
-            first, *others = [
-                (stand_ins(inputs, kind), stand_ins(outputs, kind)) for kind in range(len(sizes))
-            ]
+            first, *others = [(stand_ins(inputs, k), stand_ins(outputs, k)) for k in range(len(sizes))]
             suited |= dict.fromkeys(sizes, find(self.op, *first, wrt, others, **options))
         return suited[sizes[0]]
 
     def jvp(self, inputs: Values, tangents: Values, outputs: Values = ()) -> list[Any]:
         """A tangent or None for each output."""
-        plan, count = self._plan(inputs), len(inputs)
+        plan, count = plan_for(self.op, self.segments, inputs), len(inputs)
         results = len(plan.layouts)
         if rule := self.op.rules.jvp:
             outputs = outputs or (self(inputs, plan=plan) if rule.reads_outputs else [None] * results)
-            tangents = [
-                value.zeros()
-                if isinstance(value, Ragged) and _is_float(value.flat.dtype) and not tangent
-                else tangent
-                for value, tangent in zip(inputs, tangents, strict=True)
-            ]
-            likes = [
-                own if _is_float(dtype) else None
-                for own, dtype in zip(plan.layouts, plan.dtypes, strict=True)
-            ]
-            names = self.op.names(count + results)[count:]
-            return run_rule(
-                rule, self.segments, self._call_another, (inputs, outputs, tangents), names, likes
+            moves = [t or (v and v.zeros()) for t, v in zip(tangents, _differentiable(inputs), strict=True)]
+            likes, names = (
+                layouts_of(_differentiable(plan.stand_ins())),
+                self.op.names(count + results)[count:],
             )
+            return run_rule(rule, self.segments, self._call_another, (inputs, outputs, moves), names, likes)
         moving = positions([tangent is not None for tangent in tangents])
         op, wrt = self._generated(generated.jvp_op, inputs, plan.stand_ins(), moving)
         floats = positions([dtype.is_floating_point for dtype in plan.dtypes])
@@ -127,9 +109,7 @@ class RaggedOp(NamedTuple):
             gradients, changes = self._changes(args[:count], grads, wanted, placed(args[count:], wrt, count))
             return changes + [gradients[k] for k in wrt]
 
-        given = [
-            inputs[k].zeros() if tangents[k] is None else tangents[k].to(inputs[k].flat.dtype) for k in wrt
-        ]
+        given = [(tangents[k] or inputs[k].zeros()).to(inputs[k].flat.dtype) for k in wrt]
         return placed(RaggedOp(op, self.segments, backward)((*inputs, *given))[results:], floats, results)
 
     def _backward_op(
@@ -165,11 +145,9 @@ class RaggedOp(NamedTuple):
             own = dict(zip(moving, raggeds(moved, layouts_of(starts)), strict=True))
             values = [own.get(k, value) for k, value in enumerate(inputs)]
             outputs = self(values) if self.op.rules.reads_outputs else [None] * len(grads)
-            found = {
-                k: g for k, g in enumerate(self.backward(values, outputs, grads, needs)) if needs[k] and g
-            }
-            layouts.update({k: gradient.layout for k, gradient in found.items()})
-            return {k: gradient.flat for k, gradient in found.items()}
+            found = dict(enumerate(_chosen(self.backward(values, outputs, grads, needs), needs)))
+            layouts.update({k: gradient.layout for k, gradient in found.items() if gradient})
+            return {k: gradient.flat for k, gradient in found.items() if gradient}
 
         pairs = (tuple(flat.contiguous() for flat in flats(values)) for values in (starts, steps))
         found, changes = (
@@ -179,8 +157,12 @@ class RaggedOp(NamedTuple):
         return found, changes
 
 
-def _is_float(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+def _chosen(values: Values, flags: Sequence[bool]) -> list[Any]:
+    return [value if flag else None for value, flag in zip(values, flags, strict=True)]
+
+
+def _differentiable(values: Values) -> list[Any]:
+    return _chosen(values, [isinstance(value, Ragged) and is_differentiable(value.flat) for value in values])
 
 
 def _by_input(results: Values, wrt: Sequence[int], inputs: Values) -> list[Any]:
@@ -203,24 +185,15 @@ class _OnFlat(NamedTuple):
         self, op: Definition, inputs: Values, outputs: Values, grads: Values, needs: Sequence[bool]
     ) -> Values:
         count, layouts, inner = len(self.inputs), self.plan.layouts, self.ragged.op
-        values, results, given = (
-            raggeds(inputs[:count], self.inputs),
-            raggeds(outputs, layouts),
-            raggeds(grads, layouts),
-        )
-        needs = needs[:count]
+        values, needs = raggeds(inputs[:count], self.inputs), needs[:count]
+        results, given = raggeds(outputs, layouts), raggeds(grads, layouts)
         try:
             # An integer output has no gradient, but the kernel may ask for its shape.
-            found = self.ragged.backward(
-                values, results, [g or self.plan.filled(k, 0) for k, g in enumerate(given)], needs
-            )
+            complete = [grad or self.plan.filled(k, 0) for k, grad in enumerate(given)]
+            found = self.ragged.backward(values, results, complete, needs)
         except Irregular:
             rule = functools.partial(inner.derivatives.backward, inner, needs=needs)
-            found = self._kind_by_kind(
-                rule,
-                (values, results, given),
-                [v if need else None for v, need in zip(values, needs, strict=True)],
-            )
+            found = self._kind_by_kind(rule, (values, results, given), _chosen(values, needs))
         return _in_layouts(found, self.inputs) + [None] * (len(inputs) - count)
 
     def jvp(self, op: Definition, inputs: Values, outputs: Values, tangents: Values) -> Values:
@@ -229,30 +202,22 @@ class _OnFlat(NamedTuple):
         try:
             found = self.ragged.jvp(values, moves, results)
         except Irregular:
-            likes = [
-                self.plan.filled(k, 0) if _is_float(dtype) else None
-                for k, dtype in enumerate(self.plan.dtypes)
-            ]
-            found = self._kind_by_kind(
-                functools.partial(inner.derivatives.jvp, inner), (values, results, moves), likes
-            )
+            rule = functools.partial(inner.derivatives.jvp, inner)
+            likes = _differentiable([self.plan.filled(k, 0) for k in range(len(results))])
+            found = self._kind_by_kind(rule, (values, results, moves), likes)
         return _in_layouts(found, self.plan.layouts)
 
-    def _kind_by_kind(
-        self, rule: Callable[..., Values], arguments: Sequence[Values], likes: Values
-    ) -> list[Any]:
+    def _kind_by_kind(self, rule: Callable[..., Values], arguments: Values, likes: Values) -> list[Any]:
         """One segment's derivative, as a vmap for each kind. `likes` are like the results that are wanted."""
         wanted = positions([like is not None for like in likes])
-        groups = (*arguments, likes)
+        groups, name = (*arguments, likes), self.ragged.op.name
 
         def results(*own: Any) -> list[Tensor]:
             left = iter(own)
             *values, like = ([next(left) for _ in group] for group in groups)
             found = rule(*values)
             if any(found[k] is not None and found[k].shape != like[k].shape for k in wanted):
-                raise ValueError(
-                    f"A derivative of op {self.ragged.op.name} has another shape than its tensor."
-                )
+                raise ValueError(f"A derivative of op {name} has another shape than its tensor.")
             return [torch.zeros_like(like[k]) if found[k] is None else found[k] for k in wanted]
 
         found = map_by_kind(results, self.ragged.segments, [value for group in groups for value in group])
@@ -260,7 +225,5 @@ class _OnFlat(NamedTuple):
 
 
 def _in_layouts(found: Values, layouts: Sequence[Layout | None]) -> list[Tensor | None]:
-    return [
-        value.as_gradient_in(own) if value and own else None
-        for value, own in zip(found, layouts, strict=True)
-    ]
+    pairs = zip(found, layouts, strict=True)
+    return [value.as_gradient_in(own) if value and own else None for value, own in pairs]

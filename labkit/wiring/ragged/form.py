@@ -1,8 +1,8 @@
 """The ragged form of an op, for the segments of one call."""
 
-import dataclasses
 import hashlib
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -12,15 +12,7 @@ from labkit.wiring.definition import Call, Definition, Derivatives, Values
 from labkit.wiring.function import apply
 from labkit.wiring.ragged.launching import launch_ragged
 from labkit.wiring.ragged.planning import Copy, Fill, RaggedPlan
-from labkit.wiring.ragged.values import (
-    Layout,
-    Ragged,
-    flats,
-    kind_by_kind,
-    layouts_of,
-    map_by_kind,
-    raggeds,
-)
+from labkit.wiring.ragged.values import Layout, Ragged, flats, kind_by_kind, layouts_of, map_by_kind, raggeds
 from labkit.wiring.starts import with_starts
 
 # From the op as it was run, the layouts of its inputs, and its plan.
@@ -50,7 +42,7 @@ def run_ragged(
     uses, layouts = plan.effects.uses[-len(plan.layouts) :], list(plan.layouts)
     for k in totals:
         if plan.starts[k] == Fill(0) and uses[k].only_adds:
-            layouts[k] = dataclasses.replace(layouts[k], shared=True)
+            layouts[k] = replace(layouts[k], shared=True)
     plan, inputs = plan._replace(layouts=layouts), layouts_of(values)
     form = _ragged_form(op, plan, inputs, count, differentiate(op, inputs[:count], plan))
     return raggeds(apply(Call(form, validate), flats(values)), layouts)
@@ -75,9 +67,8 @@ def _ragged_form(
         return [_start(plan, k, values).flat for k in range(len(plan.starts))]
 
     def launch(batch: Batch, *args: Any) -> None:
-        launch_ragged(
-            op, plan, op.passed(layouts[:count]), batch, op.passed(args[:count]), args[len(layouts) :]
-        )
+        inputs, outputs = args[:count], args[len(layouts) :]
+        launch_ragged(op, plan, op.passed(layouts[:count]), batch, op.passed(inputs), outputs)
 
     def validation(*inputs: object) -> None:
         assert op.rules.validation
@@ -89,12 +80,8 @@ def _ragged_form(
     for layout in filter(None, (*layouts, *plan.layouts)):
         digest.update(layout.shapes.tobytes() + bytes([layout.shared, layout.shapes.shape[1]]))
     digest.update(plan.grids.tobytes() + repr(plan.starts).encode())
-    rules = dataclasses.replace(
-        op.rules, cpu=None, launch=launch, validation=op.rules.validation and validation
-    )
+    rules = replace(op.rules, cpu=None, launch=launch, validation=op.rules.validation and validation)
     key = f"{op.key} ragged={digest.hexdigest()[:32]}"
-    form = dataclasses.replace(
-        op, key=key, outputs=outputs, grid=None, rules=rules, derivatives=derivatives, starts=()
-    )
+    form = replace(op, key=key, outputs=outputs, grid=None, rules=rules, derivatives=derivatives, starts=())
     form.found.backward_may_sum = False
     return form

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from labkit.runtime import MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, DeadlockError, chosen_backend
-from labkit.wiring.batch import Batch
+from labkit.runtime import MAX_SHARED_BYTES, chosen_backend
+from labkit.wiring.batch import Batch, sync_together
 from labkit.wiring.definition import Definition, Values
 from labkit.wiring.execution import kernel_dtype
 from labkit.wiring.growing import Growth
-from labkit.wiring.ragged.kernel import SHARED_BYTES, Threads, Variant, ragged_kernel
+from labkit.wiring.ragged.kernel import SHARED_BYTES, BlockSizes, Variant, ragged_kernel
 from labkit.wiring.ragged.planning import RaggedPlan
 from labkit.wiring.ragged.values import Layout, ranks_in
 
@@ -30,23 +30,24 @@ def launch_ragged(
     outputs: Sequence[Tensor],
 ) -> None:
     """Fill the outputs. `inputs` are those that the kernel takes, flat, in these layouts."""
-    growth: Growth | None = op.found.derived.get(Growth)
-    room = _first_room(op, growth, plan, batch) if growth else []
-    while True:
-        tried, results = _with_tapes(growth, room, plan, outputs) if growth else (plan, outputs)
+
+    def launch(plan: RaggedPlan, outputs: Sequence[Tensor]) -> list[Tensor]:
         args = [
             value.to(kernel_dtype(value.dtype, use)).contiguous() if isinstance(value, Tensor) else value
-            for value, use in zip((*inputs, *results), plan.effects.uses, strict=True)
+            for value, use in zip((*inputs, *outputs), plan.effects.uses, strict=True)
         ]
-        if not _launch_together(op, tried, [*layouts, *tried.layouts], batch, args):
-            _launch_apart(op, tried, [*layouts, *tried.layouts], batch, args)
-        results = args[len(inputs) :]
-        if not growth or not any(needed := results[growth.needed].reshape(-1, len(room)).amax(0).tolist()):
-            break
-        op.found.derived[_first_room] = room = list(map(max, room, needed))
-        del args, results
-    for k, (output, result) in enumerate(zip(outputs, results, strict=True)):
-        if result is not output and not (growth and k in growth.tapes):
+        if not _launch_together(op, plan, [*layouts, *plan.layouts], batch, args):
+            _launch_apart(op, plan, [*layouts, *plan.layouts], batch, args)
+        return args[len(inputs) :]
+
+    if growth := op.growth:
+        first = _first_room(op, growth, plan, batch)
+        room = growth.fill(outputs, first, lambda room: launch(*_with_tapes(growth, room, plan, outputs)))
+        if room != first:
+            op.found.derived[_first_room] = room
+        return
+    for output, result in zip(outputs, launch(plan, outputs), strict=True):
+        if result is not output:
             output.copy_(result)
 
 
@@ -85,41 +86,31 @@ def _launch_together(
     running = grids[grids[:, 0] > 0]
     if not len(running):
         return True
-    variant, threads, pieces = _block_size(
-        grids, running, bool(plan.effects.cooperates or plan.effects.shared_sizes)
-    )
-    blocks, shared_bytes = (
-        _block_table(arrays[0].segments.kinds, grids, pieces, threads[0]),
-        int(running[:, 6].max()),
-    )
-    outputs = args[len(args) - len(plan.layouts) :]
+    least_bytes, shared_bytes = running[:, 6].min(), int(running[:, 6].max())
     if (
-        not 0 <= running[:, 6].min() <= shared_bytes <= MAX_SHARED_BYTES - SHARED_BYTES
+        least_bytes < 0
+        or shared_bytes > MAX_SHARED_BYTES - SHARED_BYTES
         or chosen_backend.get() == "simulator"
     ):
         return False
-    # Segments may sync their grids a different number of times. A GPU would hang, but the CPU raises.
-    if plan.effects.syncs_grid and (
-        not outputs[0].is_cpu or batch.size * len(blocks) * np.prod(threads) > MAX_COOPERATIVE_THREADS
-    ):
-        return False
-
+    cooperates, outputs = (
+        bool(plan.effects.cooperates or plan.effects.shared_sizes),
+        args[-len(plan.layouts) :],
+    )
+    variant, threads, pieces = _block_size(grids, running, cooperates)
+    blocks = _block_table(arrays[0].segments.kinds, grids, pieces, threads[0])
     starts = np.stack([layout.starts for layout in arrays], 1)
     kinds = np.hstack([grids, *(layout.shapes for layout in arrays)])
-    tables = [
-        torch.from_numpy(table[(None,) * batch.levels]).to(outputs[0].device)
-        for table in (blocks, starts, kinds)
-    ]
-    kernel = ragged_kernel(op.reading, variant, ranks_in(layouts))
-    before = [output.clone() for output in outputs] if plan.effects.syncs_grid else []
-    try:
+    shared = (None,) * batch.levels
+    tables = [torch.from_numpy(table[shared]).to(plan.device) for table in (blocks, starts, kinds)]
+
+    def launch() -> None:
+        kernel = ragged_kernel(op.reading, variant, ranks_in(layouts))
         batch.launch(kernel, len(blocks), threads, *tables, *args, shared_bytes=shared_bytes)
-    except DeadlockError:
-        if not before:
-            raise
-        for output, start in zip(outputs, before, strict=True):
-            output.copy_(start)
-        return False
+
+    if plan.effects.syncs_grid:
+        return sync_together(launch, batch.size * len(blocks) * math.prod(threads), args, outputs)
+    launch()
     return True
 
 
@@ -129,12 +120,12 @@ def _block_size(
     """The launch's threads, and for each kind how many of the launch's blocks make one of its own."""
     sizes, trims = running[:, 3:6], bool((running[:, 6] != running[0, 6]).any())
     if (sizes == sizes[0]).all():
-        return Variant(Threads.SAME, trims), tuple(sizes[0].tolist()), np.ones(len(grids), np.int64)
+        return Variant(BlockSizes.SAME, trims), tuple(sizes[0].tolist()), np.ones(len(grids), np.int64)
     # Threads that cooperate must stay in one block, whose spare threads return. Other blocks are cut up.
     threads = int(sizes.prod(1).max())
     if not cooperates:
         threads = min(threads, _WARP * int(np.gcd.reduce(-(-sizes.prod(1) // _WARP))))
-    variant = Variant(Threads.LINES if (sizes[:, 1:] == 1).all() else Threads.BOXES, trims)
+    variant = Variant(BlockSizes.LINES if (sizes[:, 1:] == 1).all() else BlockSizes.BOXES, trims)
     return variant, (threads,), -(-grids[:, 3:6].prod(1) // threads)
 
 

@@ -15,13 +15,14 @@ from labkit.kernel import Effects, effects_of
 from labkit.runtime import launch_shape
 from labkit.wiring.definition import Definition, Values
 from labkit.wiring.execution import sample_grid
-from labkit.wiring.growing import Growth
 from labkit.wiring.ragged.values import Layout, Ragged, Segments, layouts_of, ranks_in, signature
 
 _KEPT_KINDS = 4096
 _FILLS = {"empty": None, "zeros": 0, "ones": 1}
 # These keep the elements in their order.
 _COPIES = {"clone", "contiguous", "to", "float", "double", "reshape", "reshape_as", "flatten", "__getitem__"}
+# What is written through their results cannot be seen.
+_HAND_OUT_MEMORY = {"numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage"}
 
 
 class Irregular(Exception):
@@ -43,7 +44,7 @@ class Copy:
 Start = Fill | Copy | None
 
 
-class _Kind(NamedTuple):
+class _KindPlan(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     # Each output's dtype, device and rank, and the type of tuple or list that holds them.
     form: tuple[tuple[tuple[torch.dtype, torch.device, int], ...], type | None]
@@ -56,7 +57,7 @@ class RaggedPlan(NamedTuple):
     layouts: list[Layout]
     dtypes: list[torch.dtype]
     starts: list[Start]
-    # A row for each kind, as in `_Kind.grid`.
+    # A row for each kind, as in `_KindPlan.grid`.
     grids: np.ndarray
     effects: Effects
     device: torch.device
@@ -83,15 +84,12 @@ def remembered(op: Definition, topic: Hashable) -> dict[Hashable, Any]:
 def plan_for(op: Definition, segments: Segments, values: Values) -> RaggedPlan:
     tensors = [value for value in values if isinstance(value, Ragged)]
     device = tensors[0].flat.device
-    has_own_launch = op.rules.launch and not op.found.derived.get(Growth)
+    has_own_launch = op.rules.launch and not op.growth
     if has_own_launch or any(value.flat.device != device for value in tensors):
         raise Irregular
     common, sizes = signature(values)
-    known: dict[Hashable, _Kind] = remembered(op, plan_for).setdefault(common, {})
-    kinds = [
-        known.get(own) or known.setdefault(own, _probe(op, values, kind)) for kind, own in enumerate(sizes)
-    ]
-
+    known: dict[Hashable, _KindPlan] = remembered(op, plan_for).setdefault(common, {})
+    kinds = [known.get(own) or known.setdefault(own, _probe(op, values, k)) for k, own in enumerate(sizes)]
     forms = {kind.form for kind in kinds}
     outputs, op.found.structure = forms.pop()
     if forms or any(place != device for _, place, _ in outputs):
@@ -112,7 +110,7 @@ def plan_for(op: Definition, segments: Segments, values: Values) -> RaggedPlan:
     )
 
 
-def _probe(op: Definition, values: Values, kind: int) -> _Kind:
+def _probe(op: Definition, values: Values, kind: int) -> _KindPlan:
     """Under a vmap, so that a function that reads values or draws random ones raises."""
     level = internals.enter_vmap(1, "error")
     try:
@@ -125,7 +123,7 @@ def _probe(op: Definition, values: Values, kind: int) -> _Kind:
         blocks, threads, shared_bytes = sample_grid(op, inputs, outputs)
         is_empty = not np.all(blocks)
         grid = (0, 1, 1, 1, 1, 1) if is_empty else sum(launch_shape(blocks, threads), ())
-        return _Kind(
+        return _KindPlan(
             tuple(tuple(output.shape) for output in outputs),
             (tuple((t.dtype, t.device, t.dim()) for t in outputs), op.found.structure),
             tuple(seen.starts.get(id(output), (None, None))[1] for output in outputs),
@@ -171,7 +169,7 @@ class _Starts(TorchFunctionMode):
             is_first = isinstance(start, Copy) and args[0].dtype == self._inputs[start.position].dtype
             if result.dtype != args[0].dtype and not is_first:
                 start = None
-        elif may_write(name, kwargs) or name.endswith("grad_enabled"):
+        elif may_write(name, kwargs) or name.endswith("grad_enabled") or name in _HAND_OUT_MEMORY:
             self.starts.clear()
         if start is not None:
             self.starts[id(result)] = result, start

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from labkit.base import torch_internals as internals
-from labkit.wiring.calling import packed
 from labkit.wiring.definition import Definition, Values
 from labkit.wiring.op import Op
 from labkit.wiring.ragged.binding import bind
@@ -26,18 +25,10 @@ _ELEMENTWISE = {
     *("add", "sub", "__rsub__", "mul", "div", "__rdiv__", "neg", "pow", "square", "sqrt", "exp", "log"),
     *("contiguous", "clone", "float", "double", "zeros_like", "ones_like"),
 }
-_SAME_WHEN_FLAT = {
-    "dtype",
-    "device",
-    "is_cpu",
-    "is_cuda",
-    "requires_grad",
-    "is_floating_point",
-    "element_size",
-}
+_DESCRIBING = {"dtype", "device", "is_cpu", "is_cuda", "requires_grad", "is_floating_point", "element_size"}
 
 
-class _Run(NamedTuple):
+class _RuleRun(NamedTuple):
     segments: Segments
     call_op: CallOp
     level: int | None
@@ -45,7 +36,7 @@ class _Run(NamedTuple):
 
 class _StandIn(Tensor):
     value: Ragged
-    run: _Run
+    run: _RuleRun
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,21 +53,20 @@ class _StandIn(Tensor):
 
         if isinstance(func, Op):
             op, inputs, validate = bind(func, run.segments, *internals.tree_unflatten(values, structure))
-            return packed(op, tuple(_stand_in(output, run) for output in run.call_op(op, inputs, validate)))
-        if name in _SAME_WHEN_FLAT:
+            return op.packed([_stand_in(output, run) for output in run.call_op(op, inputs, validate)])
+        if name in _DESCRIBING:  # The flat tensor gives the same answer.
             return on(*flats(values))
         if name in _ELEMENTWISE and (layout := _common_layout(values)):
             return _stand_in(Ragged(on(*flats(values)), layout), run)
         return _kind_by_kind(on, values, run)
 
 
-def _stand_in(value: Any, run: _Run) -> Any:
+def _stand_in(value: Any, run: _RuleRun) -> Any:
     if not isinstance(value, Ragged):
         return value
+    shape = value.layout.shapes[0].tolist()
     with internals.transforms_paused():
-        tensor = torch.empty(
-            value.layout.shapes[0].tolist(), dtype=value.flat.dtype, device="meta"
-        ).as_subclass(_StandIn)
+        tensor = torch.empty(shape, dtype=value.flat.dtype, device="meta").as_subclass(_StandIn)
     tensor.value, tensor.run = value, run
     return tensor
 
@@ -96,15 +86,12 @@ def _common_layout(values: Values) -> Layout | None:
     return first if alike and has_axes and not any(isinstance(value, Tensor) for value in values) else None
 
 
-def _kind_by_kind(function: Callable[..., Any], values: Values, run: _Run) -> Any:
+def _kind_by_kind(function: Callable[..., Any], values: Values, run: _RuleRun) -> Any:
     """What is no tensor, such as a size, must be the same for every kind."""
     seen = []
 
     def tensors_of(*own: Any) -> list[Tensor]:
-        result = function(*own)
-        leaves, structure = (
-            ([result], None) if isinstance(result, torch.Size) else internals.tree_flatten(result)
-        )
+        leaves, structure = internals.tree_flatten(function(*own), lambda part: isinstance(part, torch.Size))
         seen.append(([Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure))
         if seen[-1] != seen[0]:
             raise Irregular
@@ -113,7 +100,7 @@ def _kind_by_kind(function: Callable[..., Any], values: Values, run: _Run) -> An
     results = iter(map_by_kind(tensors_of, run.segments, values))
     leaves, structure = seen[0]
     leaves = [_stand_in(next(results), run) if leaf is Tensor else leaf for leaf in leaves]
-    return leaves[0] if structure is None else internals.tree_unflatten(leaves, structure)
+    return internals.tree_unflatten(leaves, structure)
 
 
 def run_rule(
@@ -126,7 +113,7 @@ def run_rule(
     needs: Sequence[bool] = (),
 ) -> list[Ragged | None]:
     """The rule's results, one for each segment, in the shapes of `likes`. Where that is None, None."""
-    run = _Run(segments, call_op, internals.current_level())
+    run = _RuleRun(segments, call_op, internals.current_level())
     inputs, outputs, changes = ([_stand_in(value, run) for value in values] for values in arguments)
     try:
         found = rule.call(inputs, outputs, changes, names, needs)

@@ -122,10 +122,7 @@ def signature(values: Values) -> tuple[tuple[Hashable, ...], list[tuple[int, ...
     """What `outputs` and `grid` can depend on: what the segments have in common, and each kind's sizes."""
     tensors = [value for value in values if isinstance(value, Ragged)]
     common: tuple[Any, ...] = tuple(
-        (value.flat.dtype, value.layout.shapes.shape[1])
-        if isinstance(value, Ragged)
-        else (type(value), value)
-        for value in values
+        (v.flat.dtype, v.layout.shapes.shape[1]) if isinstance(v, Ragged) else (type(v), v) for v in values
     )
     sizes = np.hstack([tensor.layout.shapes for tensor in tensors]).tolist()
     return (common, tensors[0].flat.device, torch.get_default_dtype()), list(map(tuple, sizes))
@@ -146,9 +143,7 @@ def kind_by_kind(segments: Segments, values: Values) -> list[list[Any]]:
             continue
         in_order = flat.index_select(-1, torch.from_numpy(layout.by_kind).to(flat.device))
         pieces = in_order.split_with_sizes((layout.sizes * segments.counts).tolist(), -1)
-        columns.append(
-            [p.reshape(*leading, n, *own) for p, n, own in zip(pieces, counts, shapes, strict=True)]
-        )
+        columns.append([piece.reshape(*leading, counts[k], *shapes[k]) for k, piece in enumerate(pieces)])
     return [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -159,9 +154,7 @@ def map_by_kind(function: Callable[..., Values], segments: Segments, values: Val
     # The first argument gives vmap its size, also where the segments share everything else.
     mapped = torch.vmap(lambda _, *own: tuple(function(*own)), dims)
     for own, size in zip(kind_by_kind(segments, values), segments.counts.tolist(), strict=True):
-        own = [
-            t[0] if isinstance(t, Tensor) and not each else t for t, each in zip(own, is_mapped, strict=True)
-        ]
+        own = [t[0] if isinstance(t, Tensor) and not is_mapped[k] else t for k, t in enumerate(own)]
         rows.append(mapped(torch.empty(size, 0), *own))
     return [_joined(segments, pieces) for pieces in zip(*rows, strict=True)]
 
