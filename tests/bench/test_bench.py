@@ -18,6 +18,7 @@ from labkit.bench.running import ResultsDiffer, agreeing, run_contest
 from labkit.bench.tables import contest_table, summary
 from labkit.widgets.figures import png_of
 from labkit.workloads import molecules
+from labkit.workloads.encoders import encoder_parameters
 
 CPU = torch.device("cpu")
 
@@ -86,7 +87,11 @@ def jax(request):
 @pytest.mark.parametrize(
     "group", [name for name, group in command.GROUPS.items() if group.contests and not group.gpu_only]
 )
-def test_every_baseline_computes_what_labkit_does(group, jax):
+def test_every_baseline_computes_what_labkit_does(group, jax, monkeypatch):
+    def small_parameters(grids, channels, size):  # The grids shrink with the points.
+        return encoder_parameters(grids, channels, max(4, size // 5) if isinstance(size, int) else size)
+
+    monkeypatch.setattr("labkit.bench.encoder_contests.encoder_parameters", small_parameters)
     torch.manual_seed(0)
     for contests in command.GROUPS[group].contests:
         for contest in contests(Setup(CPU, shrink=128, compile=False, jax=jax)):

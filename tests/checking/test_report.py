@@ -124,9 +124,10 @@ def test_pytest_shows_the_whole_failure(tmp_path, capsys, monkeypatch):
         "    report = labkit.check(torch.relu_, -torch.ones(3))\n"
         "    assert report.ok, report\n"
     )
+    options = ["-q", "-c", os.devnull, "--rootdir", str(tmp_path), "--import-mode=importlib"]
     pytest.main(
-        [str(tmp_path), "-q", "-c", os.devnull, "--rootdir", str(tmp_path), "--import-mode=importlib"]
-    )
+        [str(tmp_path), *options, "-p", "no:unraisableexception"]
+    )  # It would scan the heap five times.
     shown = capsys.readouterr().out
     assert "The call changed arg0. Write to a new tensor" in shown
     assert "Call: relu_(arg0: float32[3])" in shown

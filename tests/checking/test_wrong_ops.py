@@ -20,11 +20,19 @@ RUNS = [pytest.param(name, 0, marks=[pytest.mark.slow] * (name in SLOW)) for nam
 RUNS += [pytest.param(name, 1, marks=pytest.mark.slow) for name in WRONG if WRONG[name].cause in NUMERICAL]
 
 
+def differs_only_in_its_rule(fn):
+    """Then the checks with no vmap would run only Scale's code, which passes below."""
+    parts = ("forward", "setup_context", "backward", "jvp")
+    return all(getattr(fn, part, None) is getattr(Scale, part) for part in parts)
+
+
 @pytest.mark.parametrize(("name", "seed"), RUNS)
 def test_the_cause_is_found(name, seed):
     case = WRONG[name]
     torch.manual_seed(seed)
     options = case.options | ({"skip": "vmap"} if seed else {})  # The first set has tried vmap.
+    if not options and differs_only_in_its_rule(case.fn):
+        options = {"only": ["vmap", "vmap gradients"]}
     report = check(case.fn, *case.arguments(), **options)
     assert {finding.cause for finding in report.failures} == {case.cause}, report
     for finding in report.failures:

@@ -36,7 +36,9 @@ assert not sys.modules.keys() & JUPYTER
 sys.modules.update(dict.fromkeys(JUPYTER))
 import labkit.bench.command, labkit.cli
 assert labkit.cli.main(["doctor"]) == 0
+from functools import partial
 from tests.lessons import without_jupyter
+labkit.sweep = partial(labkit.sweep, min_seconds=0)
 assert without_jupyter.main(Path("notebooks/00_tour.ipynb").resolve()) == 0
 """,
 }

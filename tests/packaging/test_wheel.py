@@ -15,7 +15,7 @@ from tests.browser.jupyterlab import HOST, PATIENCE_SECONDS, Server, free_port, 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
-PIP = [sys.executable, "-m", "pip", "--quiet"]
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,9 @@ def test_the_installed_wheel_serves_the_tour(wheel, tmp_path):
     notebook = json.loads(tour.read_bytes())
     notebook["metadata"]["from_the_wheel"] = True
     tour.write_text(json.dumps(notebook))
+
+    # jsonschema would spend seconds on building a parser with this optional package.
+    (site / "rfc3987_syntax.py").write_text("raise ImportError")
 
     port = free_port()
     server = Server(f"http://{HOST}:{port}/", secrets.token_hex(16))
