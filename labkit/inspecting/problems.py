@@ -10,8 +10,7 @@ import numpy as np
 from labkit.inspecting.display import counted, shown
 from labkit.inspecting.races import Pair, cells, common_unit, follows, races
 from labkit.inspecting.records import Access, Recording, element_name
-from labkit.runtime import Access as LoggedAccess
-from labkit.runtime import BadIndex, Memory, NotFinite
+from labkit.runtime import BadIndex, LoggedAccess, Memory, NotFinite
 
 MAX_LISTED = 100_000  # Unwritten elements that a problem lists; it counts them all.
 _VERBS = {"load": "reads", "store": "writes", "atomic": "atomically updates", "view": "takes"}

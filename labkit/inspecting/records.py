@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from labkit.inspecting.display import shown
-from labkit.runtime import Access as LoggedAccess
-from labkit.runtime import Record, Site, Sync
+from labkit.runtime import LoggedAccess, Record, Site, Sync
 
 Dim3 = tuple[int, int, int]
 ThreadOrArray = TypeVar("ThreadOrArray", int, np.ndarray)

@@ -5,7 +5,7 @@ from labkit.runtime.backends import chosen_backend, cpu_backend
 from labkit.runtime.counting import count_launches, observe_launches, record_launch
 from labkit.runtime.cpu.compiling import WideningReport
 from labkit.runtime.cpu.inference import infer_types
-from labkit.runtime.cpu.recording import Access, BadIndex, Failure, Memory, NotFinite, Record, Sync
+from labkit.runtime.cpu.recording import BadIndex, Failure, LoggedAccess, Memory, NotFinite, Record, Sync
 from labkit.runtime.cpu.state import Site
 from labkit.runtime.errors import CompileError, DeadlockError, InvalidKernelWarning
 from labkit.runtime.geometry import MAX_BLOCKS, MAX_COOPERATIVE_THREADS, MAX_SHARED_BYTES, launch_shape
@@ -17,7 +17,7 @@ __all__ = [
     "MAX_BLOCKS",
     "MAX_COOPERATIVE_THREADS",
     "MAX_SHARED_BYTES",
-    "Access",
+    "LoggedAccess",
     "BadIndex",
     "CompileError",
     "DeadlockError",

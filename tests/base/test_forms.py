@@ -1,5 +1,7 @@
 """The shorter ways through numba's compiler, against numba's own."""
 
+import operator
+
 import numba
 import numpy as np
 import pytest
@@ -52,3 +54,14 @@ def test_the_pipeline_gives_what_python_does():
     x, found, expected = np.random.default_rng(0).normal(2, 2, (9, 6))[:, ::2], np.zeros(9), np.zeros(9)
     assert numba.njit(tangled, pipeline_class=Pipeline)(x, found, 9) == tangled(x, expected, 9)
     assert found.any() and (found == expected).all()
+
+
+def test_the_pipeline_checks_bounds_if_asked():
+    with pytest.raises(IndexError):
+        numba.njit(lambda x: x[3], pipeline_class=Pipeline, boundscheck=True)(np.zeros(4)[:3])
+
+
+def test_an_operator_still_compiles_after_it_gains_an_overload():
+    assert numba.njit(lambda x: -x, pipeline_class=Pipeline)(2.0) == -2
+    numba.extending.overload(operator.neg)(lambda x: None)
+    assert numba.njit(lambda x: -x, pipeline_class=Pipeline)(3.0) == -3

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from numba import cuda, float32
 
-from labkit.runtime import Access, Sync, record
+from labkit.runtime import LoggedAccess, Sync, record
 
 pytestmark = pytest.mark.slow
 
 
 def accesses(log, thread=0):
-    found = [event for event in log.events if isinstance(event, Access) and event.thread == thread]
+    found = [event for event in log.events if isinstance(event, LoggedAccess) and event.thread == thread]
     return [(access.kind, access.memory.name, access.element) for access in found]
 
 
@@ -87,7 +87,7 @@ def test_syncs_branches_and_turns():
         cuda.shfl_sync(3, 1, 0)
 
     log = record(skip, 2, 2, np.zeros(3))
-    first, second = ([e for e in log.events if isinstance(e, Access) and e.thread == t] for t in (2, 3))
+    first, second = ([e for e in log.events if isinstance(e, LoggedAccess) and e.thread == t] for t in (2, 3))
     assert [(a.site, a.iteration) for a in first[2:]] == [(a.site, a.iteration) for a in second]
     assert len({a.iteration for a in first}) == 3 and len({a.site for a in first}) == 2
     syncs = [(e.thread, e.kind, e.lanes) for e in log.events if isinstance(e, Sync)]

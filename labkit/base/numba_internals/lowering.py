@@ -16,14 +16,16 @@ _signatures: dict[tuple[object, ...], Signature] = {}
 
 def resolve_call(function: types.Type, args: Sequence[types.Type], kws: dict[str, types.Type]) -> Signature:
     """numba tries dozens of templates for each `a + b`, in each round of inference and again to lower it."""
-    if not kws and (signature := _signatures.get((function, *args))):
-        return signature
     context = cpu_target.typing_context
-    signature, kind = context.resolve_function_type(function, args, kws), context._lookup_global(function)
-    if signature and not kws and _is_fixed(kind or function, signature):
+    # An operator gets a new type with each new overload of it, and lowering asks that type what was chosen.
+    kind = context._lookup_global(function) or function
+    if not kws and (signature := _signatures.get((kind, *args))):
+        return signature
+    signature = context.resolve_function_type(function, args, kws)
+    if signature and not kws and _is_fixed(kind, signature):
         if len(_signatures) > _MAX_SIGNATURES:
             _signatures.clear()
-        _signatures[function, *args] = signature
+        _signatures[kind, *args] = signature
     return signature
 
 
@@ -112,6 +114,8 @@ class Lower(lowering.Lower):
 
     def _element(self, array: ir.Var, index: ir.Var, signature: Signature) -> Value | None:
         """The address, if the index picks one number out of an array."""
+        if self.context.enable_boundscheck:  # As with NUMBA_BOUNDSCHECK=1.
+            return None
         kind, index_kind = signature.args[:2]
         parts = parts_of(index_kind)
         is_plain = type(kind) is types.Array and isinstance(kind.dtype, types.Number | types.Boolean)

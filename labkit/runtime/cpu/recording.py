@@ -37,7 +37,7 @@ class Memory:
     start: int
 
 
-class Access(NamedTuple):
+class LoggedAccess(NamedTuple):
     """`element` is row-major, and `offset` is in bytes from element 0.
 
     `iteration` is equal for two threads when they are in the same iteration of every loop around the access.
@@ -111,7 +111,7 @@ class Record:
     sites: list[Site]
     probes: list[Message]
     memories: list[Memory] = field(default_factory=list)
-    events: list[Access | Sync] = field(default_factory=list)
+    events: list[LoggedAccess | Sync] = field(default_factory=list)
     bad_indices: list[BadIndex] = field(default_factory=list)
     branches: np.ndarray = field(default_factory=lambda: np.empty((0, 4), np.int64))
     steps: np.ndarray = field(default_factory=lambda: np.empty((0, 6), np.int64))
@@ -281,7 +281,7 @@ class Recorder(Host):
                 (dtype, size), offset = detail, address - self._start_of(number, thread)
                 value = None if dtype is None else data.view(dtype)[0]
                 where = finder.memory, finder.element(offset, second) or 0, offset, size
-                record.events.append(Access(thread, kind, *where, site, iteration, time, value))
+                record.events.append(LoggedAccess(thread, kind, *where, site, iteration, time, value))
         elif kind == "allocate":
             starts = self.starts.setdefault(thread, {})
             starts.pop(first, None)  # The newest goes last: it may reuse the stack of an older one.
