@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from labkit.kernel.effects import Effects
 from labkit.kernel.formulas import FUNCTIONS, THREADS
-from labkit.kernel.operations import Line, Touch
+from labkit.kernel.operations import ArrayAccess, Line
 
 _BLOCKS = {2: (32, 8), 3: (32, 4, 2)}
 _MAX_THREADS = 1024
@@ -75,7 +75,7 @@ def _extent(effects: Effects, axis: str) -> str:
     return f"ceil(max(0, {', '.join(sorted(needs))}))"
 
 
-def _limits(access: Touch, axis: str) -> list[str]:
+def _limits(access: ArrayAccess, axis: str) -> list[str]:
     guards, bounds = (
         sorted(each.formula for each in limits if each.axis == axis)
         for limits in (access.guards, access.bounds)

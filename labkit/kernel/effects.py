@@ -8,14 +8,14 @@ from types import FunctionType
 
 from labkit.base.numba_internals.compiler import ir
 from labkit.kernel.flow import Flow, Frame, Summary
-from labkit.kernel.operations import Line, Threads, Touch
+from labkit.kernel.operations import ArrayAccess, Line, Threads
 from labkit.kernel.reading import Reading
 from labkit.kernel.values import Rank, argument, known, views_in
 
 
 @dataclass
 class Uses:
-    """The first line of each kind of `Touch` to one argument."""
+    """The first line of each kind of `ArrayAccess` to one argument."""
 
     lines: dict[str, Line] = field(default_factory=dict)
 
@@ -36,7 +36,7 @@ class Uses:
 class Effects(Threads):
     names: tuple[str, ...]
     uses: tuple[Uses, ...]
-    accesses: tuple[Touch, ...]
+    accesses: tuple[ArrayAccess, ...]
 
 
 def _follow(flow: Flow, function: FunctionType, ranks: Sequence[Rank]) -> tuple[Summary, tuple[str, ...]]:

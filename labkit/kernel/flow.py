@@ -20,7 +20,7 @@ from labkit.base.numba_internals.functions import overloads_of, python_function
 from labkit.kernel.copying import is_compilers
 from labkit.kernel.cuda_names import cuda_path
 from labkit.kernel.formulas import Bound, Test, combined, mixed, negation
-from labkit.kernel.operations import Line, Statement, Threads, Touch
+from labkit.kernel.operations import ArrayAccess, Line, Statement, Threads
 from labkit.kernel.values import UNKNOWN, Loop, Method, Parts, Static, Value, any_of, blurred, static
 
 # A kernel whose tuples nest ever deeper does not compile, and the launch will say so.
@@ -29,7 +29,7 @@ _MAX_ROUNDS = 50
 
 class Summary(NamedTuple):
     result: Value = UNKNOWN
-    accesses: Sequence[Touch] = ()
+    accesses: Sequence[ArrayAccess] = ()
     # What each variable may hold.
     values: dict[str, Value] = {}
 
@@ -94,7 +94,7 @@ class Frame:
         self.flow, self.form, self.args, self.prefix = flow, form, args, prefix
         self.function, self.graph = form.func_id.func, control_flow(form.blocks)
         self.values: dict[str, Value] = {}
-        self.found: dict[int, list[Touch]] = {}
+        self.found: dict[int, list[ArrayAccess]] = {}
         statements = [statement for block in form.blocks.values() for statement in block.body]
         self.assignments = [each for each in statements if isinstance(each, ir.Assign)]
         self.used = {
@@ -124,11 +124,11 @@ class Frame:
         choosing = {label for phi in phis for label in phi.incoming_blocks}
         choosing |= {label for label, result in results.items() if result != static(None)}
         for label in choosing & self.found.keys():
-            self.found[label].append(Touch("place", frozenset(), self._line(ends[label])))
+            self.found[label].append(ArrayAccess("place", frozenset(), self._line(ends[label])))
         accesses = [access for label in self.found for access in self._with_conditions(label)]
         return Summary(any_of(results.values()), accesses, self.values)
 
-    def _with_conditions(self, label: int) -> list[Touch]:
+    def _with_conditions(self, label: int) -> list[ArrayAccess]:
         """A block's accesses, with what the blocks on every path to it have shown."""
         axes: frozenset[str] = frozenset()
         guards: frozenset[Bound] = frozenset()
@@ -165,7 +165,7 @@ class Frame:
         index = getattr(node, "index", None)
         return self._of(index) if isinstance(index, ir.Var) else static(index)
 
-    def _run(self, node: ir.Inst, found: list[Touch]) -> None:
+    def _run(self, node: ir.Inst, found: list[ArrayAccess]) -> None:
         statement = Statement(self.flow.threads, found, self._line(node))
         if isinstance(node, ir.Assign):
             target = node.target

@@ -43,7 +43,7 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Touch:
+class ArrayAccess:
     """`kind` is "read", "store", "add" (an atomic add or subtract whose result is dropped) or "atomic".
 
     It may also be "place", where a thread's position counts though no element is touched, as in taking a row.
@@ -77,7 +77,7 @@ class Statement:
     """One statement's operations. They leave their accesses in `found`."""
 
     threads: Threads
-    found: list[Touch]
+    found: list[ArrayAccess]
     line: Line
     # The root for an array that it allocates, and whether anything reads its result.
     target: str = ""
@@ -89,7 +89,9 @@ class Statement:
             places = zip(parts, view.shape, strict=False) if _is_positional(parts) else ()
             bounds = [part.under(size) for part, size in places if isinstance(part, Coordinate) and size]
             axes = mixed([*parts, stored]).axes
-            self.found.append(Touch(kind, view.roots, self.line, axes, bounds=frozenset().union(*bounds)))
+            self.found.append(
+                ArrayAccess(kind, view.roots, self.line, axes, bounds=frozenset().union(*bounds))
+            )
 
     def binary(self, function: object, left: Value, right: Value, in_place: bool) -> Value:
         if isinstance(left, Parts) and isinstance(right, Parts) and function is operator.add:
