@@ -91,12 +91,8 @@ def _converted(kernel_name: str, position: int, arg: Any, as_array: Callable[[to
     arg = getattr(arg, "labkit_array", arg)
     if isinstance(arg, np.ndarray) and not isinstance(arg, np.ma.MaskedArray):
         dtype = arg.dtype
-        if (
-            dtype.hasobject
-            or not dtype.isnative
-            or not (dtype.kind in "biufcmM" or dtype.names)
-            or dtype.char in "gG"
-        ):
+        holds_numbers = dtype.kind in "biufcmM" and dtype.char not in "gG"  # numba has no long double.
+        if dtype.hasobject or not dtype.isnative or not (holds_numbers or dtype.names):
             raise TypeError(
                 f"argument {position} of {kernel_name} must hold numbers or records in native byte order, "
                 f"but its dtype is {dtype}."

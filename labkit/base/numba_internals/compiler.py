@@ -51,7 +51,7 @@ __all__ = [
     "OPERATORS_TO_BUILTINS", "CPUCallConv", "CPUContext", "CodeLibrary", "CompileResult", "DataModelManager",
     "ForceLiteralArg", "Lower", "NumbaError", "PythonAPI", "Signature", "Status", "TypeInferer",
     "TypingError", "UnsupportedBytecodeError", "build_definitions", "cgutils", "control_flow", "ir",
-    "parse_dtype", "populate_array", "resolve_call", "strip_phis",
+    "parse_dtype", "resolve_call", "strip_phis",
 ]  # fmt: skip
 
 # An array's fields in generated code: data, shape, strides and so on.

@@ -5,7 +5,6 @@ The passes are numba's, run directly: its pass manager analyses the whole functi
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
 from types import FunctionType
 
 from numba.core import analysis, bytecode, errors, ir, ir_utils, ssa, transforms, typed_passes
@@ -16,11 +15,6 @@ from numba.core.cpu import ParallelOptions
 from numba.core.inline_closurecall import InlineClosureCallPass
 from numba.core.interpreter import Interpreter
 from numba.core.postproc import VariableLifetime
-
-
-def _statements(form: ir.FunctionIR) -> Iterator[ir.Stmt]:
-    for block in form.blocks.values():
-        yield from block.body
 
 
 def _may_inline(statement: ir.Stmt) -> bool:
@@ -34,7 +28,7 @@ def _may_inline(statement: ir.Stmt) -> bool:
 def _translated(function: FunctionType, is_typed_later: bool) -> ir.FunctionIR:
     identity = bytecode.FunctionIdentity.from_function(function)
     form = Interpreter(identity).interpret(bytecode.ByteCode(identity))
-    if any(map(_may_inline, _statements(form))):
+    if any(_may_inline(statement) for block in form.blocks.values() for statement in block.body):
         InlineClosureCallPass(form, ParallelOptions(False), {}, is_typed_later).run()
         ir_utils.fixup_var_define_in_scope(form.blocks)
     form.blocks = transforms.canonicalize_cfg(form.blocks)
@@ -72,12 +66,10 @@ def _in_ssa(form: ir.FunctionIR) -> ir.FunctionIR:
     mentions: dict[str, list[tuple[int, ir.Stmt, bool]]] = defaultdict(list)
     for label, block in form.blocks.items():
         for statement in block.body:
-            is_assignment = isinstance(statement, ir.Assign)
-            read = {variable.name for variable in _read_by(statement)}
-            for name in read:
+            for name in {variable.name for variable in _read_by(statement)}:
                 reads[name].add(label)
                 mentions[name].append((label, statement, True))
-            if is_assignment:
+            if isinstance(statement, ir.Assign):
                 assignments[statement.target.name].append(label)
                 mentions[statement.target.name].append((label, statement, False))
     dominators, frontiers = graph.dominators(), ssa._iterated_domfronts(graph)
@@ -125,8 +117,9 @@ class _Versions:
 
     def _on_entry(self, label: int, place: ir.Loc) -> ir.Var:
         while label not in self.joins:
-            if label == (label := self.graph.immediate_dominators()[label]):
+            if (dominator := self.graph.immediate_dominators()[label]) == label:
                 return ir.UNDEFINED
+            label = dominator
             if label in self.last:
                 return self.last[label]
         if label not in self.phis:

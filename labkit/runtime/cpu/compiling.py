@@ -35,10 +35,6 @@ def _abilities() -> Abilities:
     return Abilities(sizes, 16 if has_feature("cx16") else 8, masks or has_feature("neon"))
 
 
-def _is_pure(attributes: bytes) -> bool:
-    return b"memory(none)" in attributes
-
-
 def _inline_helpers(code: ModuleRef) -> None:
     """numba's own helpers are widened with the kernel, unless LLVM has already made vector code of them."""
     for function in code.functions:
@@ -60,7 +56,7 @@ def _widen(driver: WarpDriver, layout: WarpLayout, module: Module) -> Widened:
         if not function.is_declaration:
             module.simplify(function)
     module.run_passes("lower_switch loop_simplify lcssa")
-    pure = {function.name for function in code.functions if _is_pure(b" ".join(function.attributes))}
+    pure = {function.name for function in code.functions if b"memory(none)" in b" ".join(function.attributes)}
     text, lines = str(code.get_function(ONE_THREAD)), {}
     if unit.marks_lines:  # Only in the whole module's text do the numbers of debug locations agree.
         whole = str(code)

@@ -41,7 +41,7 @@ class Module:
     def __init__(self, level: int) -> None:
         # LLVM frees types and constants only with their context, so each kernel has its own.
         self.context, self.machine, self.level = llvm.create_context(), host_machine(level), level
-        self.code: ModuleRef | None = None
+        self.code: ModuleRef = None  # Until the first `link`.
 
     def link(self, sources: Iterable[str], libraries: Sequence[CodeLibrary] = ()) -> ModuleRef:
         parts = [llvm.parse_assembly(source, self.context) for source in sources]
@@ -55,8 +55,11 @@ class Module:
                 self.code.link_in(part)
         return self.code
 
+    def _globals(self) -> list[ValueRef]:
+        return [*self.code.functions, *self.code.global_variables]
+
     def export_only(self, names: Collection[str]) -> None:
-        for value in (*self.link([]).functions, *self.link([]).global_variables):
+        for value in self._globals():
             if not value.is_declaration and not value.name.startswith("llvm."):
                 value.linkage = "external" if value.name in names else "internal"
 
@@ -82,10 +85,9 @@ class Module:
         run_and_free(builder.getModulePassManager(), self.code, builder)
 
     def object_file(self) -> ObjectFile:
-        code = self.link([])
-        declared = [value.name for value in (*code.functions, *code.global_variables) if value.is_declaration]
+        declared = [value.name for value in self._globals() if value.is_declaration]
         imports = tuple(name for name in declared if not name.startswith("llvm."))
-        return ObjectFile(self.machine.emit_object(code), imports)
+        return ObjectFile(self.machine.emit_object(self.code), imports)
 
 
 class Loaded:

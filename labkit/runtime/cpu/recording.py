@@ -346,25 +346,23 @@ class Recorder(Host):
     ) -> None:
         self._read_log()
         thread, (number, address, outside, *rest) = self._running_thread(), values
-        shape, strides, indices = (
-            tuple(part) for part in (rest[:ndim], rest[ndim : 2 * ndim], rest[2 * ndim :][: len(axes)])
-        )
+        shape, strides = tuple(rest[:ndim]), rest[ndim : 2 * ndim]
+        indices = tuple(rest[2 * ndim :][: len(axes)])
         self._count_access(thread, site)
         wrapped = [
             index + shape[axis] * (-shape[axis] <= index < 0)
             for axis, index in zip(axes, indices, strict=True)
         ]
         element = sum(index * math.prod(shape[axis + 1 :]) for axis, index in zip(axes, wrapped, strict=True))
-        if finder := self.finders.get(number or self._number_at(address, thread)):
+        if finder := self.finders.get(number := number or self._number_at(address, thread)):
             memory = finder.memory
             if shape != memory.shape:
-                offset = address - self._start_of(number or self._number_at(address, thread), thread)
+                offset = address - self._start_of(number, thread)
                 step = sum(index * strides[axis] for axis, index in zip(axes, wrapped, strict=True))
-                element = (
-                    finder.element(offset + step) or 0
-                    if finder.plain
-                    else (finder.element(offset) or 0) + element
-                )
+                if finder.plain:
+                    element = finder.element(offset + step) or 0
+                else:
+                    element += finder.element(offset) or 0
         else:
             memory = Memory(name or "an array", "constant", shape, 0, address)
         fault = "out of range" if outside else "negative index"

@@ -44,7 +44,7 @@ def _along_axes(ndim: types.Type, along: Callable[[Thread, str], Value]) -> Nati
 
 @builtin("cuda.grid")
 def _grid(ndim: types.Type) -> Native:
-    return _along_axes(ndim, lambda thread, axis: thread.position(axis))
+    return _along_axes(ndim, Thread.position)
 
 
 @builtin("cuda.gridsize")
