@@ -49,5 +49,6 @@ def test_a_missing_barrier_is_found_across_a_reload_and_leaves_a_still_picture(l
     lab.click(1, "barrier ▶▶")
     page.get_by_title("tile[7] is 17.0, written by thread 7").wait_for()
 
-    still = nbformat.read(folder / "stepper.ipynb", 4).cells[1].outputs[1]
+    # On a slow machine, a notice about compiling comes before the three.
+    _, still, _ = nbformat.read(folder / "stepper.ipynb", 4).cells[1].outputs[-3:]
     assert "read tile[6] = nan" in still.data["text/html"]
