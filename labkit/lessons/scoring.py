@@ -15,7 +15,7 @@ STEPS_PER_RECORD = 25
 TURN_SECONDS = 0.2
 
 
-class Record(NamedTuple):
+class Score(NamedTuple):
     """A fit after `step` steps. `seconds` is the wall time of those steps, without scoring and drawing."""
 
     step: int
@@ -31,7 +31,7 @@ class Run:
     def __init__(self, training: Any) -> None:
         self.training = training
         self.device: torch.device = training.optimizer.param_groups[0]["params"][0].device
-        self.records: list[Record] = []
+        self.records: list[Score] = []
         self.losses: list[float] = []
         self.seconds, self.peak_bytes, self.out_of_time = 0.0, 0, False
         self._unseen = unseen_points(training.volume)
@@ -80,7 +80,7 @@ class Run:
         if self.training.precision != torch.float32:
             with torch.autocast(self.device.type, self.training.precision):
                 narrow_score = psnr(self.predict(self._unseen).mean(0), self._truth)
-        self.records.append(Record(self.step, self.seconds, sum(losses) / len(losses), score, narrow_score))
+        self.records.append(Score(self.step, self.seconds, sum(losses) / len(losses), score, narrow_score))
 
 
 def take_turns(

@@ -18,7 +18,7 @@ from labkit.lessons.pictures.costs import work_figure
 from labkit.lessons.task import Check, WrongAnswer
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """A torch operation that is more than a view, or the launch of a kernel."""
 
     name: str
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    steps: list[Step]
+    steps: list[Operation]
     allocations: list[int]
 
     @property
@@ -46,11 +46,11 @@ class _Recorder(internals.TorchDispatchMode):
 
     def __init__(self, launches: Any) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[Operation] = []
         self._launches = launches
 
     def note_launches(self) -> None:
-        self.steps += [Step("launch")] * self._launches.count
+        self.steps += [Operation("launch")] * self._launches.count
         self._launches.count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +61,7 @@ class _Recorder(internals.TorchDispatchMode):
         if made:
             # Memory that is not yet filled in may hold anything.
             has_nan = not ("empty" in name or name.endswith("_")) and bool(made[0].isnan().any())
-            self.steps.append(Step(name.lstrip("_"), describe(made[0]), made[0].nbytes, has_nan))
+            self.steps.append(Operation(name.lstrip("_"), describe(made[0]), made[0].nbytes, has_nan))
         return result
 
 

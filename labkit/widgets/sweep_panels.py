@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from labkit.measuring import format_bytes, format_count
 from labkit.widgets.figures import FONT_SIZE, INK, MUTED, literal
 from labkit.widgets.sliders import label_of
-from labkit.widgets.sweep_plan import Plan, Row
+from labkit.widgets.sweep_plan import Row, SweepPlan
 
 # Values that span more than this ratio get a logarithmic axis.
 LOG_RATIO = 12
@@ -59,7 +59,7 @@ def _band(panel: Panel, row: Row) -> tuple[float, float]:
     return items / slow, items / quick
 
 
-def _position(plan: Plan, row: Row) -> float:
+def _position(plan: SweepPlan, row: Row) -> float:
     value = row[plan.swept or ""]
     return value if plan.is_numeric else plan.values.index(value)
 
@@ -102,7 +102,7 @@ def _inches_across(axes: Axes) -> float:
     return axes.bbox.width / axes.figure.dpi
 
 
-def _scale_swept(axes: Axes, plan: Plan) -> None:
+def _scale_swept(axes: Axes, plan: SweepPlan) -> None:
     """The whole range from the start, so that lines grow into a frame that stands still."""
     values = plan.values
     positions = values if plan.is_numeric else list(range(len(values)))
@@ -127,7 +127,9 @@ def _scale_swept(axes: Axes, plan: Plan) -> None:
     axes.set_xlabel(literal((plan.swept or "").replace("_", " ")), fontsize=FONT_SIZE, color=MUTED)
 
 
-def draw_lines(axes: Axes, plan: Plan, panel: Panel, series: Sequence[Series], budget: float | None) -> None:
+def draw_lines(
+    axes: Axes, plan: SweepPlan, panel: Panel, series: Sequence[Series], budget: float | None
+) -> None:
     drawn = [] if budget is None else [budget]
     for each in series:
         x, y = [_position(plan, row) for row in each.rows], [_value(panel, row) for row in each.rows]
@@ -145,7 +147,7 @@ def draw_lines(axes: Axes, plan: Plan, panel: Panel, series: Sequence[Series], b
         axes.annotate(text, (0.02, budget), (0, 3), place, "offset points", fontsize=FONT_SIZE, color=INK)
 
 
-def draw_markers(axes: Axes, plan: Plan, panel: Panel, series: Sequence[Series]) -> None:
+def draw_markers(axes: Axes, plan: SweepPlan, panel: Panel, series: Sequence[Series]) -> None:
     """A marker on each point, once the scales are final. Those that would overlap stand side by side."""
     spots = [
         (*axes.transData.transform((_position(plan, row), value)), index)
@@ -172,7 +174,7 @@ def draw_markers(axes: Axes, plan: Plan, panel: Panel, series: Sequence[Series])
         axes.scatter(x, y, MARKER_POINTS**2, marker=style["marker"], zorder=3, clip_on=False, **colours)
 
 
-def draw_marks(axes: Axes, plan: Plan, series: Sequence[Series]) -> None:
+def draw_marks(axes: Axes, plan: SweepPlan, series: Sequence[Series]) -> None:
     """A cross along the bottom edge wherever a variant has no measurement."""
     marked = [(each, rows) for each in series if (rows := [r for r in each.rows if r["status"] != "ok"])]
     if not marked:

@@ -57,7 +57,7 @@ def with_settings(function: Function, settings: Mapping[str, Any]) -> Function:
 
 
 @dataclass
-class Plan:
+class SweepPlan:
     """The arguments of `sweep`, which documents them."""
 
     variants: Mapping[str, Function]

@@ -22,7 +22,7 @@ from labkit.widgets.sweep_panels import (
     draw_markers,
     draw_marks,
 )
-from labkit.widgets.sweep_plan import Plan, Row, evaluate
+from labkit.widgets.sweep_plan import Row, SweepPlan, evaluate
 
 MARKERS = "osD^vPh<>p*d"
 # In inches. Fixed margins keep the panels still as points arrive, and draw faster than a layout engine.
@@ -32,7 +32,7 @@ LINE_LENGTH, TITLE_LENGTH, TITLE_LENGTH_PER_INCH = 100, 56, 13
 MAX_NOTE_LINES = 16
 
 
-def draw_sweep(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any], device: str) -> Figure:
+def draw_sweep(plan: SweepPlan, rows: Sequence[Row], sliders: Mapping[str, Any], device: str) -> Figure:
     panels, series = _panels(plan, rows), _series(plan, rows, sliders)
     notes = _notes(plan, series[: len(plan.variants)])
     title = textwrap.wrap(plan.title or _default_title(plan), TITLE_LENGTH)
@@ -71,7 +71,7 @@ def draw_sweep(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any], devi
     return figure
 
 
-def _default_title(plan: Plan) -> str:
+def _default_title(plan: SweepPlan) -> str:
     return f"Variants by {plan.swept.replace('_', ' ')}" if plan.swept else "Variants"
 
 
@@ -79,7 +79,7 @@ def _format_error(error: float) -> str:
     return f"{error:.1e}".replace(".0e", "e").replace("e-0", "e-").replace("e+00", "")
 
 
-def _panels(plan: Plan, rows: Sequence[Row]) -> list[Panel]:
+def _panels(plan: SweepPlan, rows: Sequence[Row]) -> list[Panel]:
     compared_with = (row["compared_with"] for row in rows if row["compared_with"])
     baseline = "reference" if plan.reference else next(compared_with, next(iter(plan.variants)))
     known = {
@@ -98,7 +98,7 @@ def _panels(plan: Plan, rows: Sequence[Row]) -> list[Panel]:
     return panels
 
 
-def _series(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any]) -> list[Series]:
+def _series(plan: SweepPlan, rows: Sequence[Row], sliders: Mapping[str, Any]) -> list[Series]:
     """This run's variants, then those of each overlay that has rows at the same settings."""
     colours, series = colours_of(plan.variants), []
     for label, source in [("", rows), *plan.overlay.items()]:
@@ -120,7 +120,7 @@ def _series(plan: Plan, rows: Sequence[Row], sliders: Mapping[str, Any]) -> list
     return series
 
 
-def _notes(plan: Plan, series: Sequence[Series]) -> list[tuple[str, str]]:
+def _notes(plan: SweepPlan, series: Sequence[Series]) -> list[tuple[str, str]]:
     """Lines of text, and the variant's colour for each line that starts a note."""
     notes = []
     for each in series:
@@ -138,7 +138,7 @@ def _notes(plan: Plan, series: Sequence[Series]) -> list[tuple[str, str]]:
 
 
 def _grid(
-    plan: Plan, series: Sequence[Series], panels: Sequence[Panel], header: float, footer: float
+    plan: SweepPlan, series: Sequence[Series], panels: Sequence[Panel], header: float, footer: float
 ) -> tuple[Figure, list[Axes]]:
     count = len(panels)
     columns = 2 if count == 4 else min(count, 3)

@@ -11,7 +11,7 @@ from labkit.base.comparing import Comparison, compare
 from labkit.base.trees import map_tensors
 from labkit.measuring import device_of, fresh_gradients, result_and_device
 from labkit.widgets.sweep_inputs import Backup
-from labkit.widgets.sweep_plan import Plan, with_settings
+from labkit.widgets.sweep_plan import SweepPlan, with_settings
 
 
 class Marked(Exception):
@@ -42,7 +42,7 @@ def _kept(result: object) -> object:
 class Referee:
     """Calls each variant on unspoilt inputs, and compares its result with that of `baseline`."""
 
-    def __init__(self, plan: Plan, settings: dict[str, object], inputs: tuple[object, ...]) -> None:
+    def __init__(self, plan: SweepPlan, settings: dict[str, object], inputs: tuple[object, ...]) -> None:
         self._plan, self._settings, self.inputs = plan, settings, inputs
         self.device = device_of(inputs)
         # Where each variant works. A function of no tensors may still use the GPU.

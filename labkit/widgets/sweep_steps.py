@@ -31,8 +31,8 @@ from labkit.widgets.sweep_plan import (
     MEASURED,
     SPLIT_TIMES,
     Function,
-    Plan,
     Row,
+    SweepPlan,
     evaluate,
     is_number,
     names_taken,
@@ -88,7 +88,7 @@ def _peak_and_launches(
 class Runner:
     """Fills `rows` for the latest run, and remembers costs from earlier ones."""
 
-    def __init__(self, plan: Plan, frontend: Frontend) -> None:
+    def __init__(self, plan: SweepPlan, frontend: Frontend) -> None:
         self._plan, self._frontend = plan, frontend
         self.rows: list[Row] = []
         self.settings = dict(plan.sliders.settings)

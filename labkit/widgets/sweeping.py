@@ -10,7 +10,7 @@ from labkit.base.frontend import current_frontend
 from labkit.measuring import device_label
 from labkit.widgets.live import LivePlot
 from labkit.widgets.sliders import Sliders
-from labkit.widgets.sweep_plan import Function, Plan, Row
+from labkit.widgets.sweep_plan import Function, Row, SweepPlan
 from labkit.widgets.sweep_plot import draw_sweep
 from labkit.widgets.sweep_steps import Runner
 
@@ -18,7 +18,7 @@ from labkit.widgets.sweep_steps import Runner
 class Sweep(LivePlot):
     """A running or finished sweep: `.results`, `.settings`, `.state`, `.wait()`, `.stop()`, `.run()`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SweepPlan) -> None:
         self._plan, self._runner = plan, Runner(plan, current_frontend())
         super().__init__(
             self._runner.steps,
@@ -96,7 +96,7 @@ def sweep(
     >>> [(row["variant"], row["rows"], row["status"]) for row in race.wait().results]
     [('loop', 1, 'ok'), ('vmap', 1, 'ok'), ('loop', 4, 'ok'), ('vmap', 4, 'ok')]
     """
-    plan = Plan(
+    plan = SweepPlan(
         variants=variants,
         make_inputs=make_inputs,
         over=over,

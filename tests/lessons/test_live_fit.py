@@ -9,7 +9,7 @@ import torch
 
 from labkit.lessons import scoring
 from labkit.lessons.pictures.lesson10 import LiveFit, draw_slice, draw_surface, surface_viewer
-from labkit.lessons.scoring import Record, Run, accuracy_table, take_turns
+from labkit.lessons.scoring import Run, Score, accuracy_table, take_turns
 from labkit.workloads.loading import load_volume
 from labkit.workloads.volumes import sample_scan
 
@@ -101,7 +101,7 @@ def test_the_plot_says_when_a_run_was_cut_short(clock):
 
 def test_accuracy_is_compared_at_the_last_shared_step():
     def run(*scores):
-        return SimpleNamespace(records=[Record(step, 1, 1, score, score - 1) for step, score in scores])
+        return SimpleNamespace(records=[Score(step, 1, 1, score, score - 1) for step, score in scores])
 
     runs = {"full": run((25, 30), (50, 40), (75, 50)), "cut short": run((25, 29), (50, 39.5), (60, 45))}
     heading, _, row = accuracy_table(runs, "full").splitlines()
