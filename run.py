@@ -196,6 +196,8 @@ def main(arguments: list[str]) -> int:
     if command != "test":
         return hand_over(["labkit", *arguments], dict(os.environ))
     os.chdir(ROOT)
+    # The tests start dozens of processes. Where Python may not save bytecode, each would compile it anew.
+    succeeds([venv_python(), "-m", "compileall", "-q", "labkit", "kernels"])
     # Two threads a worker keep the threaded paths under test. Idle ones sleep, or they would spin on the
     # other worker's core.
     threads = {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "PASSIVE"}

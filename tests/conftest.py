@@ -10,6 +10,8 @@ import labkit
 
 # Compiling makes many lasting objects, which Python would spend a tenth of its time rescanning.
 gc.set_threshold(50_000)
+# Inductor would otherwise build and load a test program for each of the CPU's instruction sets.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def pytest_configure(config):
@@ -25,6 +27,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _imports_frozen():
+    """What the imports made is never garbage, and makes up most of a full collection's work."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
