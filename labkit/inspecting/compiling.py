@@ -4,18 +4,17 @@ import functools
 import linecache
 import math
 import re
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 import numba
 import numpy as np
 from numba import cuda
 
+from labkit.base.numba_internals.capability import assuming_capability
 from labkit.base.numba_internals.functions import Jitted, is_jitable, jit_option, python_function
 from labkit.inspecting import ptx as ptx_text
 from labkit.inspecting.copies import kernel_function, named_arguments
@@ -29,7 +28,6 @@ HOW_TO_GET_THE_COMPILER = (
 # numba labels an inlined function's code with its own line numbers but its caller's file. Moving each
 # such function to its own multiple of this many lines tells them apart again.
 _LINE_SHIFT = 100_000
-_patch_lock = threading.RLock()
 
 
 class Float64Line(NamedTuple):
@@ -202,23 +200,8 @@ class _NumberedCopy:
         return "a helper function", line, ""
 
 
-@contextmanager
-def _pretend_device(cc: tuple[int, int]) -> Iterator[None]:
-    """numba asks the current GPU for its capability when it meets a device function that is not inlined."""
-    if cuda.is_available():
-        yield
-        return
-    with _patch_lock:
-        real = cuda.dispatcher.get_current_device
-        cuda.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=cc)
-        try:
-            yield
-        finally:
-            cuda.dispatcher.get_current_device = real
-
-
 def _to_ptx(function: Callable, signature: tuple, cc: tuple[int, int], options: dict[str, object]) -> str:
-    with _pretend_device(cc):
+    with assuming_capability(cc):
         return cuda.compile_ptx(function, signature, lineinfo=True, cc=cc, **options)[0]
 
 
@@ -226,7 +209,7 @@ def _libraries(
     function: FunctionType, signature: tuple, cc: tuple[int, int], options: dict[str, object]
 ) -> list[bytes]:
     """The C++ that a kernel calls, such as float16 arithmetic. With no driver it compiles only to LTO-IR."""
-    with _pretend_device(cc):
+    with assuming_capability(cc):
         modules, _ = cuda.compile_all(function, signature, device=False, abi="numba", cc=cc, **options)
     return [bytes(module.code) for module in modules[1:]]
 
