@@ -27,11 +27,7 @@ def compiling_notice(name: str) -> Iterator[None]:
         _silent_until[name] = time.monotonic() + SILENT_SECONDS
         # A notebook shows stderr as an error.
         stream = sys.stderr if frontend is Frontend.SCRIPT else sys.stdout
-        print(
-            f"labkit: compiling {name}, which happens once for each set of argument types.",
-            file=stream,
-            flush=True,
-        )
+        print(f"labkit: compiling {name}, once for these types.", file=stream, flush=True)
 
     # The context tells a notebook's kernel which cell the text belongs to.
     timer = threading.Timer(PATIENCE_SECONDS, contextvars.copy_context().run, [say])
