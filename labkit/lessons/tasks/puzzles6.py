@@ -216,7 +216,7 @@ REVERSE = Task(
     check=kernel_check(
         lambda: [(blocks, 8, digits(8 * blocks), EMPTY) for blocks in (2, 1)],
         budget=[budgets.reads_each(1), budgets.atomics(0)],
-        draw=lambda trace: rounds_figure(trace, 8),
+        draw=lambda trace: rounds_figure(trace, 8, (*trace.shared, "grad_x")),
     ),
     hints=[
         "Thread t read cells t and (t + 3) % 8. So it owes grad to the first, and 2 * grad to the second.",
